@@ -1,0 +1,38 @@
+"""What a model takes and gives: the one thing that data, graphs and backends all speak of."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A model's input or output. A free dimension is its symbol; an unknown rank is `None`."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | str, ...] | None
+
+    def admits(self, shape: Shape) -> bool:
+        """Whether an array of this shape fits."""
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            isinstance(wanted, str) or wanted == given
+            for wanted, given in zip(self.shape, shape, strict=True)
+        )
+
+    def __str__(self) -> str:
+        dims = "..." if self.shape is None else ", ".join(map(str, self.shape))
+        return f"{self.dtype}[{dims}]"
+
+
+class ShapeRange(NamedTuple):
+    """The smallest, the usual and the largest shape of one input."""
+
+    min: Shape
+    opt: Shape
+    max: Shape
