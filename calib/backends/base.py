@@ -1,0 +1,110 @@
+"""The small interface that every backend implements."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata, util
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import numpy as np
+
+from calib.data.conform import conform_inputs
+from calib.errors import BackendUnavailableError
+from calib.signature import ShapeRange, TensorSpec
+
+if TYPE_CHECKING:
+    from calib.plan.placement import Placement
+
+AnyRunner = TypeVar("AnyRunner", bound="Runner")
+
+
+@dataclass(frozen=True)
+class Program:
+    """All that a backend needs to build a model. It is plain data, so it can cross processes."""
+
+    graph: Path  # An ONNX file: the float model, or the backend's own Q/DQ export of it.
+    precision: str
+    inputs: tuple[TensorSpec, ...]
+    shapes: Mapping[str, ShapeRange]
+    target: str | None = None
+
+
+class Runner(ABC):
+    """A built model. Call it with one array per input; it returns one array per output."""
+
+    def __init__(self, inputs: Sequence[TensorSpec]) -> None:
+        self.inputs = tuple(inputs)
+
+    def __call__(self, inputs: Sequence[np.ndarray] | Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        return self._run(conform_inputs(inputs, self.inputs))
+
+    def time(self, inputs: Sequence[np.ndarray], iterations: int) -> list[float]:
+        """The seconds that each of `iterations` runs took."""
+        arrays = conform_inputs(inputs, self.inputs)
+        seconds = []
+        for _ in range(iterations):
+            start = time.perf_counter()
+            self._run(arrays)
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
+    @abstractmethod
+    def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Run on contiguous arrays that fit the model. The caller owns the outputs."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free what the runner holds."""
+
+    def __enter__(self: AnyRunner) -> AnyRunner:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Backend(ABC):
+    """A compiler or runtime. Constructing one imports no framework."""
+
+    name: ClassVar[str]
+    schemes: ClassVar[tuple[str, ...]] = ("asymmetric", "symmetric")  # The best comes first.
+    precisions: ClassVar[tuple[str, ...]] = ("fp32", "int8")
+    module: ClassVar[str]  # What must be importable,
+    extra: ClassVar[str | None] = None  # and the extra of calib that installs it.
+
+    def __init__(self, *, label: str | None = None) -> None:
+        self.label = label or self.name
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that make this backend again in another process."""
+        return {"label": self.label}
+
+    def require(self) -> None:
+        """Raise `BackendUnavailableError`, with the remedy, unless the backend can run here."""
+        if util.find_spec(self.module) is None:
+            extra = f"[{self.extra}]" if self.extra else ""
+            raise BackendUnavailableError(
+                f'{self.module} is not installed; run pip install ".{extra}" in calib\'s folder'
+            )
+
+    def versions(self) -> dict[str, str]:
+        """The installed versions of the packages behind this backend."""
+        packages = metadata.packages_distributions().get(self.module, [])
+        return {package: metadata.version(package) for package in packages}
+
+    @abstractmethod
+    def placement(self, target: str | None) -> Placement:
+        """Where this backend wants its Q/DQ pairs."""
+
+    @abstractmethod
+    def open(self, program: Program, threads: int | None) -> Runner:
+        """Build the program for running in this process."""
+
+    @abstractmethod
+    def save(self, program: Program, path: Path) -> None:
+        """Write what a user would deploy. The caller makes the write atomic."""
