@@ -1,0 +1,75 @@
+"""What each instruction set multiplies in one step, and how many sums its registers hold."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from calib.backends.tvm.kernels.program import Expr, cast, lanes_of, splat, vector_type
+
+VECTORS = 2  # A register tile is this many vectors of output channels wide.
+
+
+@dataclass(frozen=True)
+class Dot:
+    """`step(sums, x, w)` adds to each lane of `sums` the dot product of `x` and its part of `w`."""
+
+    lanes: int
+    depth: int  # The length of that dot product.
+    max_rows: int  # The most pixels of a register tile.
+    input_type: str
+    weight_type: str
+    sum_type: str
+    step: Callable[[Expr, Expr, Expr], Expr]
+    fma: Callable[[Expr, Expr, Expr], Expr]  # float32 `a * b + c`, rounded once.
+
+    @property
+    def width(self) -> int:
+        """The output channels of a register tile."""
+        return VECTORS * self.lanes
+
+
+def _to_every_lane(x: Expr, like: Expr) -> Expr:
+    """Repeat 32 bits of inputs until they fill a vector."""
+    word = splat(tirx.reinterpret("int32", x), lanes_of(like) // lanes_of(x))
+    return tirx.reinterpret(like.ty.dtype, word)
+
+
+def _vpdpbusd(sums: Expr, x: Expr, w: Expr) -> Expr:
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes_of(sums)}"  # AVX-VNNI shares the name.
+    return tirx.call_llvm_pure_intrin(sums.ty.dtype, name, sums, _to_every_lane(x, w), w)
+
+
+def _vpmaddwd(sums: Expr, x: Expr, w: Expr) -> Expr:
+    # The 8-bit vpmaddubsw would saturate: 2 * 255 * 127 does not fit its 16-bit result.
+    name = "llvm.x86.avx2.pmadd.wd"
+    return sums + tirx.call_llvm_pure_intrin(sums.ty.dtype, name, _to_every_lane(x, w), w)
+
+
+def _integer_step(sums: Expr, x: Expr, w: Expr) -> Expr:
+    return sums + splat(cast("int32", x), lanes_of(w)) * cast("int32", w)
+
+
+def _float_step(sums: Expr, x: Expr, w: Expr) -> Expr:
+    return splat(x, lanes_of(w)) * w + sums
+
+
+def _native_fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(vector_type("float32", lanes_of(a)), "llvm.fma", a, b, c)
+
+
+def _portable_fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    # Without the instruction, llvm.fma is a library call for each lane. This product is exact too.
+    return cast("float32", cast("float64", a) * cast("float64", b) + cast("float64", c))
+
+
+INTEGER_DOTS = {
+    "avx512-vnni": Dot(16, 4, 7, "uint8", "int8", "int32", _vpdpbusd, _native_fma),
+    "avx-vnni": Dot(8, 4, 6, "uint8", "int8", "int32", _vpdpbusd, _native_fma),
+    "avx2": Dot(8, 2, 6, "int16", "int16", "int32", _vpmaddwd, _native_fma),
+    "portable": Dot(4, 1, 4, "int16", "int16", "int32", _integer_step, _portable_fma),
+}
+FLOAT_DOTS = {
+    name: Dot(dot.lanes, 1, dot.max_rows, "float32", "float32", "float32", _float_step, dot.fma)
+    for name, dot in INTEGER_DOTS.items()
+}

@@ -1,0 +1,152 @@
+"""Write a TIR function statement by statement, with explicit vectors and flat indices."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from calib.backends.tvm.kernels.layer import Kernel
+
+Expr = Any  # A TIR expression, or a Python number that stands for one.
+Buffer = Any  # A flat TIR buffer.
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def lanes_of(value: Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def cast(dtype: str, value: Expr) -> Expr:
+    """Convert every lane."""
+    wanted = vector_type(dtype, lanes_of(value))
+    return value if str(value.ty.dtype) == wanted else tirx.Cast(wanted, value)
+
+
+def splat(value: Expr, lanes: int) -> Expr:
+    return value if lanes == 1 else tirx.Broadcast(value, lanes)
+
+
+def join(vectors: Sequence[Expr], lanes: int) -> Expr:
+    """The first lanes of the vectors laid end to end."""
+    return tirx.Shuffle(list(vectors), list(range(lanes)))
+
+
+def load(buffer: Buffer, start: Expr, lanes: int = 1) -> Expr:
+    return tirx.BufferLoad(buffer, [_span(start, lanes)])
+
+
+def _span(start: Expr, lanes: int) -> Expr:
+    start = tirx.convert(start)
+    return start if lanes == 1 else tirx.Ramp(start, tirx.const(1, "int32"), lanes)
+
+
+class Program:
+    """A kernel under construction. Its parameters stand in the order they were declared."""
+
+    def __init__(self) -> None:
+        self._parameters: list[Buffer] = []
+        self._constants: list[np.ndarray] = []
+        self._statements: list[Any] = []
+
+    def parameter(self, name: str, shape: Sequence[int], dtype: str) -> Buffer:
+        """Declare a tensor that the caller passes, and return a flat view of it."""
+        tensor = tirx.decl_buffer([tirx.const(n, "int64") for n in shape], dtype, name)
+        flat = tirx.decl_buffer([math.prod(shape)], dtype, f"{name}_flat")
+        self._parameters.append(tensor)
+        self._statements.append(tirx.DeclBuffer(flat, data=tirx.buffer_data(tensor)))
+        return flat
+
+    def constant(self, name: str, values: np.ndarray) -> Buffer:
+        """Declare a parameter whose values are known, without making them part of the code."""
+        self._constants.append(np.ascontiguousarray(values).ravel())
+        return self.parameter(name, [values.size], values.dtype.name)
+
+    def scratch(self, name: str, size: int, dtype: str) -> Buffer:
+        """Working memory from TVM's pool."""
+        return self._allocate(tirx.decl_buffer([size], dtype, name))
+
+    def variable(self, name: str, initial: Expr) -> Buffer:
+        """One value that can change, at index 0. LLVM keeps it in a register."""
+        variable = self._allocate(tirx.decl_buffer([1], initial.ty.dtype, name, scope="local"))
+        self.assign(variable, initial)
+        return variable
+
+    def assign(self, variable: Buffer, value: Expr) -> None:
+        self._statements.append(tirx.BufferStore(variable, value, [0]))
+
+    def store(self, buffer: Buffer, start: Expr, value: Expr) -> None:
+        self._statements.append(tirx.BufferStore(buffer, value, [_span(start, lanes_of(value))]))
+
+    def let(self, value: Expr) -> Expr:
+        """Compute a value here, once."""
+        value = tirx.convert(value)
+        name = tirx.Var("v", value.ty)
+        self._statements.append(tirx.Bind(name, value))
+        return name
+
+    def prefetch(self, buffer: Buffer, index: Expr) -> None:
+        """Ask for a cache line. The index may lie outside the buffer."""
+        read, second_level, data = 0, 2, 1
+        address = tirx.address_of(load(buffer, index))
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, second_level, data)
+        self._statements.append(tirx.Evaluate(call))
+
+    @contextmanager
+    def loop(self, name: str, extent: Expr, kind: Any = tirx.ForKind.SERIAL) -> Iterator[Expr]:
+        index = tirx.Var(name, "int32")
+        with self._block() as body:
+            yield index
+        self._statements.append(tirx.For(index, 0, extent, kind, _sequence(body)))
+
+    @contextmanager
+    def threads(self) -> Iterator[None]:
+        """Every thread runs this block, with its own scratch memory and variables."""
+        with self._block() as body:
+            yield
+        launch = tirx.AttrStmt(0, "pragma_parallel_launch_point", 1, _sequence(body))
+        self._statements.append(launch)
+
+    def shared_loop(self, name: str, extent: int) -> Any:
+        """Inside `threads`: each thread takes an equal run of consecutive steps."""
+        return self.loop(name, extent, tirx.ForKind.PARALLEL)
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with self._block() as body:
+            yield
+        self._statements.append(tirx.IfThenElse(condition, _sequence(body), None))
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """Directly after `when`."""
+        branch = self._statements.pop()
+        with self._block() as body:
+            yield
+        self._statements.append(
+            tirx.IfThenElse(branch.condition, branch.then_case, _sequence(body))
+        )
+
+    def finish(self) -> Kernel:
+        function = tirx.PrimFunc(self._parameters, _sequence(self._statements))
+        attributes = {"tirx.noalias": True, "tirx.is_scheduled": True}
+        return Kernel(function.with_attr(attributes), self._constants)
+
+    def _allocate(self, buffer: Buffer) -> Buffer:
+        self._statements.append(tirx.AllocBuffer(buffer))
+        return buffer
+
+    @contextmanager
+    def _block(self) -> Iterator[list[Any]]:
+        outer, self._statements = self._statements, []
+        yield self._statements
+        self._statements = outer
+
+
+def _sequence(statements: list[Any]) -> Any:
+    return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)

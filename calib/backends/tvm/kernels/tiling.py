@@ -1,0 +1,48 @@
+"""How the pixels of a layer are cut into register tiles, and the tiles into chunks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from calib.backends.tvm.kernels.program import Expr, Program
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A thread gathers the inputs of one chunk, then multiplies them by panel after panel."""
+
+    pixels: int
+    rows: int  # The pixels of a tile.
+    chunks: int
+
+    @classmethod
+    def choose(cls, pixels: int, max_rows: int, chunk_pixels: int) -> "Tiling":
+        # Loading a tile's weights costs about as much as half a row.
+        heights = range(min(max_rows, pixels), 0, -1)
+        rows = min(heights, key=lambda rows: ceil_div(pixels, rows) * (rows + 0.5))
+        return cls(pixels, rows, ceil_div(ceil_div(pixels, rows), max(chunk_pixels // rows, 1)))
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.pixels, self.rows)
+
+    @property
+    def chunk_tiles(self) -> int:
+        """The most tiles in a chunk. Others have one fewer."""
+        return ceil_div(self.tiles, self.chunks)
+
+    @contextmanager
+    def tiles_of(self, program: Program, chunk: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """Loop over a chunk's tiles, giving each one's number in the chunk and its first pixel."""
+        fewest, longer = divmod(self.tiles, self.chunks)
+        # Longer chunks are spread evenly, so that every thread gets its share of them.
+        first, end = (c * fewest + c * longer // self.chunks for c in (chunk, chunk + 1))
+        with program.loop("tile", end - first) as tile:
+            # The last tile steps back rather than overhang, and repeats a few pixels.
+            yield tile, program.let(tirx.min((first + tile) * self.rows, self.pixels - self.rows))

@@ -1,0 +1,73 @@
+"""Layers with random weights, what they should give in plain NumPy, and what a kernel gives."""
+
+import numpy as np
+import tvm
+
+from calib.backends.tvm.kernels import Grid, Layer
+
+
+def random_layer(shape, outputs, size=(1, 1), *, integer=True, seed=0, **fields):
+    """A layer whose output is float, and holds its raw sums unless `fields` say otherwise."""
+    rng = np.random.default_rng(seed)
+    weights = rng.integers(-127, 128, (outputs, shape[3] // fields.get("groups", 1), *size))
+    defaults = {"weights": weights.astype(np.float32), "bias": np.zeros(outputs, np.float32)}
+    if integer:
+        defaults["weights"] = weights.astype(np.int8)
+        defaults["input_grid"] = Grid(1.0, 119)
+        defaults["weight_scales"] = np.ones(outputs, np.float32)
+    return Layer(shape, **{**defaults, **fields})
+
+
+def random_tensor(shape, grid, seed=1):
+    """Floats are small whole numbers, so that their sums are exact in any order."""
+    values = np.random.default_rng(seed).integers(0, 256, shape)
+    return values.astype(np.uint8) if grid else (values // 8 - 16).astype(np.float32)
+
+
+def exact_sums(layer, x):
+    top, left, bottom, right = layer.pads
+    centred = x.astype(np.int64) - (layer.input_grid.zero_point if layer.input_grid else 0)
+    padded = np.pad(centred, [(0, 0), (top, bottom), (left, right), (0, 0)])
+    batch, height, width, _ = layer.output_shape
+    weights = layer.weights.astype(np.int64).reshape(layer.groups, -1, *layer.weights.shape[1:])
+    sums = 0
+    for i, j in np.ndindex(layer.weights.shape[2:]):
+        moved = padded[:, i * layer.dilations[0] :, j * layer.dilations[1] :]
+        taps = moved[:, :: layer.strides[0], :: layer.strides[1]][:, :height, :width]
+        taps = taps.reshape(batch, height, width, layer.groups, -1)
+        sums = sums + np.einsum("nhwgi,goi->nhwgo", taps, weights[..., i, j])
+    return sums.reshape(layer.output_shape)
+
+
+def fma(a, b, c):
+    a, b, c = (np.asarray(v).astype(np.float32).astype(np.float64) for v in (a, b, c))
+    return (a * b + c).astype(np.float32)
+
+
+def expected(layer, x, residual=None):
+    """The arithmetic that docs/tvm-kernels.md defines."""
+    step, zero_point = layer.output_grid or (1.0, 0)
+    residual_step, residual_zero = layer.residual_grid or (1.0, 0)
+    scales = 1.0
+    if layer.input_grid:
+        scales = layer.weight_scales.astype(np.float64) * layer.input_grid.scale
+    bias = layer.bias.astype(np.float64) - residual_zero * residual_step
+    value = fma(exact_sums(layer, x), scales / step, bias / step)
+    if layer.has_residual:
+        value = fma(residual, residual_step / step, value)
+    value = value.clip(*(np.float32(bound / step) for bound in layer.clamp))
+    if layer.output_grid:
+        return (np.rint(value) + zero_point).clip(0, 255).astype(np.uint8)
+    return value
+
+
+def compile_kernel(kernel, cpu):
+    return tvm.tirx.build(kernel.function.with_attr("global_symbol", "main"), cpu.target)
+
+
+def run(kernel, cpu, layer, x, residual=None):
+    output = np.full(layer.output_shape, 77, np.uint8 if layer.output_grid else np.float32)
+    arrays = [x, *kernel.constants, *([residual] if layer.has_residual else []), output]
+    tensors = [tvm.runtime.tensor(array) for array in arrays]
+    compile_kernel(kernel, cpu)["main"](*tensors)
+    return tensors[-1].numpy()
