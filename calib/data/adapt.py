@@ -1,0 +1,159 @@
+"""The functions that make loaders."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calib.data.fields import Fields, Key, label_array
+from calib.data.loader import BatchedDataLoader, DataLoader
+from calib.data.preprocess import Preprocess
+from calib.data.sources import images, numpy_files, open_source, synthetic
+from calib.data.sources.base import DEFAULT_BATCH_SIZE, Request, Source, is_path
+from calib.data.stream import BatchedStreamLoader, Stream, StreamLoader
+from calib.errors import DataError, OptionError
+from calib.signature import TensorSpec
+
+Inputs = Key | Sequence[Key] | Mapping[str, Key]
+_IMAGENET = Preprocess()
+
+
+def as_loader(
+    data: Any,
+    *,
+    batch_size: int | None = None,
+    labels: Any = None,
+    inputs: Inputs | None = None,
+    transform: Callable[[Any], Any] | None = None,
+    limit: int | None = None,
+) -> DataLoader:
+    """Wrap arrays, a path, a torch dataset or loader, or any iterable of batches.
+
+    Args:
+        data: Arrays, `.npy` and `.npz` files, image folders and datasets hold samples. Lists and
+            other iterables hold batches.
+        batch_size: Samples per batch: by default 8 for samples, and unchanged for batches.
+        labels: The key or position of the labels in a batch, an array of all labels, a `.npy`
+            file of them, or an image folder's label list.
+        inputs: The keys or positions of the inputs in a batch, or `{input name: key}`.
+        transform: Applied to each batch as the source gives it, before its fields are picked.
+        limit: The most samples to draw.
+    """
+    options = (batch_size, labels, inputs, transform, limit)
+    if isinstance(data, DataLoader) and all(option is None for option in options):
+        return data
+    stream = open_stream(
+        data, batch_size=batch_size, labels=labels, inputs=inputs, transform=transform, limit=limit
+    )
+    if stream.batch_size is None:
+        return StreamLoader(stream)
+    return BatchedStreamLoader(stream, stream.batch_size)
+
+
+def image_folder(
+    path: str | os.PathLike[str],
+    *,
+    labels: str | os.PathLike[str] | None = None,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    preprocess: Preprocess = _IMAGENET,
+) -> BatchedDataLoader:
+    """The images in a folder, labelled by `labels`, its `labels.txt` or its class subfolders."""
+    _check_count("batch_size", batch_size)
+    label_list = None if labels is None else Path(labels)
+    source = images.folder_source(Path(path), label_list, batch_size, preprocess)
+    return BatchedStreamLoader(Stream(source), batch_size)
+
+
+def random_loader(
+    inputs: Mapping[str, Any] | Sequence[TensorSpec],
+    *,
+    samples: int = 64,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    seed: int = 0,
+) -> BatchedDataLoader:
+    """Seeded noise, for timing and smoke tests: standard normal floats, and integers of 0 and 1.
+
+    `inputs` is a model's input specs, or `{name: shape}` or `{name: (shape, dtype)}`. A shape is
+    that of the model's input, so it starts with the batch axis, whose size is replaced.
+    """
+    _check_count("samples", samples)
+    _check_count("batch_size", batch_size)
+    source = synthetic.random_source(inputs, samples, batch_size, seed)
+    return BatchedStreamLoader(Stream(source), batch_size)
+
+
+def open_stream(
+    data: Any,
+    *,
+    batch_size: int | None = None,
+    labels: Any = None,
+    inputs: Inputs | None = None,
+    transform: Callable[[Any], Any] | None = None,
+    limit: int | None = None,
+) -> Stream:
+    """The stream that `as_loader` wraps. Options add to those that `data` already has."""
+    _check_count("batch_size", batch_size)
+    _check_count("limit", limit)
+    picked = [inputs] if isinstance(inputs, str | int) else inputs
+    label_list = None
+    if is_path(labels) and Path(labels).suffix.lower() == ".npy":
+        labels = numpy_files.open_npy(Path(labels))[:]
+    elif is_path(labels) and is_path(data) and Path(data).is_dir():
+        label_list, labels = Path(labels), None
+    label_key = labels if isinstance(labels, str | int) else None
+
+    if isinstance(data, StreamLoader):
+        stream = data.stream
+    else:
+        keys = None if transform else _named_keys(picked, label_key)
+        stream = Stream(
+            open_source(data, Request(batch_size or DEFAULT_BATCH_SIZE, keys, label_list))
+        )
+    source = stream.source
+    if labels is not None:
+        source = _relabel(source, None if label_key is not None else label_array(labels))
+    return Stream(
+        source,
+        transforms=(*stream.transforms, transform) if transform else stream.transforms,
+        fields=Fields(
+            stream.fields.inputs if picked is None else picked,
+            stream.fields.labels if label_key is None else label_key,
+        ),
+        limit=min(filter(None, (limit, stream.limit)), default=None),
+        regroup_to=batch_size or stream.regroup_to,
+    )
+
+
+def _named_keys(
+    inputs: Sequence[Key] | Mapping[str, Key] | None, labels: Key | None
+) -> list[str] | None:
+    """The only fields that need reading, if the user named them."""
+    if inputs is None:
+        return None
+    keys = list(inputs.values() if isinstance(inputs, Mapping) else inputs)
+    keys += [] if labels is None else [labels]
+    names = [key for key in keys if isinstance(key, str)]
+    return names if names == keys else None
+
+
+def _relabel(source: Source, labels: np.ndarray | None) -> Source:
+    if labels is not None:
+        if labels.ndim == 0:
+            raise OptionError(f"`labels` must be a key, a position or an array, not {labels}.")
+        if source.shuffled:
+            raise DataError(
+                "The loader shuffles, so a separate array of labels would not match its samples. "
+                "Put the labels in the dataset, or turn shuffling off."
+            )
+        if source.num_samples not in (None, len(labels)):
+            raise DataError(f"There are {len(labels)} labels for {source.num_samples} samples.")
+    return replace(source, labels=labels)
+
+
+def _check_count(name: str, value: int | None) -> None:
+    if value is not None and (not isinstance(value, Integral) or value < 1):
+        raise OptionError(f"`{name}` must be a whole number of at least 1, not {value!r}.")
