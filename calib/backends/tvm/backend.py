@@ -1,0 +1,95 @@
+"""The backend for current TVM (Relax). TVM itself is imported only when a model is built."""
+
+import re
+from importlib import metadata, util
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from calib.backends.base import Backend, Program, Runner
+from calib.errors import BackendError, BackendUnavailableError
+from calib.plan.placement import Placement
+from calib.signature import Shape
+
+_INSTALL = 'run pip install ".[tvm]" in calib\'s folder'
+
+
+class TvmBackend(Backend):
+    """Compiles a model into CPU kernels, integer ones wherever it is quantized."""
+
+    name = "tvm"
+    module = "tvm"
+    extra = "tvm"
+
+    def require(self) -> None:
+        super().require()
+        spec = util.find_spec(self.module)
+        folders = [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
+        if any((folder / "relay").is_dir() for folder in folders):
+            raise BackendUnavailableError(
+                "this TVM is of the Relay generation; use the relay backend, "
+                f"or {_INSTALL} in another environment"
+            )
+        if not any((folder / "s_tir").is_dir() for folder in folders):
+            raise BackendUnavailableError(f"this TVM is older than calib supports; {_INSTALL}")
+        if _release("apache-tvm")[:2] == (0, 27) and _release("apache-tvm-ffi") >= (0, 1, 15):
+            raise BackendUnavailableError(
+                f"apache-tvm 0.27 crashes with apache-tvm-ffi {metadata.version('apache-tvm-ffi')};"
+                " run pip install apache-tvm-ffi==0.1.14.post1"
+            )
+
+    def placement(self, target: str | None) -> Placement:
+        return Placement(fuses_residual=True)
+
+    def open(self, program: Program, threads: int | None) -> Runner:
+        self.require()
+        from calib.backends.tvm.cpu import find_cpu
+        from calib.backends.tvm.runner import TvmRunner
+
+        cpu = find_cpu(program.target)
+        if not cpu.runs_here:
+            raise BackendUnavailableError(
+                f"this CPU lacks the instructions of target {cpu.name!r}; "
+                "leave the target out, or save the model and run it elsewhere"
+            )
+        return TvmRunner(program, cpu, threads)
+
+    def save(self, program: Program, path: Path) -> None:
+        """Write a shared library for the usual shapes."""
+        self.require()
+        from tvm.support import cc
+
+        from calib.backends.tvm.compiler import compile_model
+        from calib.backends.tvm.cpu import find_cpu
+
+        if cc.get_cc() is None:
+            raise BackendError("Saving a TVM library needs a C++ compiler, such as g++ or clang++.")
+        cpu = find_cpu(program.target)
+        executable = compile_model(ir.load(program.graph), _usual_shapes(program), cpu)
+        try:
+            # Left to itself, TVM picks the format from the name, which may be a temporary one.
+            executable.export_library(str(path), fcompile=cc.create_shared)
+        except RuntimeError as error:
+            raise BackendError(f"Cannot link the TVM library: {error}") from error
+
+    def relax_module(self, program: Program) -> Any:
+        """The `tvm.IRModule` that `open` and `save` compile for the usual shapes."""
+        self.require()
+        from calib.backends.tvm.compiler import relax_module
+        from calib.backends.tvm.cpu import find_cpu
+
+        cpu = find_cpu(program.target)
+        return relax_module(ir.load(program.graph), _usual_shapes(program), cpu)
+
+
+def _usual_shapes(program: Program) -> dict[str, Shape]:
+    return {spec.name: program.shapes[spec.name].opt for spec in program.inputs}
+
+
+def _release(package: str) -> tuple[int, ...]:
+    """The installed release's numbers; none for a build that pip does not know of."""
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version(package))[:3]))
+    except metadata.PackageNotFoundError:
+        return ()

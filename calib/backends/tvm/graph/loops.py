@@ -1,0 +1,114 @@
+"""Questions about the loops around one stage of a TIR schedule, and small changes to them."""
+
+import math
+from collections.abc import Sequence
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.s_tir.schedule import LoopRV, SBlockRV
+
+_WIDTHS = (32, 16, 8, 4)  # LLVM splits a vector that is wider than the CPU's.
+
+
+class Stage:
+    """A block of a schedule. Loops that run once are left out of every list."""
+
+    def __init__(self, sch: s_tir.Schedule, block: SBlockRV) -> None:
+        self.sch = sch
+        self.block = block
+
+    @classmethod
+    def all(cls, sch: s_tir.Schedule) -> list["Stage"]:
+        return [cls(sch, block) for block in sch.get_child_blocks(sch.get_sblock("root"))]
+
+    @property
+    def name(self) -> str:
+        return self.sch.get(self.block).name_hint
+
+    @property
+    def readers(self) -> list["Stage"]:
+        return [Stage(self.sch, block) for block in self.sch.get_consumers(self.block)]
+
+    @property
+    def steps(self) -> int:
+        return math.prod(extent(self.sch, loop) for loop in self.sch.get_loops(self.block))
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether it is one formula under loops of constant length, as `te.compute` makes."""
+        loops = self.sch.get_loops(self.block)
+        block = self.sch.get(self.block)
+        has_axes = len(block.iter_vars) > 0 or isinstance(block.body, tirx.BufferStore)
+        return has_axes and all(isinstance(self.sch.get(x).extent, tirx.IntImm) for x in loops)
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it sums the products of two tensors."""
+        return self.name.startswith(("matmul", "T_einsum", "conv", "group_conv", "compute")) and (
+            bool(self.reduced()) and len(self.sch.get(self.block).reads) >= 2
+        )
+
+    @property
+    def reduces_rows(self) -> bool:
+        """Whether it reduces along the axis that is contiguous in its input."""
+        block = self.sch.get(self.block)
+        if self.is_product or not self.reduced() or not block.reads:
+            return False
+        read = max(block.reads, key=lambda region: math.prod(map(int, region.source.shape)))
+        axes = zip(read.source.shape, read.region, strict=True)
+        indices = [span.min for length, span in axes if int(length) > 1]
+        reducing = [axis.var for axis in block.iter_vars if _is_reducing(axis)]
+        return bool(indices) and any(indices[-1].same_as(variable) for variable in reducing)
+
+    def spatial(self, below: LoopRV | None = None) -> list[LoopRV]:
+        return self._loops(reducing=False, below=below)
+
+    def reduced(self, below: LoopRV | None = None) -> list[LoopRV]:
+        return self._loops(reducing=True, below=below)
+
+    def parallelize(self, last: LoopRV) -> None:
+        """Share out all the loops down to `last` among the threads."""
+        loops = list(self.sch.get_loops(self.block))
+        self.sch.parallel(self.sch.fuse(*loops[: self._position(loops, last) + 1]))
+
+    def _loops(self, reducing: bool, below: LoopRV | None) -> list[LoopRV]:
+        realize = tvm.get_global_func("s_tir.schedule.GetSBlockRealize")(self.sch, self.block)
+        variables = {
+            variable
+            for axis, index in zip(realize.block.iter_vars, realize.iter_values, strict=True)
+            if _is_reducing(axis) == reducing
+            for variable in tirx.analysis.undefined_vars(index)
+        }
+        loops = list(self.sch.get_loops(self.block))
+        if below is not None:
+            loops = loops[self._position(loops, below) + 1 :]
+        loops = [loop for loop in loops if self.sch.get(loop).loop_var in variables]
+        return [loop for loop in loops if extent(self.sch, loop) > 1]
+
+    def _position(self, loops: Sequence[LoopRV], loop: LoopRV) -> int:
+        wanted = self.sch.get(loop)
+        return next(i for i, other in enumerate(loops) if self.sch.get(other).same_as(wanted))
+
+
+def extent(sch: s_tir.Schedule, loop: LoopRV) -> int:
+    return int(sch.get(loop).extent)
+
+
+def vector_width(sch: s_tir.Schedule, loop: LoopRV, most: int = _WIDTHS[0]) -> int | None:
+    """The widest vector that divides the loop."""
+    fitting = (width for width in _WIDTHS if width <= most and extent(sch, loop) % width == 0)
+    return next(fitting, None)
+
+
+def vectorize(sch: s_tir.Schedule, loop: LoopRV) -> LoopRV:
+    """Return the loop over vectors. Where no width divides it, LLVM vectorises it with a tail."""
+    width = vector_width(sch, loop)
+    if width is None or width < min(extent(sch, loop), 8):
+        return loop
+    vectors, lanes = sch.split(loop, [None, width])
+    sch.vectorize(lanes)
+    return vectors
+
+
+def _is_reducing(axis: tirx.IterVar) -> bool:
+    return axis.iter_type == tirx.IterVar.CommReduce

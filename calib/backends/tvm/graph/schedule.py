@@ -1,0 +1,148 @@
+"""One CPU schedule for whatever lies between layers: parallel outside, vectorised inside.
+
+Cheap stages are inlined. The rest are nested so that their results stay close: a tile of registers
+at a time for pooling and matrix products, a row at a time for softmax and normalisation.
+"""
+
+import contextlib
+import math
+
+from tvm import s_tir, tirx
+from tvm.s_tir.schedule import ScheduleError
+
+from calib.backends.tvm.graph.loops import Stage, extent, vector_width, vectorize
+
+_TILE_ROWS, _TILE_COLUMNS = 4, 16  # Eight AVX2 registers of float32.
+_THREADED_STEPS = 1 << 13  # Fewer take less time than handing them to another thread.
+_SHORT_LOOP = 9  # Up to a 3x3 window, looping costs more than the body does.
+
+
+def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """The function, scheduled as far as its form allows. Hand-written loops stay as they are."""
+    if not isinstance(function.body, s_tir.SBlockRealize):
+        return function
+    sch = s_tir.Schedule(function, error_render_level="none")
+    if not Stage.all(sch) or not all(stage.is_regular for stage in Stage.all(sch)):
+        return function
+    _inline(sch)
+    _split_row_reductions(sch)
+    steps = _steps(sch)
+    for nest in (_nest_product, _nest_window, _nest_rows, _nest_nothing):
+        trial = sch.copy()
+        # TVM refuses any step that would change the result; then the next way is tried.
+        with contextlib.suppress(ScheduleError):
+            applies = nest(Stage.all(trial), threaded=steps >= _THREADED_STEPS)
+            if applies and _steps(trial) <= 2 * steps:  # Nesting can make a stage repeat its work.
+                return trial.mod["main"]
+    return sch.mod["main"]
+
+
+def _steps(sch: s_tir.Schedule) -> int:
+    return sum(stage.steps for stage in Stage.all(sch))
+
+
+def _inline(sch: s_tir.Schedule) -> None:
+    for stage in Stage.all(sch):
+        repeats_exponential = "fast_exp" in stage.name and len(stage.readers) > 1
+        pads_product = "pad" in stage.name and any(reader.is_product for reader in stage.readers)
+        if not repeats_exponential and not pads_product:
+            with contextlib.suppress(ScheduleError):
+                sch.compute_inline(stage.block)
+
+
+def _split_row_reductions(sch: s_tir.Schedule) -> None:
+    """Reduce a row to one vector first, since LLVM may not reorder a float sum by itself."""
+    for stage in Stage.all(sch):
+        if stage.reduces_rows:
+            row = stage.reduced()[-1]
+            width = vector_width(sch, row, _TILE_COLUMNS)
+            if width is not None and extent(sch, row) > width:
+                with contextlib.suppress(ScheduleError):
+                    sch.rfactor(sch.split(row, [None, width])[1], -1)
+
+
+def _nest_product(stages: list[Stage], threaded: bool) -> bool:
+    if len(stages) < 2 or not stages[-2].is_product or not stages[-2].spatial():
+        return False
+    *earlier, product, last = stages
+    sch, reduced = last.sch, product.reduced()
+    *outer, columns = product.spatial()
+    width = vector_width(sch, columns, _TILE_COLUMNS) or extent(sch, columns)
+    tiles, lanes = sch.split(columns, [None, width])
+    rows = []
+    if outer:
+        height = math.gcd(extent(sch, outer[-1]), _TILE_ROWS)
+        rows = sch.split(outer[-1], [None, height])[1:]
+    sch.reorder(tiles, *reduced, *rows, lanes)
+    sch.reverse_compute_at(last.block, tiles)
+    for loop in rows:
+        sch.unroll(loop)
+    for loop in (lanes, *last.spatial(below=tiles)[-1:]):
+        vectorize(sch, loop)
+    if threaded:
+        product.parallelize(tiles)
+    sch.decompose_reduction(product.block, reduced[0])
+    return _nest_nothing(earlier, threaded)
+
+
+def _nest_window(stages: list[Stage], threaded: bool) -> bool:
+    """Pooling, and any reduction across rows: each lane of a vector has its own sum."""
+    if len(stages) != 2 or stages[0].reduces_rows or not stages[1].spatial():
+        return False
+    window, last = stages
+    sch = last.sch
+    *outer, inner = last.spatial()
+    vectors, lanes = sch.split(inner, [None, vector_width(sch, inner) or extent(sch, inner)])
+    sch.compute_at(window.block, vectors)
+    reduced, spatial = window.reduced(below=vectors), window.spatial(below=vectors)
+    if not reduced or len(spatial) != 1:
+        return False
+    sch.reorder(*reduced, *spatial)
+    if math.prod(extent(sch, loop) for loop in reduced) <= _SHORT_LOOP:
+        for loop in reduced:
+            sch.unroll(loop)
+    vectorize(sch, spatial[0])
+    vectorize(sch, lanes)
+    if threaded:
+        last.parallelize(outer[-1] if len(outer) > 1 else vectors)
+    sch.decompose_reduction(window.block, reduced[0])
+    return True
+
+
+def _nest_rows(stages: list[Stage], threaded: bool) -> bool:
+    *earlier, last = stages
+    if not earlier or last.reduced() or len(last.spatial()) < 2:
+        return False
+    sch = last.sch
+    *_, row, inner = last.spatial()
+    for stage in reversed(earlier):
+        sch.compute_at(stage.block, row)
+    for stage in earlier:
+        for lanes in stage.spatial(below=row)[-1:]:
+            if stage.reduced(below=row):
+                sch.reorder(*stage.reduced(below=row), lanes)
+            vectorize(sch, lanes)
+    vectorize(sch, inner)
+    if threaded:
+        last.parallelize(row)
+    return True
+
+
+def _nest_nothing(stages: list[Stage], threaded: bool) -> bool:
+    for stage in stages:
+        sch, outer, reduced = stage.sch, stage.spatial(), stage.reduced()
+        if not outer:
+            continue
+        inner = outer.pop()
+        if reduced:
+            sch.reorder(*reduced, inner)
+            vectorize(sch, inner)
+        elif outer and extent(sch, inner) < 4:
+            sch.unroll(inner)  # An image's colours: LLVM vectorises along the pixels instead.
+            outer = outer[:-1] or outer
+        else:
+            vectors = vectorize(sch, inner)
+            outer = outer or [vectors]
+        if threaded and outer:
+            stage.parallelize(outer[-1])
+    return True
