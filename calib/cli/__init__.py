@@ -1,0 +1,25 @@
+"""The `calib` command: arguments in, API calls out.
+
+Nothing here imports NumPy or ONNX until a command runs, so that `--help` answers at once.
+"""
+
+import click
+
+import calib
+from calib.cli.backends import backends
+from calib.cli.calibrate import calibrate
+from calib.cli.compare import compare
+from calib.cli.outcome import PlainSpokenGroup
+from calib.cli.quantize import quantize
+
+
+@click.group(
+    "calib",
+    cls=PlainSpokenGroup,
+    commands=[backends, calibrate, compare, quantize],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit status: 0 done, 1 accuracy gate failed, 2 bad input, 3 a backend could not run.",
+)
+@click.version_option(calib.__version__, prog_name="calib")
+def main() -> None:
+    """Calibrate a model once, run it in INT8 on any backend, and compare side by side."""

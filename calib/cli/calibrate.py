@@ -1,0 +1,40 @@
+"""`calib calibrate`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import calib
+from calib.cli import options
+from calib.cli.data import KINDS, Reader, reading_options
+from calib.cli.outputs import check_output
+
+
+@click.command()
+@options.model
+@click.option("--data", required=True, metavar="DATA", help=KINDS)
+@click.option("-o", "--output", required=True, type=options.PATH, help="The file to write.")
+@options.method
+@click.option("--batch-size", type=options.COUNT, help="Samples in a batch.  [default: 8]")
+@click.option("--limit", type=options.COUNT, help="The most samples to use.  [default: all]")
+@reading_options
+@options.quiet
+def calibrate(
+    model_path: Path,
+    data: str,
+    output: Path,
+    batch_size: int | None,
+    limit: int | None,
+    reader: Reader,
+    **method: Any,
+) -> None:
+    """Find the ranges of an ONNX model's tensors on sample data."""
+    reader.check_applies(data)
+    model = calib.load_model(model_path)
+    check_output(output, model, model_path, data)
+    loader = reader.open(data, model, batch_size=batch_size, limit=limit)
+    calibration = calib.calibrate(model, loader, **options.given(**method))
+    calibration.save(output)
+    click.echo(calibration)
+    click.echo(f"Wrote {click.format_filename(output)}")

@@ -1,0 +1,129 @@
+"""`calib compare`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import calib
+from calib.cli import options, values
+from calib.cli.data import KINDS, Reader, reading_options
+from calib.cli.outputs import check_output
+from calib.errors import OptionError
+
+_calibration_options = options.together(
+    click.option(
+        "--calibration",
+        "calibration_path",
+        type=options.PATH,
+        help="What `calib calibrate` wrote.",
+    ),
+    click.option("--calibration-data", metavar="DATA", help="Calibrate on this data instead."),
+    click.option("--calibration-limit", type=options.COUNT, help="The most samples of it to use."),
+    options.method,
+)
+_evaluation_options = options.together(
+    click.option("--data", required=True, metavar="DATA", help=f"What to evaluate on. {KINDS}"),
+    click.option(
+        "--labels",
+        type=values.field,
+        metavar="LABELS",
+        help="A .npy file, a key of the .npz file, or an image folder's label list.  "
+        "[default: the key `labels`, labels.txt, or class subfolders]",
+    ),
+    click.option("--limit", type=options.COUNT, help="The most samples to evaluate on."),
+)
+_row_options = options.together(
+    click.option(
+        "--backend",
+        "backends",
+        multiple=True,
+        metavar="NAME",
+        help="Repeatable.  [default: all that are usable]",
+    ),
+    click.option(
+        "--precision",
+        "precisions",
+        multiple=True,
+        metavar="NAME",
+        help="Run only this precision, such as int8. Repeatable.",
+    ),
+)
+_gate_options = options.together(
+    click.option(
+        "--max-drop",
+        type=float,
+        help="The most accuracy that INT8 may lose, as a fraction.  [default: 0.01]",
+    ),
+    click.option("--min-sqnr-db", type=float, help="The least SQNR that INT8 must keep."),
+    click.option(
+        "--metric",
+        type=values.function,
+        metavar="MODULE:FUNCTION",
+        help="Your own metric(outputs, labels); higher is better.  [default: top-1]",
+    ),
+)
+_timing_options = options.together(
+    click.option("--threads", type=options.COUNT, help="Threads for each backend."),
+    click.option("--batch-size", type=options.COUNT, help="The batch size to time."),
+    click.option("--warmup", type=click.IntRange(min=0), help="Untimed runs before timing."),
+    click.option("--iterations", type=options.COUNT, help="Timed runs in each round."),
+    click.option("--repetitions", type=options.COUNT, help="Rounds, in which rows take turns."),
+    click.option("--timeout", type=float, help="Seconds after which a backend counts as hung."),
+)
+
+
+@click.command()
+@options.model
+@_calibration_options
+@_evaluation_options
+@reading_options
+@_row_options
+@options.build
+@_gate_options
+@_timing_options
+@click.option("--json", "json_path", type=options.PATH, help="Also write the report here.")
+@options.quiet
+def compare(
+    model_path: Path,
+    calibration_path: Path | None,
+    calibration_data: str | None,
+    calibration_limit: int | None,
+    data: str,
+    labels: str | int | None,
+    limit: int | None,
+    reader: Reader,
+    json_path: Path | None,
+    **settings: Any,
+) -> None:
+    """Measure FP32 and INT8 on each backend, and gate on accuracy."""
+    method = options.given(
+        **{key: settings.pop(key) for key in ("calibrator", "refine", "exclude")}
+    )
+    if bool(calibration_path) == bool(calibration_data):
+        raise OptionError("give either --calibration FILE or --calibration-data DATA")
+    if calibration_path and (idle := options.given(calibration_limit=calibration_limit, **method)):
+        raise OptionError(f"{options.flags(idle)}: only with --calibration-data")
+    reader.check_applies(data, calibration_data)
+    for name in settings["backends"]:
+        calib.backend(name)  # A misspelt name should not cost a calibration.
+
+    model = calib.load_model(model_path)
+    if json_path:
+        inputs = [model_path, calibration_path, calibration_data, data]
+        label_files = [labels, Path(data, labels)] if isinstance(labels, str) else []
+        check_output(json_path, model, *inputs, *label_files)
+    evaluation = reader.open(data, model, limit=limit, labels=labels)
+    if calibration_path:
+        calibration = calib.Calibration.load(calibration_path)
+    elif calibration_data:
+        samples = reader.open(calibration_data, model, limit=calibration_limit)
+        calibration = calib.calibrate(model, samples, **method)
+
+    report = calib.compare(model, calibration, evaluation, **options.given(**settings))
+    try:
+        click.echo(report)
+    finally:
+        if json_path:  # A closed pipe must not cost the file, nor a full disk the table.
+            report.save(json_path)
+    click.get_current_context().exit(report.exit_status)

@@ -1,0 +1,91 @@
+"""Options that several commands share. One left out is `None`, so the API's default holds."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from calib import progress
+from calib.cli import values
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+COUNT = click.IntRange(min=1)
+COUNT.name = "count"  # What --help and errors call it.
+# The API says what is wrong with a path, in the same words for every caller.
+PATH = click.Path(readable=False, path_type=Path)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    """Several options as one decorator, listed by `--help` in this order."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """Those of the options that the user set."""
+    return {name: value for name, value in options.items() if value not in (None, (), {})}
+
+
+def flags(options: dict[str, Any]) -> str:
+    """How the user spelled these options."""
+    return ", ".join("--" + name.replace("_", "-") for name in options)
+
+
+def _show_progress(ctx: click.Context, option: click.Parameter, quiet: bool) -> None:
+    if not quiet:
+        ctx.find_root().with_resource(progress.shown())
+
+
+model = click.argument("model_path", metavar="MODEL", type=PATH)
+
+quiet = click.option(
+    "-q",
+    "--quiet",
+    is_flag=True,
+    expose_value=False,
+    callback=_show_progress,
+    help="Hide progress. Results, warnings and errors always show.",
+)
+
+method = together(
+    click.option(
+        "--calibrator",
+        metavar="NAME[:VALUE]",
+        help="min-max, average-max, moving-average[:0.1], percentile[:99.99], entropy, mse "
+        "or global:8.",
+    ),
+    click.option(
+        "--refine",
+        type=click.Choice(["none", "fast", "best"]),
+        help="How hard to work at recovering accuracy.  [default: fast]",
+    ),
+    click.option(
+        "--exclude", multiple=True, metavar="NODE", help="Keep this node in float. Repeatable."
+    ),
+)
+
+build = together(
+    click.option(
+        "--scheme",
+        type=click.Choice(["symmetric", "asymmetric"]),
+        help="How ranges become integers.  [default: the backend's best]",
+    ),
+    click.option("--target", help="What the backend compiles for.  [default: this machine]"),
+    click.option(
+        "--shape",
+        "shapes",
+        multiple=True,
+        type=values.named_shape,
+        callback=lambda ctx, option, pairs: dict(pairs),
+        metavar="NAME=SHAPE",
+        help="An input's shape, as in x=1x3x224x224, or x=MIN,OPT,MAX. Repeatable.  "
+        "[default: those seen in calibration]",
+    ),
+)

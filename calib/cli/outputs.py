@@ -1,0 +1,44 @@
+"""Check where a command will write, before the work and before anything is lost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from calib.errors import OptionError
+from calib.files import check_writable
+
+if TYPE_CHECKING:
+    from calib.graph import Model
+
+
+def check_output(output: Path, model: Model, *inputs: Path | str | None) -> None:
+    """Refuse an output that cannot be written, or that is a file the command reads."""
+    check_writable(output)
+    if not output.exists():
+        return
+    for file in (*_weight_files(model), *_files(inputs)):
+        if file.exists() and file.samefile(output):
+            raise OptionError(f"cannot write {output}: it is also an input; choose another name")
+
+
+def _files(inputs: tuple[Path | str | None, ...]) -> Iterator[Path]:
+    from calib.data.sources.label_list import IMAGE_SUFFIXES
+
+    for path in map(Path, filter(None, inputs)):
+        yield path
+        if path.is_dir():
+            yield path / "labels.txt"
+            yield from (file for file in path.rglob("*") if file.suffix.lower() in IMAGE_SUFFIXES)
+
+
+def _weight_files(model: Model) -> set[Path]:
+    from onnx_ir import ExternalTensor
+
+    return {
+        Path(value.const_value.path)
+        for graph in model.source.graphs()
+        for value in graph.initializers.values()
+        if isinstance(value.const_value, ExternalTensor)
+    }

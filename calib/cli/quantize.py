@@ -1,0 +1,42 @@
+"""`calib quantize`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import calib
+from calib.cli import options
+from calib.cli.outputs import check_output
+
+
+@click.command()
+@options.model
+@click.option(
+    "--calibration",
+    "calibration_path",
+    required=True,
+    type=options.PATH,
+    help="What `calib calibrate` wrote.",
+)
+@click.option(
+    "--backend",
+    default="onnxruntime",
+    show_default=True,
+    metavar="NAME",
+    help="One of those that `calib backends` lists.",
+)
+@click.option("-o", "--output", required=True, type=options.PATH, help="The file to write.")
+@options.build
+@options.quiet
+def quantize(
+    model_path: Path, calibration_path: Path, backend: str, output: Path, **build: Any
+) -> None:
+    """Write the INT8 model that one backend deploys."""
+    model = calib.load_model(model_path)
+    check_output(output, model, model_path, calibration_path)
+    calibration = calib.Calibration.load(calibration_path)
+    quantized = calib.quantize(model, calibration, backend, **options.given(**build))
+    quantized.save(output)
+    click.echo(quantized)
+    click.echo(f"Wrote {click.format_filename(output)}")
