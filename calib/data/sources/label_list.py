@@ -1,5 +1,6 @@
 """Read a list of image files and their class indices."""
 
+import os
 import re
 from pathlib import Path
 
@@ -8,8 +9,13 @@ from calib.errors import DataError
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 _PADDING = " \t,;|\u00a0"
-# The class is the last field, so a file name may itself hold spaces and commas.
-_ROW = re.compile(r"""(?P<name>.+?)[\s,;|]+["']?(?P<label>\d{1,18})(?:\.0+)?["']?""")
+_SEPARATOR = r"[\s,;|]+"
+_LABEL = r"""["']?(?P<label>\d+(?:\.\d+)?(?:[eE]\+?\d+)?)["']?"""
+# The class is the last field or the first, so a file name may itself hold spaces and commas.
+_ROWS = (
+    re.compile(f"(?P<name>.+?){_SEPARATOR}{_LABEL}"),
+    re.compile(f"{_LABEL}{_SEPARATOR}(?P<name>.+)"),
+)
 
 
 def read_label_list(path: Path, folder: Path) -> dict[Path, int]:
@@ -20,17 +26,15 @@ def read_label_list(path: Path, folder: Path) -> dict[Path, int]:
     labels: dict[Path, int] = {}
     for number, line in enumerate(_read_lines(path), start=1):
         text = line.strip(_PADDING)
-        row = _ROW.fullmatch(text)
-        image = _image_path(folder, row["name"]) if row else None
-        if row and image and image.is_file():
-            label = int(row["label"])
+        image, label = _parse_row(text, folder) or (None, 0)
+        if image and os.path.isfile(image):
             if labels.setdefault(image, label) != label:
                 raise DataError(
-                    f"{path}, line {number}: {row['name']} has class {label} here, "
+                    f"{path}, line {number}: {image.name} has class {label} here, "
                     f"but class {labels[image]} on an earlier line."
                 )
         elif text and not text.startswith("#") and (labels or _names_an_image(text)):
-            cause = f"there is no file {image}" if row else "expected a file and a class index"
+            cause = f"there is no file {image}" if image else "expected a file and a class index"
             raise DataError(f"{path}, line {number}: {cause}. The line is {text!r}.")
     if not labels:
         raise DataError(
@@ -47,6 +51,15 @@ def _read_lines(path: Path) -> list[str]:
         raise DataError(f"Cannot read the label list {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise DataError(f"The label list {path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def _parse_row(text: str, folder: Path) -> tuple[Path, int] | None:
+    for pattern in _ROWS:
+        row = pattern.fullmatch(text)
+        # NumPy and spreadsheets write whole numbers as floats.
+        if row and (label := float(row["label"])).is_integer() and label < 2**53:
+            return _image_path(folder, row["name"]), int(label)
+    return None
 
 
 def _image_path(folder: Path, name: str) -> Path:
