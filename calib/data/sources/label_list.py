@@ -27,7 +27,8 @@ def read_label_list(path: Path, folder: Path) -> dict[Path, int]:
     for number, line in enumerate(_read_lines(path), start=1):
         text = line.strip(_PADDING)
         image, label = _parse_row(text, folder) or (None, 0)
-        if image and os.path.isfile(image):
+        # Path.is_file would raise for a heading that is too long to be a file name.
+        if image and os.path.isfile(image):  # noqa: PTH113
             if labels.setdefault(image, label) != label:
                 raise DataError(
                     f"{path}, line {number}: {image.name} has class {label} here, "
