@@ -1,0 +1,6 @@
+"""Accuracy and speed of one model on several backends, side by side."""
+
+from calib.comparison.report import Report, Row
+from calib.comparison.run import compare
+
+__all__ = ["Report", "Row", "compare"]

@@ -1,0 +1,138 @@
+"""Taking the rows of a comparison through their steps: export, build, score and time."""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from calib import progress
+from calib.backends import backend as make_backend
+from calib.backends.base import Backend, Program, Runner
+from calib.backends.export import Export, export
+from calib.backends.process import ChildRunner
+from calib.calibration import Calibration
+from calib.comparison import eager
+from calib.comparison.entry import Entry
+from calib.comparison.records import Row
+from calib.comparison.reference import Reference
+from calib.comparison.samples import Samples
+from calib.comparison.scoring import Metric
+from calib.comparison.timing import time_side_by_side
+from calib.data.spool import Spool
+from calib.errors import BackendError, BackendUnavailableError, CalibWarning
+from calib.graph import Model
+
+
+@dataclass
+class Bench:
+    """What all rows share. Files and child processes live as long as `resources`."""
+
+    model: Model
+    calibration: Calibration
+    samples: Samples
+    shapes: Mapping[str, Any]
+    threads: int
+    timeout: float | None
+    resources: ExitStack
+
+    def __post_init__(self) -> None:
+        self.reference_backend = make_backend("onnxruntime")
+
+    def eager_entries(self) -> list[Entry]:
+        if self.model.module is None:
+            return []
+        runner = eager.EagerRunner(self.model.module, self.model.inputs, self.threads)
+        return [Entry(Row(eager.LABEL, "fp32", size_bytes=runner.size_bytes), runner=runner)]
+
+    def enter(
+        self,
+        backend: Backend,
+        precision: str,
+        scheme: str | None,
+        target: str | None,
+        requested: bool,
+    ) -> Entry:
+        """Export one row's model. All rows do so first, so that a bad option stops things early."""
+        entry = Entry(Row(backend.label, precision, requested=requested), backend)
+        with entry.attempt():
+            backend.require()
+            if precision not in backend.precisions:
+                raise BackendUnavailableError(f"{backend.name} has no {precision} mode")
+            entry.add_export(self._export(backend, precision, scheme, target))
+        return entry
+
+    def evaluate(self, entries: Sequence[Entry], metric: Metric | None) -> Reference:
+        """Build and score every row. Their runners stay open for timing."""
+        twin = next(filter(self._is_reference, entries), None)
+        program = (twin and twin.program) or self._export(self.reference_backend, "fp32").program
+        spool = self.resources.enter_context(closing(Spool(bounded=True)))
+        names = [spec.name for spec in self.model.outputs]
+        try:
+            runner = self._open(self.reference_backend, program, "the FP32 reference")
+            reference = Reference(runner, self.samples, spool, names, metric)
+        except BackendError as error:
+            raise BackendError(f"the FP32 reference failed on ONNX Runtime: {error}") from error
+        if self.samples.labelled and reference.scores.accuracy is None:
+            message = "the labels are unused: the model is not a classifier, so they need a metric"
+            warnings.warn(message, CalibWarning, stacklevel=3)
+
+        if twin is None:
+            runner.close()
+        else:
+            twin.runner = runner
+            twin.add_scores(reference.scores, reference.scores)
+        for entry in entries:
+            if entry is not twin:
+                self._score(entry, reference)
+        return reference
+
+    def time(self, entries: Sequence[Entry], rounds: Mapping[str, int]) -> None:
+        runners = {entry.name: entry.runner for entry in entries if entry.runner}
+        timings = time_side_by_side(runners, self.samples.timed_inputs, **rounds)
+        for entry in entries:
+            if entry.name in timings:
+                baseline = timings.get(f"{entry.row.backend} fp32")
+                with entry.attempt():
+                    entry.add_timing(timings[entry.name], self.samples, baseline)
+
+    def _score(self, entry: Entry, reference: Reference) -> None:
+        with entry.attempt():
+            if entry.backend and entry.program:
+                entry.runner = self._open(entry.backend, entry.program, entry.name)
+            if entry.runner:
+                entry.add_scores(reference.score(entry.runner, entry.name), reference.scores)
+
+    def _is_reference(self, entry: Entry) -> bool:
+        """Whether this row is the very model that serves as reference, and need not run twice."""
+        return (
+            entry.row.ran
+            and entry.row.precision == "fp32"
+            and type(entry.backend) is type(self.reference_backend)
+            and entry.backend.options == self.reference_backend.options
+        )
+
+    def _export(
+        self, backend: Backend, precision: str, scheme: str | None = None, target: str | None = None
+    ) -> Export:
+        folder = self.resources.enter_context(tempfile.TemporaryDirectory(prefix="calib-"))
+        with progress.task(f"Exporting {backend.label} {precision}"):
+            return export(
+                backend,
+                self.model,
+                self.calibration,
+                Path(folder),
+                precision=precision,
+                scheme=scheme,
+                target=target,
+                shapes=self.shapes,
+            )
+
+    def _open(self, backend: Backend, program: Program, name: str) -> Runner:
+        with progress.task(f"Building {name}"):
+            runner = ChildRunner(backend, program, self.threads, timeout=self.timeout)
+        return self.resources.enter_context(runner)

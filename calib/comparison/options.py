@@ -1,0 +1,70 @@
+"""Checking what `compare` was asked for, before any work is done."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from numbers import Integral, Real
+
+from calib.backends import BACKEND_NAMES, backend
+from calib.backends.base import Backend
+from calib.comparison import eager
+from calib.errors import BackendUnavailableError, OptionError
+
+
+def choose_backends(asked: str | Backend | Sequence[str | Backend] | None) -> list[Backend]:
+    """The backends asked for, or else all that are installed."""
+    if asked is None:
+        return [each for each in map(backend, BACKEND_NAMES) if _is_usable(each)]
+    chosen = [backend(each) for each in ([asked] if isinstance(asked, str | Backend) else asked)]
+    if not chosen:
+        raise OptionError("backends is empty; leave it out to compare all that are installed")
+    labels = [eager.LABEL, *(each.label for each in chosen)]
+    for label in labels:
+        if labels.count(label) > 1:
+            raise OptionError(f"two backends are labelled {label!r}; give one another label")
+    return chosen
+
+
+def choose_precisions(asked: str | Sequence[str] | None, backends: Sequence[Backend]) -> list[str]:
+    """The precisions asked for, or else all that these backends have, widest first."""
+    known = list(dict.fromkeys(name for each in backends for name in each.precisions))
+    if asked is None:
+        return known
+    names = [asked] if isinstance(asked, str) else list(asked)
+    if not names or not set(names) <= set(known):
+        raise OptionError(f"precisions must be one or more of {', '.join(known)}, not {asked!r}")
+    return [name for name in known if name in names]
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}")
+
+
+def check_gate(max_drop: float, metric: object, min_sqnr_db: float | None) -> None:
+    if metric is not None and not callable(metric):
+        raise OptionError(f"metric must be a function of (outputs, labels), not {metric!r}")
+    if not _is_finite(max_drop) or max_drop < 0:
+        raise OptionError(f"max_drop must be a number, 0 or more, not {max_drop!r}")
+    if metric is None and max_drop > 1:
+        raise OptionError(f"max_drop is a fraction, so one point is 0.01; it cannot be {max_drop}")
+    if min_sqnr_db is not None and not _is_finite(min_sqnr_db):
+        raise OptionError(f"min_sqnr_db must be a finite number, not {min_sqnr_db!r}")
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not (_is_finite(timeout) and timeout > 0):
+        raise OptionError(f"timeout must be a positive number of seconds, not {timeout!r}")
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
+def _is_usable(candidate: Backend) -> bool:
+    with suppress(BackendUnavailableError):
+        candidate.require()
+        return True
+    return False

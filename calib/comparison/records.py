@@ -1,0 +1,64 @@
+"""The parts of a report. What was not measured is `None`, never 0."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+# JSON has no infinity, so this SQNR, beyond the reach of any rounding error, stands for "exact".
+EXACT_SQNR_DB = 300.0
+
+
+@dataclass(frozen=True)
+class Row:
+    """One backend at one precision."""
+
+    backend: str
+    precision: str
+    scheme: str | None = None
+    status: Literal["measured", "simulated", "unavailable", "failed"] = "measured"
+    reason: str | None = None  # Why the row did not run, or why it missed the gate.
+    passed: bool | None = None  # None where the gate does not apply.
+    requested: bool = False  # Whether the backend was asked for by name.
+
+    accuracy: float | None = None  # Top-1, or the user's metric.
+    top5: float | None = None
+    drop: float | None = None
+    agreement: float | None = None
+    sqnr_db: float | None = None  # That of the worst output.
+    output_sqnr_db: dict[str, float | None] = field(default_factory=dict)
+
+    latency_ms: float | None = None  # The median, for one batch.
+    latency_p95_ms: float | None = None
+    sample_latency_ms: float | None = None
+    sample_latency_p95_ms: float | None = None
+    fps: float | None = None
+    speedup: float | None = None  # Over the same backend in FP32.
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # Of the timed inputs.
+
+    size_bytes: int | None = None
+    integer_share: float | None = None
+    float_ops: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def ran(self) -> bool:
+        return self.status in ("measured", "simulated")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What was compared, how, and on which machine."""
+
+    model: str
+    method: str
+    samples: int
+    metric: str | None  # What `Row.accuracy` holds.
+    reference_accuracy: float | None
+    threads: int
+    batch_size: int
+    shapes: dict[str, list[int]]
+    warmup: int
+    iterations: int
+    repetitions: int
+    cpu: str
+    versions: dict[str, str]

@@ -1,0 +1,73 @@
+"""The float model's outputs, against which every row is scored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from calib import progress
+from calib.backends.base import Runner
+from calib.comparison.samples import Samples
+from calib.comparison.scoring import Metric, Scorer, Scores
+from calib.data import Batch
+from calib.data.spool import Spool
+from calib.errors import BackendError, ModelError
+from calib.metrics import class_scores
+
+
+class Reference:
+    """Runs the float model once and keeps its outputs in `spool`, on disk.
+
+    Attributes:
+        classifier: Whether the first output is one row of class scores per sample.
+        scores: The float model's own scores.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        samples: Samples,
+        spool: Spool,
+        output_names: Sequence[str],
+        metric: Metric | None,
+    ) -> None:
+        self._samples = samples
+        self._spool = spool
+        self._names = output_names
+        self._metric = metric
+        widths = set()
+        for number, (batch, outputs) in enumerate(self._run(runner, "the FP32 reference"), 1):
+            self._refuse_nan(outputs, number)
+            scores = class_scores(outputs[0], batch.samples)
+            widths.add(None if scores is None else scores.shape[1])
+            spool.append(Batch(outputs, batch.labels, batch.samples))
+        self.classifier = len(widths) == 1 and None not in widths
+        try:
+            self.scores = self._score((batch, batch.inputs) for batch in spool)
+        except BackendError as error:
+            raise ModelError(f"the float model cannot be scored: {error}") from error
+
+    def score(self, runner: Runner, name: str) -> Scores:
+        """Run another model on the same samples and score it."""
+        return self._score(self._run(runner, name))
+
+    def _run(self, runner: Runner, name: str) -> Iterator[tuple[Batch, list[np.ndarray]]]:
+        with progress.task(f"Evaluating {name}", total=self._samples.count) as task:
+            for batch in self._samples:
+                yield batch, self._samples.without_padding(batch, runner(batch.inputs))
+                task.advance(batch.samples)
+
+    def _score(self, results: Iterable[tuple[Batch, list[np.ndarray]]]) -> Scores:
+        scorer = Scorer(self._names, self.classifier, self._metric)
+        for (batch, outputs), expected in zip(results, self._spool, strict=True):
+            scorer.update(batch, outputs, expected.inputs)
+        return scorer.scores()
+
+    def _refuse_nan(self, outputs: Sequence[np.ndarray], number: int) -> None:
+        for name, output in zip(self._names, outputs, strict=True):
+            if output.dtype.kind == "f" and np.isnan(output).any():
+                raise ModelError(
+                    f"the float model's output {name!r} holds NaN in batch {number} of the"
+                    " evaluation data, so there is nothing to compare with"
+                )

@@ -1,0 +1,118 @@
+"""`compare`: from a model, its calibration and data to a report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from calib.backends.base import Backend
+from calib.backends.process.handle import DEFAULT_TIMEOUT
+from calib.calibration import Calibration
+from calib.comparison import host, options
+from calib.comparison.bench import Bench
+from calib.comparison.gate import Gate
+from calib.comparison.records import Setup
+from calib.comparison.report import Report
+from calib.comparison.samples import Samples
+from calib.comparison.scoring import Metric
+from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
+from calib.data import record
+
+
+def compare(
+    model: Any,
+    calibration: Calibration,
+    data: Any,
+    *,
+    backends: Sequence[str | Backend] | None = None,
+    max_drop: float = 0.01,
+    metric: Metric | None = None,
+    min_sqnr_db: float | None = None,
+    precisions: Sequence[str] | None = None,
+    scheme: str | None = None,
+    target: str | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    batch_size: int | None = None,
+    warmup: int = WARMUP,
+    iterations: int = ITERATIONS,
+    repetitions: int = REPETITIONS,
+    limit: int | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> Report:
+    """Measure the accuracy and speed of the model in FP32 and INT8 on each backend.
+
+    Args:
+        model: The model that was calibrated, in any form that `load_model` takes.
+        calibration: Its calibration.
+        data: Evaluation data: anything that `as_loader` takes, with or without labels.
+        backends: Names or `backend(...)` objects. By default, all that are installed.
+        max_drop: The most accuracy that INT8 may lose; without labels, the most disagreement.
+        metric: Replaces top-1. Called as `metric(outputs, labels)` once for each row, with all
+            samples; higher is better.
+        min_sqnr_db: The least SQNR that the worst output may have in INT8.
+        precisions: Only these rows, such as `["int8"]`.
+        scheme: As for `quantize`, and so are `target` and `shapes`.
+        threads: For every row. By default, one for each usable CPU.
+        batch_size: The batch that is evaluated and timed. By default 1, or the model's fixed one.
+        warmup: Untimed runs at the start of each round.
+        iterations: Timed runs in each round.
+        repetitions: The rounds, in which the rows take turns.
+        limit: The most samples to evaluate.
+        timeout: The seconds that a backend gets for a build, a batch or a round.
+    """
+    threads = host.usable_cpus() if threads is None else threads
+    options.check_gate(max_drop, metric, min_sqnr_db)
+    options.check_timeout(timeout)
+    options.check_count("threads", threads)
+    options.check_count("batch_size", 1 if batch_size is None else batch_size)
+    options.check_count("warmup", warmup, least=0)
+    options.check_count("iterations", iterations)
+    options.check_count("repetitions", repetitions)
+    rounds = {"warmup": int(warmup), "iterations": int(iterations), "repetitions": int(repetitions)}
+    chosen = options.choose_backends(backends)
+    wanted = options.choose_precisions(precisions, chosen)
+    loaded = calibration.model_for(model)
+
+    with ExitStack() as resources:
+        recording = resources.enter_context(record(data, loaded.inputs, limit=limit))
+        samples = Samples(recording, loaded.inputs, batch_size, shapes or {})
+        samples.warn_if_unlike(calibration.statistics)
+        all_shapes = {**samples.free_shapes, **(shapes or {})}
+        bench = Bench(loaded, calibration, samples, all_shapes, int(threads), timeout, resources)
+        entries = bench.eager_entries() if "fp32" in wanted else []
+        entries += [
+            bench.enter(backend, precision, scheme, target, requested=backends is not None)
+            for backend in chosen
+            for precision in wanted
+            if precisions is not None or precision in backend.precisions
+        ]
+        reference = bench.evaluate(entries, metric)
+        bench.time(entries, rounds)
+
+    accuracy = reference.scores.accuracy
+    measure = "accuracy" if accuracy is not None else "agreement" if reference.classifier else None
+    gate = Gate(measure, float(max_drop), None if min_sqnr_db is None else float(min_sqnr_db))
+    setup = Setup(
+        model=loaded.name,
+        method=calibration.method,
+        samples=samples.count,
+        metric=None if accuracy is None else _metric_name(metric),
+        reference_accuracy=accuracy,
+        threads=int(threads),
+        batch_size=samples.batch_size,
+        shapes=samples.timed_shapes,
+        cpu=host.describe_cpu(),
+        versions=host.versions([bench.reference_backend, *chosen], torch=loaded.module is not None),
+        **rounds,
+    )
+    # Nobody asked for the eager row, so it has no say in the verdict.
+    return Report(setup, gate, [gate.judge(e.row) if e.backend else e.row for e in entries])
+
+
+def _metric_name(metric: Metric | None) -> str:
+    if metric is None:
+        return "top-1"
+    name = getattr(metric, "__name__", "")
+    return name if name.isidentifier() else "metric"

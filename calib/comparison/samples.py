@@ -1,0 +1,146 @@
+"""The evaluation data as every row sees it: batched at the size that is timed."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from calib.data import Batch, Recording
+from calib.data.batch import batch_dimension
+from calib.data.rebatch import fit_batch, rebatch
+from calib.errors import CalibWarning, OptionError
+from calib.signature import Shape, ShapeRange, TensorSpec
+from calib.stats import TensorStatistics
+
+# Two draws from one source differ in their extremes, but seldom by this factor.
+_UNLIKE_FACTOR = 10.0
+
+
+class Samples:
+    """Replays a recording in batches of one size, since a backend may compile for each shape.
+
+    Attributes:
+        batch_size: The samples in the timed batch.
+        timed_inputs: A full batch of the most common shape.
+        timed_shapes: Its shapes, by input name.
+        free_shapes: For inputs with a free axis, the shapes to run, the timed one as the usual.
+    """
+
+    def __init__(
+        self,
+        recording: Recording,
+        specs: Sequence[TensorSpec],
+        batch_size: int | None,
+        shapes: Mapping[str, Any],
+    ) -> None:
+        self.count = recording.num_samples
+        self.labelled = recording.labelled
+        self._recording = recording
+        self._specs = specs
+        self.batch_size = _choose_batch_size(specs, batch_size, shapes)
+        self._extremes: dict[str, tuple[float, float]] = {}
+
+        seen: Counter[tuple[Shape, ...]] = Counter()
+        for batch in self:
+            seen[_shapes(batch)] += batch.samples
+            self._note_extremes(batch)
+        wanted = [_usual_shape(shapes.get(spec.name)) for spec in specs]
+        usual = max(seen, key=lambda each: (_matches(each, wanted), seen[each]))
+        self.timed_inputs = self._fill(next(batch for batch in self if _shapes(batch) == usual))
+        timed = {spec.name: x.shape for spec, x in zip(specs, self.timed_inputs, strict=True)}
+        self.timed_shapes = {name: list(shape) for name, shape in timed.items()}
+        spans = {
+            spec.name: _span(timed[spec.name], [each[position] for each in seen])
+            for position, spec in enumerate(specs)
+            if timed[spec.name] != spec.shape
+        }
+        self.free_shapes = {name: span for name, span in spans.items() if all(span.min)}
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in rebatch(self._recording, self.batch_size, self._specs):
+            yield from fit_batch(batch, self._specs)
+
+    def without_padding(self, batch: Batch, outputs: list[np.ndarray]) -> list[np.ndarray]:
+        """The outputs without the rows that only filled a fixed batch."""
+        rows = batch_dimension(self._specs)
+        return [out[: batch.samples] if out.shape[:1] == (rows,) else out for out in outputs]
+
+    def warn_if_unlike(self, calibrated: Mapping[str, TensorStatistics]) -> None:
+        """Warn of inputs on another scale than the calibration's: the preprocessing differs."""
+        for name, (low, high) in self._extremes.items():
+            known = calibrated.get(name)
+            if known is not None and _unlike((low, high), (known.low, known.high)):
+                warnings.warn(
+                    f"the evaluation data does not look like the calibration data: input {name!r}"
+                    f" spans {low:.4g} to {high:.4g} here, and {known.low:.4g} to {known.high:.4g}"
+                    " there. Is the preprocessing the same?",
+                    CalibWarning,
+                    stacklevel=3,
+                )
+
+    def _note_extremes(self, batch: Batch) -> None:
+        for spec, array in zip(self._specs, batch.inputs, strict=True):
+            if array.dtype.kind == "f" and (finite := array[np.isfinite(array)]).size:
+                low, high = self._extremes.get(spec.name, (math.inf, -math.inf))
+                low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+                self._extremes[spec.name] = low, high
+
+    def _fill(self, batch: Batch) -> list[np.ndarray]:
+        copies = [Batch(batch.inputs, None, batch.samples)] * self.batch_size
+        is_full = isinstance(batch_dimension(self._specs), int)
+        return (batch if is_full else next(rebatch(copies, self.batch_size, self._specs))).inputs
+
+
+def _choose_batch_size(
+    specs: Sequence[TensorSpec], asked: int | None, shapes: Mapping[str, Any]
+) -> int:
+    size = batch_dimension(specs)
+    if isinstance(size, int):
+        if asked not in (None, size):
+            raise OptionError(f"batch_size is {asked}, but the model's batch is fixed at {size}")
+        return size
+    if asked is not None:
+        return int(asked)
+    for spec in specs:
+        usual = _usual_shape(shapes.get(spec.name))
+        if usual and spec.shape and spec.shape[0] == size:
+            return usual[0]
+    return 1
+
+
+def _usual_shape(given: Any) -> Shape | None:
+    """The shape to build for, out of a user's shape or (min, opt, max)."""
+    if given is None:
+        return None
+    dims = np.array(given, dtype=object)
+    usual = dims[1] if dims.ndim == 2 and len(dims) == 3 else dims
+    is_shape = usual.ndim == 1 and all(isinstance(dim, int | np.integer) for dim in usual)
+    return tuple(map(int, usual)) if is_shape else None  # The export explains what is no shape.
+
+
+def _shapes(batch: Batch) -> tuple[Shape, ...]:
+    return tuple(array.shape for array in batch.inputs)
+
+
+def _matches(shapes: Sequence[Shape], wanted: Sequence[Shape | None]) -> bool:
+    return all(
+        goal is None or shape[1:] == goal[1:] for shape, goal in zip(shapes, wanted, strict=True)
+    )
+
+
+def _span(usual: Shape, others: Sequence[Shape]) -> ShapeRange:
+    axes = list(zip(usual, *(shape for shape in others if len(shape) == len(usual)), strict=True))
+    return ShapeRange(tuple(map(min, axes)), usual, tuple(map(max, axes)))
+
+
+def _unlike(seen: tuple[float, float], calibrated: tuple[float, float]) -> bool:
+    small, large = sorted(max(map(abs, span)) for span in (seen, calibrated))
+    # One was centred and the other was not, as with pixels before and after normalising.
+    centred = [low < -0.25 * high for low, high in (seen, calibrated)]
+    one_sided = [low >= 0 and high > 0 for low, high in (seen, calibrated)]
+    return large > _UNLIKE_FACTOR * small or (any(centred) and any(one_sided))
