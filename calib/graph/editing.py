@@ -1,0 +1,72 @@
+"""Small helpers for reading and changing an onnx-ir graph."""
+
+import numpy as np
+import onnx_ir as ir
+
+
+def name_of(item: ir.Node | ir.Value) -> str:
+    """The name of a node or value of a normalised graph, where all have one."""
+    assert item.name is not None
+    return item.name
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """The value's array, if it is known before the model runs."""
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    """An optional input."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operator(node: ir.Node) -> str:
+    """The operator's name, with its domain unless that is ONNX's own."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    """The only node that sees the value, if there is just one and the user does not see it."""
+    uses = list(value.uses())
+    if len(uses) == 1 and not value.is_graph_output() and uses[0].node.graph is value.graph:
+        return uses[0].node
+    return None
+
+
+class Editor:
+    """Adds nodes and constants to a graph under names that collide with nothing in it."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+        self._taken = {node.name for node in graph.all_nodes()}
+        self._taken.update(ir.convenience.create_value_mapping(graph))
+
+    def name(self, wanted: str) -> str:
+        name, suffix = wanted, 1
+        while name in self._taken:
+            suffix += 1
+            name = f"{wanted}_{suffix}"
+        self._taken.add(name)
+        return name
+
+    def constant(self, name: str, array: np.ndarray) -> ir.Value:
+        name = self.name(name)
+        tensor = ir.tensor(array, name=name)
+        value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+    def node(self, op_type: str, name: str, inputs: list[ir.Value], **attributes: int) -> ir.Value:
+        """Append a node and return its output. Sort the graph when all are added."""
+        output = ir.Value(name=self.name(name))
+        node_name = self.name(f"{name}_{op_type}")
+        self.graph.append(ir.node(op_type, inputs, attributes, outputs=[output], name=node_name))
+        return output
+
+    def replace_output(self, old: ir.Value, new: ir.Value) -> None:
+        """Let `new` be the graph output that `old` was, under the same name."""
+        names = [self.name(f"{old.name}_inner"), name_of(old)]
+        ir.convenience.rename_values([old, new], names)
+        for index, output in enumerate(self.graph.outputs):
+            if output is old:
+                self.graph.outputs[index] = new

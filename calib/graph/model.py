@@ -1,0 +1,106 @@
+"""A model in the form that calib works on."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from calib.errors import ModelError
+from calib.files import PathLike, atomic_write
+from calib.graph import storage, torch_export
+from calib.graph.editing import name_of
+from calib.graph.normalise import normalise
+from calib.signature import TensorSpec
+
+# A path, an `onnx.ModelProto`, a `torch.nn.Module` or a `Model`.
+ModelSource = Any
+
+_QUANTIZED_OPERATORS = (
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "DynamicQuantize",
+    "QLinear",
+    "ConvInteger",
+    "MatMulInteger",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A normalised float model. Make one with `load_model`."""
+
+    name: str
+    fingerprint: str  # Of the source, so that a newer optimizer does not change it.
+    onnx: ir.Model = field(repr=False)
+    source: ir.Model = field(repr=False)
+    module: Any = field(default=None, repr=False)
+
+    @cached_property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(map(_spec, self.onnx.graph.inputs))
+
+    @cached_property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(map(_spec, self.onnx.graph.outputs))
+
+    def save(self, path: PathLike) -> None:
+        """Write the normalised model as ONNX."""
+        with atomic_write(path) as scratch:
+            storage.write_onnx(self.onnx, scratch)
+
+
+def load_model(
+    source: ModelSource, example_inputs: Any = None, input_names: Sequence[str] | None = None
+) -> Model:
+    """Load and normalise an ONNX path or proto, or export a `torch.nn.Module`.
+
+    A module needs `example_inputs`: an array, a sequence of them or a dict by argument name.
+    It is exported in eval mode and left unchanged.
+    """
+    if isinstance(source, Model):
+        return source
+    if torch_export.is_module(source):
+        examples = torch_export.name_examples(source, example_inputs, input_names)
+        return load_module(source, torch_export.signature(examples, {}), examples)
+    if isinstance(source, onnx.ModelProto):
+        name = source.graph.name or "model"
+        graph = storage.from_proto(source, name, Path.cwd())
+    elif isinstance(source, (str, os.PathLike)):
+        name, graph = Path(source).name, storage.read_onnx(Path(source))
+    else:
+        raise ModelError(
+            "a model is an ONNX path, an onnx.ModelProto or a torch.nn.Module, "
+            f"not {type(source).__name__}"
+        )
+    return _normalised(name, storage.fingerprint(graph), graph)
+
+
+def load_module(
+    module: Any, inputs: Sequence[TensorSpec], examples: torch_export.Examples
+) -> Model:
+    """Export a module with the given signature."""
+    graph = torch_export.export(module, inputs, examples)
+    return _normalised(type(module).__name__, torch_export.fingerprint(module), graph, module)
+
+
+def _normalised(name: str, fingerprint: str, source: ir.Model, module: Any = None) -> Model:
+    for node in source.graph.all_nodes():
+        if node.op_type.startswith(_QUANTIZED_OPERATORS):
+            raise ModelError(
+                f"{name} is already quantized (it has a {node.op_type}); give the float model"
+            )
+    return Model(name, fingerprint, normalise(source), source, module)
+
+
+def _spec(value: ir.Value) -> TensorSpec:
+    if not isinstance(value.type, ir.TensorType):
+        raise ModelError(f"{value.name!r} is not a tensor; inputs and outputs must be tensors")
+    shape = None
+    if value.shape is not None:
+        shape = tuple(d if isinstance(d, int) else d.value or "?" for d in value.shape)
+    return TensorSpec(name_of(value), value.type.dtype.numpy(), shape)

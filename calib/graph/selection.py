@@ -1,0 +1,25 @@
+"""Finding the nodes that a user means."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+import onnx_ir as ir
+
+from calib.errors import OptionError, nearest
+from calib.graph.editing import name_of
+
+
+def select_nodes(graph: ir.Graph, patterns: str | Iterable[str]) -> tuple[str, ...]:
+    """The nodes that have one of these names or operator types, or match one as a glob."""
+    selected: dict[str, None] = {}
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        # An exact name wins, since names such as `block[0]` look like globs.
+        nodes = [node for node in graph if pattern in (node.name, node.op_type)]
+        nodes = nodes or [node for node in graph if fnmatchcase(name_of(node), pattern)]
+        if not nodes:
+            known = {text for node in graph for text in (name_of(node), node.op_type)}
+            raise OptionError(
+                f"{pattern!r} matches no node; the nearest names are {nearest(pattern, known)}"
+            )
+        selected.update(dict.fromkeys(map(name_of, nodes)))
+    return tuple(selected)

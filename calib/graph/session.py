@@ -1,0 +1,57 @@
+"""Running a float model on ONNX Runtime, to see inside it."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from calib.errors import ModelError
+from calib.graph.editing import name_of
+from calib.graph.storage import write_onnx
+
+_FATAL_ONLY = 4  # Errors reach us as exceptions; logged too, they would be shown twice.
+
+
+class Session:
+    """Gives the named tensors of a model for one batch at a time."""
+
+    def __init__(self, model: ir.Model, tensors: Sequence[str], *, optimise: bool = True) -> None:
+        probed = model.clone()
+        values = ir.convenience.create_value_mapping(probed.graph, include_subgraphs=False)
+        probed.graph.outputs.clear()
+        probed.graph.outputs.extend(values[name] for name in tensors)
+        self._inputs = [name_of(v) for v in probed.graph.inputs if not v.is_initializer()]
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.enable_mem_pattern = False  # It allocates a second time, after the first run.
+        # Between runs the cores belong to NumPy.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not optimise:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # The session may map the weights from this folder, so it lives as long.
+        self._folder = tempfile.TemporaryDirectory(prefix="calib-", ignore_cleanup_errors=True)
+        path = Path(self._folder.name, "model.onnx")
+        try:
+            write_onnx(probed, path)
+            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            self._folder.cleanup()
+            raise ModelError(f"ONNX Runtime cannot load the float model: {error}") from error
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        try:
+            return self._session.run(None, dict(zip(self._inputs, inputs, strict=True)))
+        except Exception as error:
+            shapes = ", ".join(str(list(array.shape)) for array in inputs)
+            raise ModelError(f"the float model fails on inputs of {shapes}: {error}") from error
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        del self._session
+        self._folder.cleanup()

@@ -1,0 +1,100 @@
+"""Reading, writing and identifying ONNX models."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from calib.errors import ModelError
+
+# Protocol buffers end at 2 GiB; the margin is for the graph itself.
+_INLINE_BYTES = 1900 * 2**20
+
+
+def read_onnx(path: Path) -> ir.Model:
+    """Open a model. External data is mapped, not read."""
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise ModelError(f"cannot read the model {path}: {error.strerror}") from error
+    except DecodeError as error:
+        raise ModelError(f"{path} is not an ONNX model, or is cut off") from error
+    return from_proto(proto, str(path), path.resolve().parent)
+
+
+def from_proto(proto: onnx.ModelProto, name: str, folder: Path) -> ir.Model:
+    """Take a proto whose external data, if any, lies in `folder`."""
+    if not proto.graph.output or not proto.opset_import:
+        raise ModelError(f"{name} is not a whole ONNX model: it has no outputs or no opset")
+    try:
+        model = ir.from_proto(proto)
+    except ir.serde.SerdeError as error:
+        raise ModelError(f"{name} is not a valid ONNX model: {root_cause(error)}") from error
+    ir.external_data.set_base_dir(model.graph, folder)
+    for tensor in _weights(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            _check_external(tensor, name)
+    return model
+
+
+def write_onnx(model: ir.Model, path: Path) -> None:
+    """Write one file or, if the weights are too large for one, `path` and `path.data`."""
+    if sum(tensor.nbytes for tensor in _weights(model)) > _INLINE_BYTES:
+        ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
+    else:
+        ir.save(ir.external_data.load_to_model(model.clone()), path, format="protobuf")
+
+
+def fingerprint(model: ir.Model) -> str:
+    """A digest of the operators, their wiring and the weights, however the file stores them."""
+    digest = hashlib.sha256()
+    for node in model.graph.all_nodes():
+        _add_node(digest, node)
+    for function in model.functions.values():
+        for node in function.all_nodes():
+            _add_node(digest, node)
+    for graph in model.graphs():
+        for name, value in sorted(graph.initializers.items()):
+            digest.update(name.encode())
+            _add_tensor(digest, value.const_value)
+    return digest.hexdigest()
+
+
+def root_cause(error: BaseException) -> str:
+    """The innermost message of a chain of exceptions, which is the one that names the cause."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().split("\n")[0] or type(error).__name__
+
+
+def _add_node(digest: "hashlib._Hash", node: ir.Node) -> None:
+    wiring = [value and value.name for value in (*node.inputs, None, *node.outputs)]
+    digest.update(repr((node.domain, node.op_type, wiring)).encode())
+    for name, attribute in sorted(node.attributes.items()):
+        if isinstance(attribute.value, ir.TensorProtocol):
+            _add_tensor(digest, attribute.value)
+        elif attribute.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+            digest.update(repr((name, np.asarray(attribute.value).tolist())).encode())
+
+
+def _add_tensor(digest: "hashlib._Hash", tensor: ir.TensorProtocol | None) -> None:
+    if tensor is not None and tensor.dtype != ir.DataType.STRING:
+        digest.update(repr((int(tensor.dtype), tensor.shape.numpy())).encode())
+        digest.update(tensor.tobytes())
+
+
+def _weights(model: ir.Model) -> list[ir.TensorProtocol]:
+    values = (value for graph in model.graphs() for value in graph.initializers.values())
+    return [value.const_value for value in values if value.const_value is not None]
+
+
+def _check_external(tensor: ir.ExternalTensor, name: str) -> None:
+    try:
+        tensor.numpy()
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"cannot read the weights of {name} from {str(tensor.location)!r}: {error}"
+        ) from error

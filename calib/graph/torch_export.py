@@ -1,0 +1,202 @@
+"""Exporting a `torch.nn.Module` to ONNX."""
+
+import contextlib
+import hashlib
+import inspect
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from calib.errors import ModelError
+from calib.graph.storage import root_cause
+from calib.signature import ShapeRange, TensorSpec
+
+Examples = Mapping[str, np.ndarray]
+
+_OPSET = 18  # The oldest that torch's current exporter writes.
+
+
+def is_module(source: object) -> bool:
+    torch = sys.modules.get("torch")  # Whoever holds a module has imported torch.
+    return torch is not None and isinstance(source, torch.nn.Module)
+
+
+def parameters(module: Any) -> dict[str, bool]:
+    """The named arguments of `forward`, and whether each is required."""
+    if hasattr(module.forward, "schema"):  # TorchScript has no Python signature.
+        return {a.name: not a.has_default_value() for a in module.forward.schema.arguments[1:]}
+    return {
+        name: parameter.default is parameter.empty
+        for name, parameter in inspect.signature(module.forward).parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
+
+
+def name_examples(module: Any, examples: Any, names: Sequence[str] | None) -> Examples:
+    """One array per input, under the name that the input will have."""
+    if examples is None:
+        raise ModelError("a torch module needs example_inputs to be exported")
+    if isinstance(examples, Mapping):
+        names, examples = names or list(examples), [examples[n] for n in names or examples]
+    elif not isinstance(examples, (list, tuple)):
+        examples = [examples]
+    if names is None:
+        known = list(parameters(module))
+        names = [known[i] if i < len(known) else f"input_{i}" for i in range(len(examples))]
+    if len(names) != len(examples):
+        raise ModelError(f"{len(names)} input_names were given for {len(examples)} example_inputs")
+    arrays = (x.detach().cpu().numpy() if hasattr(x, "detach") else np.asarray(x) for x in examples)
+    # NumPy data is often float64, which the module's weights are not.
+    weights = next(module.parameters(), None)
+    floats = np.float32 if weights is None else weights.detach().new_zeros(0).cpu().numpy().dtype
+    return {
+        name: array.astype(floats) if array.dtype.kind == "f" else array
+        for name, array in zip(names, arrays, strict=True)
+    }
+
+
+def signature(examples: Examples, seen: Mapping[str, ShapeRange]) -> list[TensorSpec]:
+    """Free are the batch axis, the sequence axis of token inputs, and axes seen to vary."""
+    specs = []
+    for name, array in examples.items():
+        always_free = 2 if array.dtype.kind in "ib" else 1
+        smallest, _, largest = seen.get(name, [array.shape] * 3)
+        shape = tuple(
+            low if low == high and axis >= always_free else "?"
+            for axis, (low, high) in enumerate(zip(smallest, largest, strict=True))
+        )
+        specs.append(TensorSpec(name, array.dtype, shape))
+    return specs
+
+
+def export(module: Any, inputs: Sequence[TensorSpec], examples: Examples) -> ir.Model:
+    """Export with torch's current exporter, or else with its TorchScript one."""
+    import torch
+
+    device = next((p.device for p in module.parameters()), "cpu")
+    free = [
+        [axis for axis, size in enumerate(spec.shape or ()) if isinstance(size, str)]
+        for spec in inputs
+    ]
+    names = [spec.name for spec in inputs]
+    arrays = [examples[name] for name in names]
+    failures = []
+    with _evaluating(module), _quiet(), torch.no_grad():
+        # The exporter takes a size of 1 for a constant, so first try with more.
+        for attempt in (list(map(_doubled, arrays, free)), arrays):
+            tensors = tuple(torch.tensor(array, device=device) for array in attempt)
+            for exporter in (_with_dynamo, _with_torchscript):
+                try:
+                    return exporter(_positional(module, names), tensors, names, free)
+                except Exception as error:  # The user's code runs in there, and may raise anything.
+                    failures.append(error)
+    raise ModelError(
+        f"cannot export {type(module).__name__} to ONNX: {root_cause(failures[-1])}"
+    ) from failures[0]
+
+
+def fingerprint(module: Any) -> str:
+    """A digest of the module's structure and weights, which a newer exporter does not change."""
+    import torch
+
+    digest = hashlib.sha256()
+    digest.update(repr([(n, type(part).__name__) for n, part in module.named_modules()]).encode())
+    for name, tensor in module.state_dict().items():
+        if isinstance(tensor, torch.Tensor):
+            digest.update(repr((name, tuple(tensor.shape))).encode())
+            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def call(module: Any, names: Sequence[str], tensors: Sequence[Any]) -> Any:
+    """Run the module on inputs given in the exported model's order."""
+    known = list(parameters(module))
+    if list(names) != known[: len(names)] and set(names) <= set(known):
+        return module(**dict(zip(names, tensors, strict=True)))
+    return module(*tensors)
+
+
+def _positional(module: Any, names: Sequence[str]) -> Any:
+    """A module that takes its inputs in order and returns only tensors."""
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    class Positional(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = module
+            self.training = False
+
+        def forward(self, *tensors: Any) -> Any:
+            outputs = tree_leaves(call(self.model, names, tensors))
+            return tuple(output for output in outputs if isinstance(output, torch.Tensor))
+
+    return module if isinstance(module, torch.jit.ScriptModule) else Positional()
+
+
+def _with_dynamo(module: Any, tensors: tuple, names: list[str], free: list[list[int]]) -> ir.Model:
+    import torch
+
+    dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free)
+    return torch.onnx.export(
+        module,
+        tensors,
+        input_names=names,
+        dynamic_shapes=(dynamic,),
+        opset_version=_OPSET,
+        dynamo=True,
+        optimize=False,
+        verbose=False,
+    ).model
+
+
+def _with_torchscript(
+    module: Any, tensors: tuple, names: list[str], free: list[list[int]]
+) -> ir.Model:
+    import torch
+
+    file = io.BytesIO()
+    axes = dict(zip(names, free, strict=True))
+    torch.onnx.export(
+        module, tensors, file, input_names=names, dynamic_axes=axes, opset_version=17, dynamo=False
+    )
+    return ir.from_proto(onnx.load_from_string(file.getvalue()))
+
+
+def _doubled(array: np.ndarray, axes: list[int]) -> np.ndarray:
+    for axis in axes:
+        if array.shape[axis] == 1:
+            array = array.repeat(2, axis)
+    return array
+
+
+@contextlib.contextmanager
+def _evaluating(module: Any) -> Iterator[None]:
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes:
+            part.training = training
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters' advice is about calls that the user did not make."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
