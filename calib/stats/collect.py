@@ -1,0 +1,86 @@
+"""One pass of the data through the float model."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
+
+import numpy as np
+import onnx_ir as ir
+
+from calib import progress
+from calib.data import Batch, Recording
+from calib.data.batch import batch_dimension, holds_samples
+from calib.data.rebatch import fit_batch
+from calib.errors import DataError
+from calib.graph import Model
+from calib.graph.editing import name_of
+from calib.graph.session import Session
+from calib.stats.reduction import BatchReduction
+from calib.stats.tensor import TensorStatistics
+
+
+def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
+    """Statistics of every float tensor, holding the activations of only one batch at a time."""
+    names = _activations(model.onnx.graph)
+    totals: dict[str, TensorStatistics] = {}
+    with (
+        Session(model.onnx, names) as session,
+        ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads,
+        progress.task("Calibrating", recording.num_batches) as task,
+    ):
+        for number, batch in enumerate(recording, start=1):
+            reductions: dict[str, BatchReduction] = {}
+            for inputs, weight in _runs(batch, model):
+                tensors = _floats(names, session(inputs))
+                targets = [reductions.setdefault(name, BatchReduction()) for name in tensors]
+                list(threads.map(BatchReduction.add, targets, tensors.values(), repeat(weight)))
+                del tensors  # Or the next run could not reuse their memory.
+            for name, reduction in reductions.items():
+                if reduction.has_nan:
+                    raise DataError(
+                        f"tensor {name!r} holds NaN in batch {number}; check the data's "
+                        "preprocessing, and that the float model runs on it"
+                    )
+                statistics = reduction.statistics(batch.samples if recording.batched else 1)
+                totals.setdefault(name, TensorStatistics()).merge(statistics)
+            task.advance()
+    return totals
+
+
+def _activations(graph: ir.Graph) -> list[str]:
+    """The tensors that are float, or whose type will only be known once the model runs."""
+    values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+    return [
+        name_of(value)
+        for value in values
+        if value.name
+        and (value.uses() or value.is_graph_output())
+        and (value.dtype is None or value.dtype.is_floating_point())
+    ]
+
+
+def _floats(names: list[str], results: list[np.ndarray]) -> dict[str, np.ndarray]:
+    return {
+        name: result
+        for name, result in zip(names, results, strict=True)
+        if isinstance(result, np.ndarray) and result.dtype.kind == "f"
+    }
+
+
+def _runs(batch: Batch, model: Model) -> Iterator[tuple[list[np.ndarray], float]]:
+    """The runs of the model that a batch takes, and how much each counts.
+
+    A short batch is padded with copies of its first sample. Which values of an activation come
+    from them is unknown, so a run of nothing but copies is counted negatively, and cancels them.
+    """
+    rows = batch_dimension(model.inputs)
+    for piece in fit_batch(batch, model.inputs):
+        yield piece.inputs, 1.0
+        if isinstance(rows, int) and piece.samples < rows:
+            per_sample = holds_samples(batch, model.inputs)
+            copies = [
+                array[:1].repeat(rows, axis=0) if has_rows else array
+                for array, has_rows in zip(piece.inputs, per_sample, strict=True)
+            ]
+            yield copies, (piece.samples - rows) / rows
