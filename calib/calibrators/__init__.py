@@ -1,0 +1,54 @@
+"""Methods that choose a tensor's range from its statistics."""
+
+from calib.calibrators.base import Calibrator, Range
+from calib.calibrators.entropy import Entropy
+from calib.calibrators.extremes import AverageMax, Global, MinMax, MovingAverage
+from calib.calibrators.mse import MSE
+from calib.calibrators.percentile import Percentile
+from calib.errors import OptionError
+
+__all__ = [
+    "MSE",
+    "AverageMax",
+    "Calibrator",
+    "Entropy",
+    "Global",
+    "MinMax",
+    "MovingAverage",
+    "Percentile",
+    "Range",
+    "as_calibrator",
+]
+
+CALIBRATORS: dict[str, type[Calibrator]] = {
+    "average-max": AverageMax,
+    "entropy": Entropy,
+    "global": Global,
+    "min-max": MinMax,
+    "moving-average": MovingAverage,
+    "mse": MSE,
+    "percentile": Percentile,
+}
+DEFAULT = "mse"
+
+
+def as_calibrator(choice: Calibrator | str | None) -> Calibrator:
+    """A calibrator from itself, or from its name and arguments, as in `"percentile:99.99"`."""
+    if isinstance(choice, Calibrator):
+        return choice
+    if not isinstance(choice, str | None):
+        raise OptionError(f"a calibrator is a name or an instance such as MinMax(), not {choice!r}")
+    name, _, arguments = (DEFAULT if choice is None else choice).partition(":")
+    method = {_plain(known): each for known, each in CALIBRATORS.items()}.get(_plain(name))
+    if method is None:
+        raise OptionError(f"unknown calibrator {name!r}; choose from {', '.join(CALIBRATORS)}")
+    try:
+        return method(*(float(number) for number in arguments.split(",") if arguments))
+    except OptionError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"the calibrator {name} cannot take {arguments!r}") from error
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("-", "").replace("_", "")
