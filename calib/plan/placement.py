@@ -1,0 +1,25 @@
+"""What a backend can run in 8 bits, as data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A backend's rules for where Q/DQ pairs go and how they are written."""
+
+    # Weighted operators that have an integer kernel, and the most spatial axes it handles.
+    layers: frozenset[str] = frozenset({"Conv", "Gemm", "MatMul"})
+    spatial_axes: int = 2
+    # Unweighted operators that run in 8 bits when they stand between integer layers.
+    bridges: frozenset[str] = frozenset(
+        {"Add", "AveragePool", "Concat", "GlobalAveragePool", "ReduceMean"}
+        | {"Flatten", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+    )
+    # Operators whose kernel can only write 8 bits, so that every reader sees the rounded value.
+    always_requantized: frozenset[str] = frozenset()
+    # Whether a layer adds the skip connection itself, with no Q/DQ between it and the Add.
+    fuses_residual: bool = False
+    # Whether biases are int32, at the product of the input's scale and the weight's.
+    integer_bias: bool = False
+    # Whether weights are stored as uint8 with zero-point 128, which is the same grid.
+    unsigned_weights: bool = False
