@@ -1,3 +1,44 @@
 """Post-training INT8 calibration: calibrate once, run on any backend, compare side by side."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from calib.backends import backend as backend
+    from calib.backends.quantized import QuantizedModel as QuantizedModel
+    from calib.backends.quantized import quantize as quantize
+    from calib.calibration import *  # noqa: F403
+    from calib.calibrators import *  # noqa: F403
+    from calib.comparison import *  # noqa: F403
+    from calib.data import *  # noqa: F403
+    from calib.errors import *  # noqa: F403
+    from calib.graph import *  # noqa: F403
+    from calib.plan.schemes import QParams as QParams
+
+# Names are imported on first use, so that `import calib` and `calib --help` are instant.
+_PUBLIC = {
+    "calib.data": "BatchedDataLoader DataLoader Preprocess as_loader image_folder random_loader",
+    "calib.graph": "Model load_model",
+    "calib.calibrators": "AverageMax Calibrator Entropy Global MSE MinMax MovingAverage Percentile",
+    "calib.plan.schemes": "QParams",
+    "calib.calibration": "Calibration calibrate",
+    "calib.backends": "backend",
+    "calib.backends.quantized": "QuantizedModel quantize",
+    "calib.comparison": "Report Row compare",
+    "calib.errors": "BackendError BackendUnavailableError CalibError CalibWarning CalibrationError "
+    "DataError ModelError OptionError",
+}
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'calib' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,135 @@
+"""From a model and its calibration to the program that one backend builds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from calib.backends.base import Backend, Program
+from calib.calibration import Calibration
+from calib.errors import ModelError, OptionError, nearest
+from calib.graph import Model
+from calib.graph.editing import name_of
+from calib.graph.rules import Layer, as_layer
+from calib.graph.storage import write_onnx
+from calib.plan.qdq import write_qdq
+from calib.plan.sites import Sites, find_sites
+from calib.signature import ShapeRange, TensorSpec
+
+
+@dataclass(frozen=True)
+class Export:
+    """A program, and what was done to the model to get it."""
+
+    program: Program
+    scheme: str | None = None
+    float_ops: Mapping[str, str] = field(default_factory=dict)
+    integer_share: float | None = None  # Of the multiply-adds with weights.
+
+    @property
+    def size_bytes(self) -> int:
+        graph = self.program.graph
+        files = (graph, graph.with_name(f"{graph.name}.data"))
+        return sum(file.stat().st_size for file in files if file.exists())
+
+
+def export(
+    backend: Backend,
+    model: Model,
+    calibration: Calibration,
+    folder: Path,
+    *,
+    precision: str,
+    scheme: str | None = None,
+    target: str | None = None,
+    shapes: Mapping[str, Any] | None = None,
+) -> Export:
+    """Write the backend's graph for one precision into a folder of its own."""
+    path = folder / f"{precision}.onnx"
+    program = Program(path, precision, model.inputs, _shapes(calibration, shapes or {}), target)
+    if precision != "int8":
+        write_onnx(model.onnx, path)
+        return Export(program)
+
+    scheme = scheme or backend.schemes[0]
+    if scheme not in backend.schemes:
+        raise OptionError(
+            f"{backend.name} cannot run the scheme {scheme!r}; "
+            f"choose from {', '.join(backend.schemes)}"
+        )
+    quantized, placement = model.onnx.clone(), backend.placement(target)
+    qparams = {
+        name: calibration.qparams(name, scheme) for name in _roundable(quantized, calibration)
+    }
+    excluded = dict.fromkeys(calibration.excluded, "it was excluded")
+    sites = find_sites(quantized.graph, qparams, placement, excluded)
+    if not sites.layers:
+        raise ModelError(_nothing_to_quantize(model, sites))
+    share = _integer_share(quantized.graph, sites, calibration)
+    write_qdq(quantized, sites, placement)
+    write_onnx(quantized, path)
+    return Export(program, scheme, sites.float_ops, share)
+
+
+def _roundable(model: ir.Model, calibration: Calibration) -> list[str]:
+    """The float32 tensors that have a range and were never infinite."""
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    infinite = {name for name, tensor in calibration.statistics.items() if tensor.has_infinity}
+    return [
+        name
+        for name in calibration.ranges
+        if name in values
+        and name not in infinite
+        and values[name].dtype in (None, ir.DataType.FLOAT)
+    ]
+
+
+def _nothing_to_quantize(model: Model, sites: Sites) -> str:
+    layers = [name_of(node) for node in model.onnx.graph if as_layer(node)]
+    if not layers:
+        return f"{model.name} has nothing to quantize: no Conv, Gemm or MatMul has constant weights"
+    reasons = "; ".join(f"{name!r}: {sites.float_ops[name]}" for name in layers[:3])
+    return f"{model.name} has nothing to quantize: every layer stays float ({reasons})"
+
+
+def _integer_share(graph: ir.Graph, sites: Sites, calibration: Calibration) -> float | None:
+    def size_of(value: ir.Value) -> float:
+        statistics = calibration.statistics.get(name_of(value))
+        return statistics.size if statistics else 0.0
+
+    def work(layers: Sequence[Layer | None]) -> float:
+        return sum(layer.multiply_adds(size_of) for layer in layers if layer)
+
+    total = work([as_layer(node) for node in graph])
+    return work(sites.layers) / total if total else None
+
+
+def _shapes(calibration: Calibration, wanted: Mapping[str, Any]) -> dict[str, ShapeRange]:
+    specs = {spec.name: spec for spec in calibration.inputs}
+    for name in wanted:
+        if name not in specs:
+            raise OptionError(f"shapes: no input {name!r}; the nearest are {nearest(name, specs)}")
+    return {
+        name: _shape_range(wanted[name], spec) if name in wanted else calibration.shapes[name]
+        for name, spec in specs.items()
+    }
+
+
+def _shape_range(given: Any, spec: TensorSpec) -> ShapeRange:
+    try:
+        three = [given] * 3 if all(isinstance(size, Integral) for size in given) else given
+        shapes = ShapeRange(*(tuple(map(int, shape)) for shape in three))
+        rising = all(0 < low <= usual <= high for low, usual, high in zip(*shapes, strict=True))
+    except (TypeError, ValueError):
+        rising = False
+    if not rising:
+        raise OptionError(
+            f"shapes: {given!r} for {spec.name!r} is neither a shape nor a rising (min, opt, max)"
+        )
+    for shape in shapes:
+        if not spec.admits(shape):
+            raise OptionError(f"shapes: {list(shape)} does not fit input {spec.name!r}, {spec}")
+    return shapes

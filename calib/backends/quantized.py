@@ -1,0 +1,90 @@
+"""A model quantized for one backend."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from calib import backends
+from calib.backends.base import Backend, Runner
+from calib.backends.export import Export, export
+from calib.calibration import Calibration
+from calib.errors import OptionError
+from calib.files import PathLike, atomic_write
+from calib.graph import ModelSource
+
+
+class QuantizedModel:
+    """Run it with `open`, or write it out with `save`. Get one from `quantize`.
+
+    Attributes:
+        scheme: How ranges were turned into scales and zero-points.
+        float_ops: For each node that stayed float, why.
+        integer_share: The share of the multiply-adds with weights that run in INT8, if known.
+    """
+
+    def __init__(self, backend: Backend, exported: Export) -> None:
+        self._backend, self._program = backend, exported.program
+        self.scheme = exported.scheme
+        self.float_ops = dict(exported.float_ops)
+        self.integer_share = exported.integer_share
+
+    def open(self, threads: int | None = None) -> Runner:
+        """Build the model in this process. Use the result in a `with` block, and call it."""
+        if threads is not None and threads < 1:
+            raise OptionError(f"threads must be at least 1, not {threads}")
+        self._backend.require()
+        return self._backend.open(self._program, threads)
+
+    def save(self, path: PathLike) -> None:
+        """Write the backend's deployable: ONNX for ONNX Runtime, a shared library for TVM."""
+        with atomic_write(path) as scratch:
+            self._backend.save(self._program, scratch)
+
+    def __str__(self) -> str:
+        share = self.integer_share
+        work = "" if share is None else f"{share:.1%} of the weight multiply-adds in INT8, "
+        return f"{self._backend.label}, {self.scheme}: {work}{len(self.float_ops)} float nodes"
+
+
+def quantize(
+    model: ModelSource,
+    calibration: Calibration,
+    backend: str | Backend = "onnxruntime",
+    *,
+    scheme: str | None = None,
+    target: str | None = None,
+    shapes: Mapping[str, Any] | None = None,
+) -> QuantizedModel:
+    """Apply a calibration to its model. No data is needed.
+
+    Args:
+        model: The model that was calibrated.
+        calibration: From `calibrate` or `Calibration.load`.
+        backend: A name, or what `calib.backend` makes of one.
+        scheme: `"asymmetric"` or `"symmetric"`; by default the best that the backend can run.
+        target: The instruction set to build for; by default this machine's.
+        shapes: For each input a shape or `(min, opt, max)`; by default those of the calibration.
+    """
+    chosen = backends.backend(backend)
+    loaded = calibration.model_for(model)
+    folder = Path(tempfile.mkdtemp(prefix="calib-"))
+    try:
+        exported = export(
+            chosen,
+            loaded,
+            calibration,
+            folder,
+            precision="int8",
+            scheme=scheme,
+            target=target,
+            shapes=shapes,
+        )
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    # The program outlives the quantized model for as long as a runner still holds it.
+    weakref.finalize(exported.program, shutil.rmtree, folder, ignore_errors=True)
+    return QuantizedModel(chosen, exported)

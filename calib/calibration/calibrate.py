@@ -1,0 +1,77 @@
+"""From a model and data to a `Calibration`."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from calib.calibration import checks
+from calib.calibration.result import Calibration, choose_ranges
+from calib.calibrators import Calibrator, as_calibrator
+from calib.data import Recording, record
+from calib.data.adapt import open_stream
+from calib.data.peek import peek
+from calib.errors import OptionError
+from calib.graph import Model, ModelSource, load_model, torch_export
+from calib.graph.model import load_module
+from calib.graph.selection import select_nodes
+from calib.signature import TensorSpec
+from calib.stats.collect import collect
+
+REFINEMENTS = ("none", "fast", "best")
+
+
+def calibrate(
+    model: ModelSource,
+    data: Any,
+    *,
+    calibrator: Calibrator | str | None = None,
+    refine: str = "fast",
+    exclude: str | Iterable[str] = (),
+    limit: int | None = None,
+) -> Calibration:
+    """Run the data through the float model, and choose a range for each of its tensors.
+
+    Args:
+        model: An ONNX path or proto, a `torch.nn.Module` or a `Model`.
+        data: A loader, or anything that `as_loader` takes. It is drawn once.
+        calibrator: A method or its name; by default `MSE()`.
+        refine: The preset for accuracy recovery. `"none"` is the calibrator and nothing else.
+        exclude: Nodes to keep in float, by name, glob or operator type.
+        limit: The most samples to draw.
+    """
+    calibrator = as_calibrator(calibrator)
+    if refine not in REFINEMENTS:
+        raise OptionError(f"unknown refine={refine!r}; choose from {', '.join(REFINEMENTS)}")
+    with _load_and_record(model, data, limit) as (model, recording):
+        excluded = select_nodes(model.onnx.graph, exclude)
+        checks.warn_if_normalising_changed_outputs(model, recording)
+        statistics = collect(model, recording)
+    checks.warn_of_dead_tensors(model, statistics)
+    return Calibration(
+        method=repr(calibrator),
+        samples=recording.num_samples,
+        ranges=choose_ranges(statistics, calibrator),
+        statistics=statistics,
+        excluded=excluded,
+        fingerprint=model.fingerprint,
+        inputs=model.inputs,
+        shapes=recording.shapes,
+    )
+
+
+@contextmanager
+def _load_and_record(
+    source: ModelSource, data: Any, limit: int | None
+) -> Iterator[tuple[Model, Recording]]:
+    if not torch_export.is_module(source):
+        model = load_model(source)
+        with record(data, model.inputs, limit=limit) as recording:
+            yield model, recording
+        return
+    # A module has no signature until the data gives it one.
+    first, stream = peek(open_stream(data, limit=limit), torch_export.parameters(source))
+    examples = torch_export.name_examples(source, first, None)
+    unshaped = [TensorSpec(name, array.dtype, None) for name, array in examples.items()]
+    with Recording(stream, unshaped) as recording:
+        inputs = torch_export.signature(examples, recording.shapes)
+        yield load_module(source, inputs, examples), recording

@@ -1,0 +1,136 @@
+"""The calibration file: a zip of one JSON manifest and plain arrays. See docs/formats.md."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+import zlib
+from array import array
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from calib import __version__
+from calib.errors import CalibrationError
+from calib.files import PathLike, atomic_write
+from calib.signature import ShapeRange, TensorSpec
+from calib.stats import Histogram, TensorStatistics
+
+if TYPE_CHECKING:
+    from calib.calibration.result import Calibration
+
+FORMAT = "calib.calibration"
+VERSION = 1
+_MANIFEST = "calibration.json"
+
+
+def write(calibration: Calibration, path: PathLike) -> None:
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": __version__,
+        "method": calibration.method,
+        "samples": calibration.samples,
+        "fingerprint": calibration.fingerprint,
+        "inputs": [
+            {
+                "name": spec.name,
+                "dtype": spec.dtype.name,
+                "shape": spec.shape,
+                "seen": calibration.shapes[spec.name]._asdict(),
+            }
+            for spec in calibration.inputs
+        ],
+        "excluded": calibration.excluded,
+        "ranges": dict(calibration.ranges),
+        "statistics": [
+            {"tensor": name, "size": tensor.size, "has_infinity": tensor.has_infinity}
+            for name, tensor in calibration.statistics.items()
+        ],
+    }
+    with atomic_write(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        with archive.open(_member(_MANIFEST), "w") as member:
+            member.write(json.dumps(manifest, indent=1, allow_nan=False).encode())
+        for index, tensor in enumerate(calibration.statistics.values()):
+            batches = [tensor.batch_lows, tensor.batch_highs, tensor.batch_weights]
+            _write_array(archive, f"statistics/{index}/batches", np.array(batches, np.float32))
+            _write_array(archive, f"statistics/{index}/keys", tensor.histogram.keys)
+            _write_array(archive, f"statistics/{index}/counts", tensor.histogram.counts)
+
+
+def read(path: PathLike) -> dict[str, Any]:
+    """The fields of the `Calibration` in a file."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _fields(archive, _manifest(archive, path))
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise CalibrationError(f"cannot read the calibration {path}: {error.strerror}") from error
+    except (zipfile.BadZipFile, zlib.error, OSError, LookupError, TypeError, ValueError) as error:
+        with Path(path).open("rb") as damaged:
+            began_well = b"PK\x03\x04".startswith(damaged.read(4))
+        problem = "is cut off or damaged" if began_well else "is not a calibration file"
+        raise CalibrationError(f"{path} {problem}") from error
+
+
+def _manifest(archive: zipfile.ZipFile, path: PathLike) -> dict[str, Any]:
+    manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise CalibrationError(f"{path} is not a calibration file")
+    if manifest["version"] > VERSION:
+        raise CalibrationError(
+            f"{path} has a newer format (version {manifest['version']}) than this calib reads "
+            f"({VERSION}); upgrade calib"
+        )
+    return manifest
+
+
+def _fields(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[str, Any]:
+    inputs = manifest["inputs"]
+    return {
+        "method": manifest["method"],
+        "samples": manifest["samples"],
+        "fingerprint": manifest["fingerprint"],
+        "inputs": tuple(map(_spec, inputs)),
+        "shapes": {
+            each["name"]: ShapeRange(**{key: tuple(dims) for key, dims in each["seen"].items()})
+            for each in inputs
+        },
+        "excluded": tuple(manifest["excluded"]),
+        "ranges": {name: (low, high) for name, (low, high) in manifest["ranges"].items()},
+        "statistics": {
+            entry["tensor"]: _statistics(archive, f"statistics/{index}", entry)
+            for index, entry in enumerate(manifest["statistics"])
+        },
+    }
+
+
+def _spec(entry: dict[str, Any]) -> TensorSpec:
+    shape = None if entry["shape"] is None else tuple(entry["shape"])
+    return TensorSpec(entry["name"], np.dtype(entry["dtype"]), shape)
+
+
+def _statistics(archive: zipfile.ZipFile, folder: str, entry: dict[str, Any]) -> TensorStatistics:
+    batches, keys, counts = (
+        _read_array(archive, f"{folder}/{name}") for name in ("batches", "keys", "counts")
+    )
+    lows, highs, weights = (array("f", row) for row in batches)
+    histogram = Histogram(keys, counts)
+    return TensorStatistics(lows, highs, weights, histogram, entry["size"], entry["has_infinity"])
+
+
+def _member(name: str) -> zipfile.ZipInfo:
+    """With no timestamp, so that equal calibrations are equal files."""
+    info = zipfile.ZipInfo(name)
+    info.compress_type = zipfile.ZIP_DEFLATED
+    return info
+
+
+def _write_array(archive: zipfile.ZipFile, name: str, values: np.ndarray) -> None:
+    with archive.open(_member(f"{name}.npy"), "w", force_zip64=True) as member:
+        np.lib.format.write_array(member, values, allow_pickle=False)
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(f"{name}.npy") as member:
+        return np.lib.format.read_array(member, allow_pickle=False)

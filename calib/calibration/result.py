@@ -1,0 +1,89 @@
+"""What calibrating a model gives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from calib.calibration import file
+from calib.calibrators import Calibrator, Range, as_calibrator
+from calib.errors import CalibrationError, OptionError, nearest
+from calib.files import PathLike
+from calib.graph import Model, ModelSource, load_model, torch_export
+from calib.graph.model import load_module
+from calib.plan.schemes import QParams, activation_qparams
+from calib.signature import ShapeRange, TensorSpec
+from calib.stats import TensorStatistics
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Calibration:
+    """All that `quantize` needs besides the model. Get one from `calibrate` or `load`."""
+
+    method: str
+    samples: int
+    ranges: Mapping[str, Range] = field(repr=False)  # For each float tensor.
+    statistics: Mapping[str, TensorStatistics] = field(repr=False)
+    excluded: tuple[str, ...] = field(repr=False)  # Nodes that the user keeps in float.
+    fingerprint: str = field(repr=False)
+    inputs: tuple[TensorSpec, ...] = field(repr=False)
+    shapes: Mapping[str, ShapeRange] = field(repr=False)  # What each input was fed.
+
+    def qparams(self, tensor: str, scheme: str = "asymmetric") -> QParams:
+        """A tensor's scale, zero-point and integer type under a scheme."""
+        if tensor not in self.ranges:
+            raise OptionError(
+                f"no range for a tensor {tensor!r}; the nearest are {nearest(tensor, self.ranges)}"
+            )
+        return activation_qparams(*self.ranges[tensor], scheme)
+
+    def with_calibrator(self, calibrator: Calibrator | str) -> Calibration:
+        """Another method's ranges from the same statistics, without running the model."""
+        calibrator = as_calibrator(calibrator)
+        ranges = choose_ranges(self.statistics, calibrator)
+        return replace(self, method=repr(calibrator), ranges=ranges)
+
+    def model_for(self, source: ModelSource) -> Model:
+        """Load a model, and refuse it unless it is the one that was calibrated."""
+        if torch_export.is_module(source):
+            self._check(torch_export.fingerprint(source), type(source).__name__)
+            examples = {s.name: np.ones(self.shapes[s.name].opt, s.dtype) for s in self.inputs}
+            return load_module(source, self.inputs, examples)
+        model = load_model(source)
+        self._check(model.fingerprint, model.name)
+        return model
+
+    def save(self, path: PathLike) -> None:
+        """Write the calibration. An earlier file is replaced only by a whole one."""
+        file.write(self, path)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Calibration:
+        """Read a calibration that this release or any earlier one saved."""
+        return cls(**file.read(path))
+
+    def __str__(self) -> str:
+        return f"{len(self.ranges)} ranges by {self.method} from {self.samples} samples"
+
+    def _check(self, fingerprint: str, name: str) -> None:
+        if fingerprint != self.fingerprint:
+            raise CalibrationError(
+                f"the calibration was made for another model: the weights or the graph of {name} "
+                "have changed since. Calibrate it again"
+            )
+
+
+def choose_ranges(
+    statistics: Mapping[str, TensorStatistics], calibrator: Calibrator
+) -> dict[str, Range]:
+    """Apply a calibrator, which may be the user's own, to every tensor."""
+    ranges = {}
+    for name, tensor in statistics.items():
+        low, high = map(float, calibrator.range(tensor))
+        if not -math.inf < low <= high < math.inf:
+            raise OptionError(f"{calibrator!r} gave tensor {name!r} the range {low} to {high}")
+        ranges[name] = (low, high)
+    return ranges
