@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 import calib
-from calib.cli import options
+from calib.cli import options, values
 from calib.cli.data import KINDS, Reader, reading_options
 from calib.cli.outputs import check_output
 
 
 @click.command()
 @options.model
-@click.option("--data", required=True, metavar="DATA", help=KINDS)
+@click.option("--data", required=True, type=values.data, help=KINDS)
 @click.option("-o", "--output", required=True, type=options.PATH, help="The file to write.")
 @options.method
 @click.option("--batch-size", type=options.COUNT, help="Samples in a batch.  [default: 8]")

@@ -18,12 +18,12 @@ _calibration_options = options.together(
         type=options.PATH,
         help="What `calib calibrate` wrote.",
     ),
-    click.option("--calibration-data", metavar="DATA", help="Calibrate on this data instead."),
+    click.option("--calibration-data", type=values.data, help="Calibrate on this data instead."),
     click.option("--calibration-limit", type=options.COUNT, help="The most samples of it to use."),
     options.method,
 )
 _evaluation_options = options.together(
-    click.option("--data", required=True, metavar="DATA", help=f"What to evaluate on. {KINDS}"),
+    click.option("--data", required=True, type=values.data, help=f"What to evaluate on. {KINDS}"),
     click.option(
         "--labels",
         type=values.field,
@@ -64,12 +64,22 @@ _gate_options = options.together(
     ),
 )
 _timing_options = options.together(
-    click.option("--threads", type=options.COUNT, help="Threads for each backend."),
-    click.option("--batch-size", type=options.COUNT, help="The batch size to time."),
-    click.option("--warmup", type=click.IntRange(min=0), help="Untimed runs before timing."),
-    click.option("--iterations", type=options.COUNT, help="Timed runs in each round."),
-    click.option("--repetitions", type=options.COUNT, help="Rounds, in which rows take turns."),
-    click.option("--timeout", type=float, help="Seconds after which a backend counts as hung."),
+    click.option("--threads", type=options.COUNT, help="For each backend.  [default: all CPUs]"),
+    click.option(
+        "--batch-size",
+        type=options.COUNT,
+        help="The batch to evaluate and time.  [default: 1, or the model's fixed one]",
+    ),
+    click.option(
+        "--warmup", type=click.IntRange(min=0), help="Untimed runs in a round.  [default: 3]"
+    ),
+    click.option("--iterations", type=options.COUNT, help="Timed runs in a round.  [default: 20]"),
+    click.option(
+        "--repetitions", type=options.COUNT, help="Rounds; rows take turns.  [default: 5]"
+    ),
+    click.option(
+        "--timeout", type=float, help="Seconds for a build, a batch or a round.  [default: 600]"
+    ),
 )
 
 

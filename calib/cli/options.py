@@ -77,7 +77,7 @@ build = together(
         type=click.Choice(["symmetric", "asymmetric"]),
         help="How ranges become integers.  [default: the backend's best]",
     ),
-    click.option("--target", help="What the backend compiles for.  [default: this machine]"),
+    click.option("--target", help="The instruction set to build for.  [default: this machine's]"),
     click.option(
         "--shape",
         "shapes",

@@ -10,7 +10,7 @@ from calib.cli import options
 from calib.cli.outputs import check_output
 
 
-@click.command()
+@click.command(short_help="Write the INT8 model that one backend deploys.")
 @options.model
 @click.option(
     "--calibration",
@@ -32,11 +32,13 @@ from calib.cli.outputs import check_output
 def quantize(
     model_path: Path, calibration_path: Path, backend: str, output: Path, **build: Any
 ) -> None:
-    """Write the INT8 model that one backend deploys."""
+    """Write the INT8 model that one backend deploys, and list what stayed float."""
     model = calib.load_model(model_path)
     check_output(output, model, model_path, calibration_path)
     calibration = calib.Calibration.load(calibration_path)
     quantized = calib.quantize(model, calibration, backend, **options.given(**build))
     quantized.save(output)
     click.echo(quantized)
+    for node, reason in quantized.float_ops.items():
+        click.echo(f"  {node}: {reason}")
     click.echo(f"Wrote {click.format_filename(output)}")

@@ -32,6 +32,13 @@ def numbers(text: str) -> tuple[float, ...]:
         raise click.BadParameter(f"expected numbers joined by commas, not {text!r}") from None
 
 
+def data(text: str) -> str:
+    """Anything but the nothing that an unset shell variable gives, which would read as `.`."""
+    if not text:
+        raise click.BadParameter("it is empty")
+    return text
+
+
 def field(text: str) -> str | int:
     """A position if it is a number, and otherwise a key."""
     return int(text) if text.isdecimal() else text
