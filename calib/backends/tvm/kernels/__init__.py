@@ -1,14 +1,26 @@
 """Convolution and dense kernels, written as TIR that is already tiled, vectorised and threaded."""
 
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm.kernels.direct import build_direct
+from calib.backends.tvm.kernels.depthwise import build_depthwise, is_depthwise
+from calib.backends.tvm.kernels.direct import build_direct, weight_matrices
 from calib.backends.tvm.kernels.instructions import FLOAT_DOTS, INTEGER_DOTS
 from calib.backends.tvm.kernels.layer import Grid, Kernel, Layer
+from calib.backends.tvm.kernels.pairing import PairedPanels
+from calib.backends.tvm.kernels.panels import PlainPanels
+from calib.backends.tvm.kernels.winograd import build_winograd, choose_transform
 
 __all__ = ["Grid", "Kernel", "Layer", "build_kernel"]
 
 
 def build_kernel(layer: Layer, cpu: Cpu) -> Kernel:
-    """The layer's PrimFunc, which depends on shapes and types only, and its packed constants."""
+    """The layer's PrimFunc, which holds no weight or scale, and the constants that do."""
     dot = (INTEGER_DOTS if layer.input_grid else FLOAT_DOTS)[cpu.name]
-    return build_direct(layer, dot)
+    if is_depthwise(layer):
+        return build_depthwise(layer, dot)
+    matrices = weight_matrices(layer)
+    if layer.input_grid and cpu.name == "avx2":
+        if transform := choose_transform(layer):
+            return build_winograd(layer, dot, transform)
+        if (paired := PairedPanels(matrices)).pays:
+            return build_direct(layer, paired)
+    return build_direct(layer, PlainPanels(matrices, dot))

@@ -5,88 +5,72 @@ from tvm import tirx
 
 from calib.backends.tvm.kernels.epilogue import Epilogue
 from calib.backends.tvm.kernels.image import Image
-from calib.backends.tvm.kernels.instructions import Dot
 from calib.backends.tvm.kernels.layer import Kernel, Layer
-from calib.backends.tvm.kernels.packing import pack_panels
-from calib.backends.tvm.kernels.program import Buffer, Expr, Program, load
-from calib.backends.tvm.kernels.tile import multiply_tile, panel_lanes
-from calib.backends.tvm.kernels.tiling import Tiling
+from calib.backends.tvm.kernels.panels import Lookahead, Panels, used_lanes
+from calib.backends.tvm.kernels.program import Program
+from calib.backends.tvm.kernels.tiling import Tiling, ceil_div, on_change
+from calib.backends.tvm.kernels.windows import Windows
 
 _CHUNK_BYTES = 128 * 1024
+_MIN_PIXELS, _MAX_PIXELS = 56, 100
+_TASK_WEIGHT_BYTES = 32 * 1024
+_CACHED_WEIGHT_BYTES = 256 * 1024
 
 
-def build_direct(layer: Layer, dot: Dot) -> Kernel:
+def weight_matrices(layer: Layer) -> np.ndarray:
+    """[group, output, input], with the inputs in the order of a gathered window."""
+    return layer.weights.transpose(0, 2, 3, 1).reshape(layer.groups, -1, layer.weights[0].size)
+
+
+def build_direct(layer: Layer, panels: Panels) -> Kernel:
+    dot, length = panels.dot, panels.length
     batch, height, width, channels = layer.output_shape
+    _, inputs, rows, columns = layer.weights.shape
+    windows = Windows(
+        (height, width), (rows, columns), layer.strides, layer.dilations, layer.pads[:2], inputs
+    )
     outputs = channels // layer.groups
-    matrices = layer.weights.transpose(0, 2, 3, 1).reshape(layer.groups, outputs, -1)
-    packed = pack_panels(matrices, dot).astype(dot.weight_type)
-    _, panels, steps, _, _ = packed.shape
-    window = steps * dot.depth
-    chunk_pixels = _CHUNK_BYTES // (window * np.dtype(dot.input_type).itemsize)
-    tiling = Tiling.choose(batch * height * width, dot.max_rows, min(max(chunk_pixels, 56), 96))
+    count = ceil_div(outputs, dot.width)
+    fitting = _CHUNK_BYTES // (length * np.dtype(dot.input_type).itemsize)
+    tiling = Tiling.choose(
+        batch * height * width, dot.max_rows, min(max(fitting, _MIN_PIXELS), _MAX_PIXELS)
+    )
+    span = _panels_per_task(count, panels.panel_bytes, tiling.chunks)
+    spans = count // span
+    distance = span if count * panels.panel_bytes > _CACHED_WEIGHT_BYTES else 0
 
     program = Program()
     image = Image(program, layer, dot.input_type, dot.lanes)
-    weights = program.constant("weights", packed)
+    panels.declare(program)
     epilogue = Epilogue(program, layer, dot)
     with program.threads():
-        size = tiling.chunk_tiles * tiling.rows * window
-        windows = program.scratch("windows", size, dot.input_type)
-        gathered = program.variable("gathered", tirx.const(-1, "int32"))
-        with program.shared_loop("task", tiling.chunks * layer.groups * panels) as task:
-            part, panel = task // panels, task % panels
+        gathered = program.scratch(
+            "windows", tiling.chunk_tiles * tiling.rows * length, dot.input_type
+        )
+        latest = program.variable("latest", tirx.const(-1, "int32"))
+        with program.shared_loop("task", tiling.chunks * layer.groups * spans) as task:
+            part = task // spans
             chunk, group = part // layer.groups, part % layer.groups
-            with program.when(load(gathered, 0) != part):
-                program.assign(gathered, part)
-                with (
-                    tiling.tiles_of(program, chunk) as (tile, pixel),
-                    program.loop("row", tiling.rows) as row,
-                ):
-                    start = (tile * tiling.rows + row) * window
-                    _gather_window(program, layer, image, windows, start, pixel + row, group)
-            with tiling.tiles_of(program, chunk) as (tile, pixel):
-                rows = [(tile * tiling.rows + row) * window for row in range(tiling.rows)]
-                start = (group * panels + panel) * window * dot.width
-                sums = multiply_tile(program, dot, windows, rows, weights, start, steps)
-                for lanes in panel_lanes(program, panel, outputs, dot.width):
+            with (
+                on_change(program, latest, part),
+                tiling.tiles_of(program, chunk) as (tile, pixel),
+                program.loop("row", tiling.rows) as row,
+            ):
+                start = (tile * tiling.rows + row) * length
+                windows.gather(program, image, pixel + row, group, gathered, start)
+            with tiling.tiles_of(program, chunk) as (tile, pixel), program.loop("i", span) as i:
+                panel = program.let(task % spans * span + i)
+                starts = [(tile * tiling.rows + row) * length for row in range(tiling.rows)]
+                ahead = Lookahead(distance, tile, tiling.chunk_tiles)
+                sums = panels.multiply(gathered, starts, group * count + panel, ahead)
+                channel = group * outputs + panel * dot.width
+                for lanes in used_lanes(program, panel, outputs, dot.width):
                     for row, vectors in enumerate(sums):
-                        channel = group * outputs + panel * dot.width
                         epilogue.write(pixel + row, channel, vectors, lanes)
     return program.finish()
 
 
-def _gather_window(
-    program: Program,
-    layer: Layer,
-    image: Image,
-    windows: Buffer,
-    start: Expr,
-    pixel: Expr,
-    group: Expr,
-) -> None:
-    """Copy the inputs of one output pixel, in the order [kernel row, kernel column, channel]."""
-    _, height, width, _ = layer.output_shape
-    _, channels, rows, columns = layer.weights.shape
-    down, across = layer.dilations
-    sample = pixel // (height * width)
-    top = pixel // width % height * layer.strides[0] - layer.pads[0]
-    left = pixel % width * layer.strides[1] - layer.pads[1]
-    corner = image.offset(sample, top, left) + group * channels
-
-    def copy_window() -> None:
-        run = columns if across == 1 and layer.groups == 1 else 1  # Taps that adjoin in memory.
-        with program.loop("y", rows) as y, program.loop("x", columns // run) as x:
-            offset = corner + image.offset(0, y * down, x * across)
-            image.copy(windows, start + (y * columns + x) * channels, offset, run * channels)
-
-    if not any(layer.pads):
-        copy_window()
-        return
-    with program.when(image.contains(top, left, (rows - 1) * down + 1, (columns - 1) * across + 1)):
-        copy_window()
-    with program.otherwise(), program.loop("y", rows) as y, program.loop("x", columns) as x:
-        tap = start + (y * columns + x) * channels
-        with program.when(image.contains(top + y * down, left + x * across)):
-            image.copy(windows, tap, corner + image.offset(0, y * down, x * across), channels)
-        with program.otherwise():
-            image.fill(windows, tap, channels)
+def _panels_per_task(count: int, panel_bytes: int, chunks: int) -> int:
+    """Short panels are taken several at a time, so that outputs are written a cache line at once."""
+    most = min(_TASK_WEIGHT_BYTES // panel_bytes, count * chunks // 16)
+    return max(span for span in range(1, max(most, 1) + 1) if count % span == 0)

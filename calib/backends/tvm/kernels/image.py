@@ -21,24 +21,22 @@ class Image:
         self._program = program
         self._dtype = dtype
         self._lanes = lanes * 4 // np.dtype(dtype).itemsize
-        _, self._height, self._width, self._channels = layer.input_shape
+        _, self._height, self._width, self.channels = layer.input_shape
         self._values = program.parameter("x", layer.input_shape, element_type(layer.input_grid))
         zero = layer.input_grid.zero_point if layer.input_grid else 0
         self._padding = program.constant("padding", np.full(self._lanes, zero, dtype))
 
     def offset(self, sample: Expr, y: Expr, x: Expr) -> Expr:
-        return ((sample * self._height + y) * self._width + x) * self._channels
+        return ((sample * self._height + y) * self._width + x) * self.channels
 
     def contains(self, y: Expr, x: Expr, height: int = 1, width: int = 1) -> Expr:
         """Whether a window with this top left corner needs no padding."""
         return tirx.all(y >= 0, y <= self._height - height, x >= 0, x <= self._width - width)
 
-    def read(self, offset: Expr, lanes: int) -> Expr:
-        return cast(self._dtype, load(self._values, offset, lanes))
-
     def copy(self, target: Buffer, start: Expr, offset: Expr, count: int) -> None:
         for at, lanes in self._vectors(count):
-            self._program.store(target, start + at, self.read(offset + at, lanes))
+            values = cast(self._dtype, load(self._values, offset + at, lanes))
+            self._program.store(target, start + at, values)
 
     def fill(self, target: Buffer, start: Expr, count: int) -> None:
         zero = self._program.let(load(self._padding, 0))
@@ -47,6 +45,8 @@ class Image:
 
     def _vectors(self, count: int) -> Iterator[tuple[Expr, int]]:
         """Cover `count` values with whole vectors, of which the last may overlap the others."""
+        if not count:
+            return
         lanes = min(self._lanes, 1 << (count.bit_length() - 1))
         with self._program.loop("vector", count // lanes) as vector:
             yield vector * lanes, lanes

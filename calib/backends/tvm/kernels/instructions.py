@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from calib.backends.tvm.kernels.program import Expr, cast, lanes_of, splat, vector_type
+from calib.backends.tvm.kernels.program import Expr, cast, join, lanes_of, splat, vector_type
 
 VECTORS = 2  # A register tile is this many vectors of output channels wide.
 
@@ -41,9 +41,22 @@ def _vpdpbusd(sums: Expr, x: Expr, w: Expr) -> Expr:
 
 
 def _vpmaddwd(sums: Expr, x: Expr, w: Expr) -> Expr:
-    # The 8-bit vpmaddubsw would saturate: 2 * 255 * 127 does not fit its 16-bit result.
     name = "llvm.x86.avx2.pmadd.wd"
     return sums + tirx.call_llvm_pure_intrin(sums.ty.dtype, name, _to_every_lane(x, w), w)
+
+
+def _vpmaddubsw(sums: Expr, x: Expr, w: Expr) -> Expr:
+    """Takes a whole vector of inputs, and saturates if a pair of products leaves 16 bits."""
+    pairs = tirx.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.pmadd.ub.sw", x, w)
+    ones = splat(tirx.const(1, "int16"), 16)
+    return sums + tirx.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", pairs, ones)
+
+
+def vpshufb(block: Expr, picks: Expr) -> Expr:
+    """For each of 32 picks, that byte of a 16-byte block."""
+    return tirx.call_llvm_pure_intrin(
+        "uint8x32", "llvm.x86.avx2.pshuf.b", join([block] * 2, 32), picks
+    )
 
 
 def _integer_step(sums: Expr, x: Expr, w: Expr) -> Expr:
@@ -69,6 +82,8 @@ INTEGER_DOTS = {
     "avx2": Dot(8, 2, 6, "int16", "int16", "int32", _vpmaddwd, _native_fma),
     "portable": Dot(4, 1, 4, "int16", "int16", "int32", _integer_step, _portable_fma),
 }
+# Faster than vpmaddwd, and exact on the weights that `pairing` has arranged.
+PAIRED_DOT = Dot(8, 4, 5, "uint8", "int8", "int32", _vpmaddubsw, _native_fma)
 FLOAT_DOTS = {
     name: Dot(dot.lanes, 1, dot.max_rows, "float32", "float32", "float32", _float_step, dot.fma)
     for name, dot in INTEGER_DOTS.items()

@@ -37,6 +37,16 @@ def join(vectors: Sequence[Expr], lanes: int) -> Expr:
     return tirx.Shuffle(list(vectors), list(range(lanes)))
 
 
+def zeros(dtype: str, lanes: int) -> Expr:
+    return splat(tirx.const(0, dtype), lanes)
+
+
+def times(value: Expr, factor: int) -> Expr:
+    """Multiply without widening the lanes."""
+    dtype = str(value.ty.dtype).partition("x")[0]
+    return value * splat(tirx.const(factor, dtype), lanes_of(value))
+
+
 def load(buffer: Buffer, start: Expr, lanes: int = 1) -> Expr:
     return tirx.BufferLoad(buffer, [_span(start, lanes)])
 

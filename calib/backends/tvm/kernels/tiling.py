@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from calib.backends.tvm.kernels.program import Expr, Program
+from calib.backends.tvm.kernels.program import Buffer, Expr, Program, load
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -46,3 +46,11 @@ class Tiling:
         with program.loop("tile", end - first) as tile:
             # The last tile steps back rather than overhang, and repeats a few pixels.
             yield tile, program.let(tirx.min((first + tile) * self.rows, self.pixels - self.rows))
+
+
+@contextmanager
+def on_change(program: Program, latest: Buffer, value: Expr) -> Iterator[None]:
+    """Run the block unless this thread last ran it for the same value."""
+    with program.when(load(latest, 0) != value):
+        program.assign(latest, value)
+        yield

@@ -1,0 +1,101 @@
+"""The inner loop of a convolution: a few pixels times one panel of weights, in registers."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from calib.backends.tvm.kernels.instructions import VECTORS, Dot
+from calib.backends.tvm.kernels.packing import pack_panels
+from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, load, zeros
+
+Sums = list[list[Expr]]  # The vectors of each row of a tile.
+
+
+class Panels(Protocol):
+    """Matrices of weights, cut into panels of one register tile's width and numbered in order."""
+
+    dot: Dot
+    length: int  # The inputs that each row must hold. Those past the matrix may be anything.
+    panel_bytes: int
+
+    def declare(self, program: Program) -> None:
+        """Add the weights to the program's constants."""
+
+    def multiply(self, inputs: Buffer, rows: list[Expr], panel: Expr, ahead: "Lookahead") -> Sums:
+        """Emit the product of a panel and the rows that start at these offsets."""
+
+
+class Lookahead(NamedTuple):
+    """The `passes` over one panel share the work of fetching the panel `distance` further on."""
+
+    distance: int
+    turn: Expr
+    passes: int
+
+    def offset(self, step: Expr, steps: int, step_size: int) -> Expr:
+        share = -(-step_size // self.passes)
+        return self.distance * steps * step_size + (self.turn * steps + step) * share
+
+
+class PlainPanels:
+    """Weights in the order of the inputs."""
+
+    def __init__(self, matrices: np.ndarray, dot: Dot) -> None:
+        self.dot = dot
+        self._packed = pack_panels(matrices, dot)
+        self._steps = self._packed.shape[2]
+        self.length = self._steps * dot.depth
+        self.panel_bytes = self._packed[0, 0].nbytes
+
+    def declare(self, program: Program) -> None:
+        self._program = program
+        self._weights = program.constant("weights", self._packed)
+
+    def multiply(self, inputs: Buffer, rows: list[Expr], panel: Expr, ahead: Lookahead) -> Sums:
+        program, dot = self._program, self.dot
+        size = dot.width * dot.depth
+        start = program.let(panel * self._steps * size)
+        tile = Tile(program, dot, len(rows))
+        with program.loop("step", self._steps) as step:
+            if ahead.distance:
+                program.prefetch(self._weights, start + ahead.offset(step, self._steps, size))
+            values = [load(inputs, row + step * dot.depth, dot.depth) for row in rows]
+            tile.add_products(values, self._weights, start + step * size)
+        return tile.sums
+
+
+class Tile:
+    """Sums in registers, starting from zero."""
+
+    def __init__(self, program: Program, dot: Dot, rows: int) -> None:
+        self._program, self._dot = program, dot
+        zero = zeros(dot.sum_type, dot.lanes)
+        self._sums = [[program.variable("sum", zero) for _ in range(VECTORS)] for _ in range(rows)]
+
+    @property
+    def sums(self) -> Sums:
+        return [[load(total, 0) for total in row] for row in self._sums]
+
+    def add_products(self, values: list[Expr], weights: Buffer, start: Expr) -> None:
+        """One step: each row's values times the weights at `start`."""
+        program, dot = self._program, self._dot
+        size = dot.lanes * dot.depth
+        loaded = (load(weights, start + vector * size, size) for vector in range(VECTORS))
+        vectors = [program.let(cast(dot.weight_type, vector)) for vector in loaded]
+        for value, row in zip(values, self._sums, strict=True):
+            x = program.let(value)
+            for total, w in zip(row, vectors, strict=True):
+                program.assign(total, dot.step(load(total, 0), x, w))
+
+
+def used_lanes(program: Program, panel: Expr, channels: int, width: int) -> Iterator[int]:
+    """Emit the loop's body for whole panels, and again for a last one that is partly used."""
+    whole, rest = divmod(channels, width)
+    if not whole or not rest:
+        yield rest or width
+        return
+    with program.when(panel < whole):
+        yield width
+    with program.otherwise():
+        yield rest

@@ -1,0 +1,164 @@
+"""Exact integer Winograd convolution, for 3x3 layers on CPUs with no 8-bit dot product."""
+
+from dataclasses import replace
+
+from tvm import tirx
+
+from calib.backends.tvm.kernels.epilogue import Epilogue
+from calib.backends.tvm.kernels.image import Image
+from calib.backends.tvm.kernels.instructions import Dot
+from calib.backends.tvm.kernels.layer import Kernel, Layer
+from calib.backends.tvm.kernels.packing import pad_to_multiple
+from calib.backends.tvm.kernels.panels import Lookahead, PlainPanels, used_lanes
+from calib.backends.tvm.kernels.program import (
+    Buffer,
+    Expr,
+    Program,
+    load,
+    splat,
+    times,
+    vector_type,
+)
+from calib.backends.tvm.kernels.tiling import Tiling, ceil_div, on_change
+from calib.backends.tvm.kernels.transforms import F2, F4, Transform
+from calib.backends.tvm.kernels.windows import Windows
+
+_CHUNK_BYTES = 128 * 1024
+_MIN_PATCHES = 25
+_PLAIN_COST, _WEIGHT_COST = 0.8, 6
+
+
+def choose_transform(layer: Layer) -> Transform | None:
+    """The cheapest exact transform, if one beats the direct kernel."""
+    batch, height, width, _ = layer.output_shape
+    outputs, inputs, *size = layer.weights.shape
+    form = (size, layer.strides, layer.dilations, layer.groups)
+    if form != ([3, 3], (1, 1), (1, 1), 1) or min(inputs, outputs) < 16:
+        return None
+
+    def cost(transform: Transform) -> float:
+        """In 16-bit products for each pair of channels."""
+        patches = batch * ceil_div(height, transform.size) * ceil_div(width, transform.size)
+        return transform.points**2 * (patches * (1 + 10 / inputs + 10 / outputs) + _WEIGHT_COST)
+
+    direct = 9 * batch * height * width * _PLAIN_COST
+    cheaper = sorted((t for t in (F2, F4) if cost(t) < direct), key=cost)
+    return next((t for t in cheaper if t.is_exact(layer.weights)), None)
+
+
+def build_winograd(layer: Layer, dot: Dot, transform: Transform) -> Kernel:
+    return _Winograd(layer, dot, transform).build()
+
+
+class _Winograd:
+    """The direct kernel's loops, with a patch for a pixel and one matrix for each of its points."""
+
+    def __init__(self, layer: Layer, dot: Dot, transform: Transform) -> None:
+        self.layer, self.transform = layer, transform
+        self.dot = dot = replace(dot, sum_type="uint32")  # Sums may wrap.
+        batch, height, width, _ = layer.output_shape
+        size, points = transform.size, transform.points
+        down, across = ceil_div(height, size), ceil_div(width, size)
+        self.patches = Windows(
+            (down, across),
+            (points, points),
+            (size, size),
+            (1, 1),
+            layer.pads[:2],
+            layer.input_shape[3],
+        )
+        # [panel, point] in that order, so that the weights are read from start to end.
+        weights = pad_to_multiple(pad_to_multiple(layer.weights, 0, dot.width), 1, dot.width)
+        self.length = weights.shape[1]
+        matrices = transform.weight_matrices(weights).reshape(points**2, -1, dot.width, self.length)
+        self.panels = PlainPanels(matrices.swapaxes(0, 1).reshape(-1, dot.width, self.length), dot)
+        fitting = _CHUNK_BYTES // (points**2 * self.length * 2)
+        self.tiling = Tiling.choose(batch * down * across, dot.max_rows, max(fitting, _MIN_PATCHES))
+
+        self.program = Program()
+        self.image = Image(self.program, layer, dot.input_type, dot.lanes)
+        self.panels.declare(self.program)
+        self.epilogue = Epilogue(self.program, layer, dot)
+
+    def build(self) -> Kernel:
+        program, tiling, dot, length = self.program, self.tiling, self.dot, self.length
+        area, channels = self.transform.points**2, self.layer.output_shape[3]
+        count = ceil_div(channels, dot.width)
+        with program.threads():
+            patch = program.scratch("patch", area * length + dot.width, "int16")
+            # [tile, point, row, channel]
+            inputs = program.scratch(
+                "inputs", tiling.chunk_tiles * area * tiling.rows * length, "int16"
+            )
+            # [row, point, channel]
+            products = program.scratch("products", tiling.rows * area * dot.width, "uint32")
+            latest = program.variable("latest", tirx.const(-1, "int32"))
+            with program.shared_loop("task", tiling.chunks * count) as task:
+                chunk, panel = task // count, task % count
+                with (
+                    on_change(program, latest, chunk),
+                    tiling.tiles_of(program, chunk) as (tile, first),
+                    program.loop("row", tiling.rows) as row,
+                ):
+                    self.patches.gather(program, self.image, first + row, 0, patch, 0)
+                    self._transform_inputs(
+                        patch, inputs, (tile * area * tiling.rows + row) * length
+                    )
+                with tiling.tiles_of(program, chunk) as (tile, first):
+                    self._multiply(inputs, tile, panel, products)
+                    with program.loop("row", tiling.rows) as row:
+                        self._write_outputs(products, row * area * dot.width, first + row, panel)
+        return program.finish()
+
+    def _transform_inputs(self, patch: Buffer, inputs: Buffer, start: Expr) -> None:
+        program, points, lanes = self.program, self.transform.points, self.dot.width
+        channels, stride = self.patches.channels, self.tiling.rows * self.length
+        with program.loop("vector", self.length // lanes) as vector:
+            columns = []
+            for x in range(points):
+                taps = [(y * points + x) * channels + vector * lanes for y in range(points)]
+                line = self.transform.inputs([program.let(load(patch, at, lanes)) for at in taps])
+                columns.append([program.let(value) for value in line])
+            for y, line in enumerate(zip(*columns, strict=True)):
+                for x, value in enumerate(self.transform.inputs(list(line))):
+                    program.store(inputs, start + (y * points + x) * stride + vector * lanes, value)
+
+    def _multiply(self, inputs: Buffer, tile: Expr, panel: Expr, products: Buffer) -> None:
+        program, dot, rows = self.program, self.dot, self.tiling.rows
+        area = self.transform.points**2
+        with program.loop("point", area) as point:
+            starts = [((tile * area + point) * rows + row) * self.length for row in range(rows)]
+            ahead = Lookahead(area, tile, self.tiling.chunk_tiles)
+            sums = self.panels.multiply(inputs, starts, panel * area + point, ahead)
+            for row, vectors in enumerate(sums):
+                for i, vector in enumerate(vectors):
+                    program.store(
+                        products, (row * area + point) * dot.width + i * dot.lanes, vector
+                    )
+
+    def _write_outputs(self, products: Buffer, start: Expr, patch: Expr, panel: Expr) -> None:
+        program, transform, lanes = self.program, self.transform, self.dot.width
+        _, height, width, channels = self.layer.output_shape
+        sample, row, column = self.patches.locate(patch)
+        top, left = program.let(row * transform.size), program.let(column * transform.size)
+
+        def at(y: Expr, x: Expr) -> Expr:
+            return start + (y * transform.points + x) * lanes
+
+        with program.loop("x", transform.points) as x:
+            line = [program.let(load(products, at(y, x), lanes)) for y in range(transform.points)]
+            for y, value in enumerate(transform.outputs(line)):
+                program.store(products, at(y, x), value)
+        with program.loop("y", tirx.min(transform.size, height - top)) as y:
+            line = [program.let(load(products, at(y, x), lanes)) for x in range(transform.points)]
+            sums = [program.let(self._remove_gain(value)) for value in transform.outputs(line)]
+            pixel = (sample * height + top + y) * width + left
+            for used in used_lanes(program, panel, channels, lanes):
+                for x, value in enumerate(sums):
+                    with program.when(left + x < width):
+                        self.epilogue.write(pixel + x, panel * lanes, [value], used)
+
+    def _remove_gain(self, value: Expr) -> Expr:
+        lanes = self.dot.width
+        signed = tirx.reinterpret(vector_type("int32", lanes), times(value, self.transform.inverse))
+        return signed >> splat(tirx.const(self.transform.shift, "int32"), lanes)
