@@ -77,7 +77,7 @@ def compare(
 
     with ExitStack() as resources:
         recording = resources.enter_context(record(data, loaded.inputs, limit=limit))
-        samples = Samples(recording, loaded.inputs, batch_size, shapes or {})
+        samples = Samples(recording, loaded.inputs, loaded.outputs, batch_size, shapes or {})
         samples.warn_if_unlike(calibration.statistics)
         all_shapes = {**samples.free_shapes, **(shapes or {})}
         bench = Bench(loaded, calibration, samples, all_shapes, int(threads), timeout, resources)

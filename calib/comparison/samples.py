@@ -35,6 +35,7 @@ class Samples:
         self,
         recording: Recording,
         specs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
         batch_size: int | None,
         shapes: Mapping[str, Any],
     ) -> None:
@@ -43,6 +44,8 @@ class Samples:
         self._recording = recording
         self._specs = specs
         self.batch_size = _choose_batch_size(specs, batch_size, shapes)
+        # Axis 0 may be the steps of a sequence that the model pools; those must stay together.
+        self._regroup = batch_size is not None or recording.batched or not _pools(specs, outputs)
         self._extremes: dict[str, tuple[float, float]] = {}
 
         seen: Counter[tuple[Shape, ...]] = Counter()
@@ -51,7 +54,10 @@ class Samples:
             self._note_extremes(batch)
         wanted = [_usual_shape(shapes.get(spec.name)) for spec in specs]
         usual = max(seen, key=lambda each: (_matches(each, wanted), seen[each]))
-        self.timed_inputs = self._fill(next(batch for batch in self if _shapes(batch) == usual))
+        typical = next(batch for batch in self if _shapes(batch) == usual)
+        if not self._regroup:
+            self.batch_size = typical.samples
+        self.timed_inputs = self._fill(typical)
         timed = {spec.name: x.shape for spec, x in zip(specs, self.timed_inputs, strict=True)}
         self.timed_shapes = {name: list(shape) for name, shape in timed.items()}
         spans = {
@@ -62,7 +68,8 @@ class Samples:
         self.free_shapes = {name: span for name, span in spans.items() if all(span.min)}
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in rebatch(self._recording, self.batch_size, self._specs):
+        batches = iter(self._recording)
+        for batch in rebatch(batches, self.batch_size, self._specs) if self._regroup else batches:
             yield from fit_batch(batch, self._specs)
 
     def without_padding(self, batch: Batch, outputs: list[np.ndarray]) -> list[np.ndarray]:
@@ -94,6 +101,14 @@ class Samples:
         copies = [Batch(batch.inputs, None, batch.samples)] * self.batch_size
         is_full = isinstance(batch_dimension(self._specs), int)
         return (batch if is_full else next(rebatch(copies, self.batch_size, self._specs))).inputs
+
+
+def _pools(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
+    """Whether the inputs' axis 0 is free, yet no output grows with it."""
+    return isinstance(batch_dimension(inputs), str) and all(
+        spec.shape is not None and all(isinstance(size, int) for size in spec.shape)
+        for spec in outputs
+    )
 
 
 def _choose_batch_size(

@@ -91,6 +91,7 @@ def test_padding_counts_for_nothing_and_a_generator_is_drawn_once():
         compare(model, calibrate(model, x), x, batch_size=2)
 
 
+@pytest.mark.slow
 def test_a_metric_gets_all_samples_at_once(calibration):
     def closeness(outputs, targets):
         assert outputs[0].shape == targets.shape == (50, 10)
@@ -103,6 +104,7 @@ def test_a_metric_gets_all_samples_at_once(calibration):
     assert "FP32 closeness - INT8 closeness <= 0.01" in str(report)
 
 
+@pytest.mark.slow
 def test_sequences_of_varying_length_are_gated_by_sqnr():
     model = graph("(float[N, T, 16] x) => (float[N, T, 10] y)", "y = MatMul(x, w)")
     data = [features(2, length) for length in (3, 7, 5, 7)]
@@ -161,6 +163,7 @@ def test_a_module_on_every_installed_backend():
         *((name, precision) for name in BACKEND_NAMES for precision in ("fp32", "int8")),
     ]
     for row in report.rows:
+        assert row.ran, row.reason
         assert row.sqnr_db > (100 if row.precision == "fp32" else 30), str(report)
     assert report.passed
     assert module.training
