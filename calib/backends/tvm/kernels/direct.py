@@ -71,6 +71,6 @@ def build_direct(layer: Layer, panels: Panels) -> Kernel:
 
 
 def _panels_per_task(count: int, panel_bytes: int, chunks: int) -> int:
-    """Short panels are taken several at a time, so that outputs are written a cache line at once."""
+    """Take short panels several at a time, so that outputs are written in whole cache lines."""
     most = min(_TASK_WEIGHT_BYTES // panel_bytes, count * chunks // 16)
     return max(span for span in range(1, max(most, 1) + 1) if count % span == 0)

@@ -69,7 +69,7 @@ class PairedPanels:
         self._program = program
         self._steps = program.constant("steps", pad_to_multiple(steps, 0, self._capacity))
         self._offsets = program.constant("blocks", offsets.astype(np.int32))
-        self._starts = program.constant("starts", starts.astype(np.int32))
+        self._starts = program.constant("starts", starts.astype(np.int64))
 
     def multiply(self, inputs: Buffer, rows: list[Expr], panel: Expr, ahead: Lookahead) -> Sums:
         program = self._program

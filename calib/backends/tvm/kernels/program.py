@@ -13,6 +13,9 @@ from calib.backends.tvm.kernels.layer import Kernel
 Expr = Any  # A TIR expression, or a Python number that stands for one.
 Buffer = Any  # A flat TIR buffer.
 
+# TVM puts smaller buffers on the stack, where LLVM would treat unwritten values as undefined.
+_STACK_LIMIT = 1024
+
 
 def vector_type(dtype: str, lanes: int) -> str:
     return dtype if lanes == 1 else f"{dtype}x{lanes}"
@@ -53,7 +56,7 @@ def load(buffer: Buffer, start: Expr, lanes: int = 1) -> Expr:
 
 def _span(start: Expr, lanes: int) -> Expr:
     start = tirx.convert(start)
-    return start if lanes == 1 else tirx.Ramp(start, tirx.const(1, "int32"), lanes)
+    return start if lanes == 1 else tirx.Ramp(start, tirx.const(1, start.ty.dtype), lanes)
 
 
 class Program:
@@ -78,12 +81,12 @@ class Program:
         return self.parameter(name, [values.size], values.dtype.name)
 
     def scratch(self, name: str, size: int, dtype: str) -> Buffer:
-        """Working memory from TVM's pool."""
-        return self._allocate(tirx.decl_buffer([size], dtype, name))
+        """Working memory from TVM's pool. What has not been written holds arbitrary values."""
+        return self._allocate(tirx.decl_buffer([max(size, _STACK_LIMIT)], dtype, name))
 
     def variable(self, name: str, initial: Expr) -> Buffer:
         """One value that can change, at index 0. LLVM keeps it in a register."""
-        variable = self._allocate(tirx.decl_buffer([1], initial.ty.dtype, name, scope="local"))
+        variable = self._allocate(tirx.decl_buffer([1], initial.ty.dtype, name))
         self.assign(variable, initial)
         return variable
 
@@ -109,10 +112,12 @@ class Program:
 
     @contextmanager
     def loop(self, name: str, extent: Expr, kind: Any = tirx.ForKind.SERIAL) -> Iterator[Expr]:
-        index = tirx.Var(name, "int32")
+        index = tirx.Var(name, tirx.convert(extent).ty)
         with self._block() as body:
             yield index
-        self._statements.append(tirx.For(index, 0, extent, kind, _sequence(body)))
+        self._statements.append(
+            tirx.For(index, tirx.const(0, index.ty.dtype), extent, kind, _sequence(body))
+        )
 
     @contextmanager
     def threads(self) -> Iterator[None]:
