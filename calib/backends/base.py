@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata, util
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from calib.plan.placement import Placement
 
 AnyRunner = TypeVar("AnyRunner", bound="Runner")
+_packages_by_module = cache(metadata.packages_distributions)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Backend(ABC):
 
     def versions(self) -> dict[str, str]:
         """The installed versions of the packages behind this backend."""
-        packages = metadata.packages_distributions().get(self.module, [])
+        packages = _packages_by_module().get(self.module, [])
         return {package: metadata.version(package) for package in packages}
 
     @abstractmethod

@@ -54,16 +54,12 @@ class EagerRunner(Runner):
     def _inference(self) -> Iterator[None]:
         import torch
 
-        modes = [(part, part.training) for part in self._module.modules()]
         threads = torch.get_num_threads()
         try:
-            self._module.eval()
             torch.set_num_threads(self._threads)
-            with torch.no_grad():
+            with torch_export.evaluating(self._module), torch.no_grad():
                 yield
         except Exception as error:  # The user's code runs in there, and may raise anything.
             raise BackendError(f"{type(error).__name__}: {error}") from error
         finally:
             torch.set_num_threads(threads)
-            for part, training in modes:
-                part.training = training

@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter, version_converter
-from onnxscript.rewriter.rules.common import matmul_add_to_gemm_rule
+from onnxscript.rewriter.rules import common as rules
 
 from calib.errors import ModelError
 from calib.graph.canonical import name_global_pooling, simplify_gemms
@@ -15,7 +15,26 @@ from calib.graph.storage import root_cause
 
 # The first opset with LayerNormalization, and the last that every backend reads.
 OPSET = 17
+_SETTLED_OPSET = 23  # Runtimes lag behind the newest.
 _LARGEST_FOLDED = 2**28  # values
+# Not the optimizer's default set, which takes an epsilon of 1e-9 for zero and drops its Add.
+_REWRITES = (
+    rules.cast_constant_of_shape_rule,
+    rules.no_op_cast_rule,
+    rules.no_op_expand_rule,
+    rules.no_op_transpose_rule,
+    rules.transpose_transpose_rule,
+    rules.max_min_rule,
+    rules.min_max_rule,
+    rules.successive_clip_relu_rule,
+    rules.successive_relu_clip_rule,
+    rules.normalize_pad_format_conv_rule,
+    rules.fuse_pad_into_conv_rule,
+    rules.matmul_add_to_gemm_rule,
+    rules.fuse_batchnorm_into_conv_rule,
+    rules.fuse_batchnorm_into_conv_transpose_rule,
+    rules.fuse_batchnorm_into_gemm_rule,
+)
 
 
 def normalise(source: ir.Model) -> ir.Model:
@@ -27,26 +46,48 @@ def normalise(source: ir.Model) -> ir.Model:
         passes.NameFixPass()(model)
         _free_unknown_dimensions(model)
         names = _node_names(model.graph)
-        _raise_opset(model)
+        _convert_opset(model)
         widen_to_float32(model)
-        optimizer.optimize_ir(
-            model,
-            output_size_limit=_LARGEST_FOLDED,
-            should_fold=lambda node: True,  # Weights behind a Cast or Transpose must be constant.
-        )
-        rewriter.rewrite(model, [matmul_add_to_gemm_rule])
+        _simplify(model)
         simplify_gemms(model.graph)
         name_global_pooling(model.graph)
         passes.RemoveUnusedNodesPass()(model)
         passes.NameFixPass()(model)
         _restore_node_names(model.graph, names)
         passes.ShapeInferencePass(strict_mode=False)(model)
-    except (RuntimeError, ValueError) as error:
+        _stamp_oldest_versions(model)
+    except (RuntimeError, ValueError, onnx.defs.SchemaError) as error:
         raise ModelError(f"the model is not valid ONNX: {root_cause(error)}") from error
-    # Runtimes refuse a file stamped newer than they are, even if it uses nothing new.
-    opset = onnx.helper.make_opsetid("", model.opset_imports.get("", OPSET))
-    model.ir_version = onnx.helper.find_min_ir_version_for([opset])
     return model
+
+
+def _simplify(model: ir.Model) -> None:
+    for _ in range(2):  # Each of folding and rewriting opens the way for the other.
+        optimizer.fold_constants(
+            model,
+            onnx_shape_inference=True,
+            output_size_limit=_LARGEST_FOLDED,
+            should_fold=lambda node: True,  # Weights behind a Cast or Transpose must be constant.
+        )
+        passes.RemoveUnusedNodesPass()(model)
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+        rewriter.rewrite(model, _REWRITES)
+    passes.LiftSubgraphInitializersToMainGraphPass()(model)
+    passes.IdentityEliminationPass()(model)
+    passes.CommonSubexpressionEliminationPass()(model)
+    passes.OutputFixPass()(model)
+
+
+def _stamp_oldest_versions(model: ir.Model) -> None:
+    """Runtimes refuse a file stamped newer than they are, even if it uses nothing new."""
+    stamped = model.opset_imports.get("", OPSET)
+    used = {node.op_type for node in model.graph.all_nodes() if not node.domain}
+    needed = [
+        onnx.defs.get_schema(op, stamped).since_version if onnx.defs.has(op) else stamped
+        for op in used
+    ]
+    opset = model.opset_imports[""] = max([OPSET, *needed])
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
 
 
 def _free_unknown_dimensions(model: ir.Model) -> None:
@@ -56,13 +97,16 @@ def _free_unknown_dimensions(model: ir.Model) -> None:
             value.shape = ir.Shape(None if isinstance(d, int) and d < 0 else d for d in value.shape)
 
 
-def _raise_opset(model: ir.Model) -> None:
+def _convert_opset(model: ir.Model) -> None:
     opset = model.opset_imports.setdefault("", OPSET)
     if opset < OPSET:
         model.ir_version = max(model.ir_version, 4)  # Before 4, weights had to be inputs.
         version_converter.convert_version(model, OPSET, fallback=True)
         if model.opset_imports[""] != OPSET:
             raise ModelError(f"cannot convert the model from opset {opset}; export it at {OPSET}")
+    elif opset > _SETTLED_OPSET:
+        # Where an operator has no older form, this leaves the model as it is.
+        version_converter.convert_version(model, _SETTLED_OPSET, fallback=True)
 
 
 def _identities(node: ir.Node) -> list[tuple[str, str | None]]:

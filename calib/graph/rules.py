@@ -8,7 +8,7 @@ from enum import Enum, auto
 import numpy as np
 import onnx_ir as ir
 
-from calib.graph.editing import constant, input_at, operator
+from calib.graph.editing import constant, input_at, operator, sole_reader
 
 
 class Role(Enum):
@@ -68,6 +68,15 @@ class Layer:
     @property
     def output(self) -> ir.Value:
         return self.node.outputs[0]
+
+    @property
+    def bias_add(self) -> ir.Node | None:
+        """A MatMul has no bias of its own; kernels take the vector that is added next."""
+        reader = sole_reader(self.output)
+        if self.node.op_type != "MatMul" or reader is None or operator(reader) != "Add":
+            return None
+        shapes = [array.shape for array in map(constant, reader.inputs) if array is not None]
+        return reader if shapes == [(self.channels,)] else None
 
     def multiply_adds(self, size_of: Callable[[ir.Value], float]) -> float:
         """The work of one run, given the number of values in a tensor."""

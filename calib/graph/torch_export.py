@@ -88,7 +88,7 @@ def export(module: Any, inputs: Sequence[TensorSpec], examples: Examples) -> ir.
     names = [spec.name for spec in inputs]
     arrays = [examples[name] for name in names]
     failures = []
-    with _evaluating(module), _quiet(), torch.no_grad():
+    with evaluating(module), _quiet(), torch.no_grad():
         # The exporter takes a size of 1 for a constant, so first try with more.
         for attempt in (list(map(_doubled, arrays, free)), arrays):
             tensors = tuple(torch.tensor(array, device=device) for array in attempt)
@@ -178,7 +178,8 @@ def _doubled(array: np.ndarray, axes: list[int]) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _evaluating(module: Any) -> Iterator[None]:
+def evaluating(module: Any) -> Iterator[None]:
+    """Eval mode, after which every part gets its own mode back."""
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:
