@@ -30,6 +30,7 @@ class OnnxRuntimeBackend(Backend):
                 {"Conv", "Add", "AveragePool", "Concat", "GlobalAveragePool"}
             ),
             integer_bias=True,
+            row_bias=True,
             unsigned_weights=target == "avx2",
         )
 

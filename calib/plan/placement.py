@@ -21,5 +21,8 @@ class Placement:
     fuses_residual: bool = False
     # Whether biases are int32, at the product of the input's scale and the weight's.
     integer_bias: bool = False
+    # Whether a MatMul of fixed shape gets its bias as a row. ONNX Runtime would join a vector
+    # with it into a float Gemm.
+    row_bias: bool = False
     # Whether weights are stored as uint8 with zero-point 128, which is the same grid.
     unsigned_weights: bool = False

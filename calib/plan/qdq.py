@@ -16,6 +16,8 @@ def write_qdq(model: ir.Model, sites: Sites, placement: Placement) -> None:
     editor = Editor(model.graph)
     for layer in sites.layers:
         _write_weights(editor, layer, sites.grids[layer.input], placement)
+        if placement.row_bias:
+            _write_row_bias(editor, layer)
     integer = {*(layer.node for layer in sites.layers), *sites.bridges}
     for value, grid in sites.grids.items():
         stored = value in sites.stored
@@ -53,6 +55,22 @@ def _write_weights(editor: Editor, layer: Layer, input_grid: QParams, placement:
         weights, zero_point = weights.view(np.uint8) ^ np.uint8(128), 128
     name = f"{node.name}_weight"
     node.replace_input_with(1, _dequantized(editor, name, weights, scales, axis, zero_point))
+
+
+def _write_row_bias(editor: Editor, layer: Layer) -> None:
+    def fixed(value: ir.Value) -> bool:
+        return value.shape is not None and value.shape.is_static()
+
+    add = layer.bias_add
+    is_vector = layer.input.shape is not None and len(layer.input.shape) == 1
+    if (
+        add is not None
+        and not is_vector
+        and (fixed(layer.input) or all(map(fixed, editor.graph.inputs)))
+    ):
+        for index, bias in enumerate(map(constant, add.inputs)):
+            if bias is not None:
+                add.replace_input_with(index, editor.constant(f"{add.name}_bias", bias[None]))
 
 
 def _dequantized(

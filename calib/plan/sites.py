@@ -152,7 +152,7 @@ class _Finder:
     def _explain_float_nodes(self) -> None:
         integer = {*(layer.node for layer in self.sites.layers), *self.sites.bridges}
         integer.update(filter(None, [self._clamp(node) for node in integer]))
-        integer.update(filter(None, map(self._bias_add, self.sites.layers)))
+        integer.update(filter(None, [layer.bias_add for layer in self.sites.layers]))
         for node in self.graph:
             if node in integer:
                 continue
@@ -172,14 +172,6 @@ class _Finder:
         if role(node) is Role.CLAMP or operator(node) in self.placement.bridges:
             return "it does not stand between integer layers"
         return f"there is no integer rule for {operator(node)}"
-
-    def _bias_add(self, layer: Layer) -> ir.Node | None:
-        """A MatMul has no bias of its own; kernels take the constant that is added next."""
-        reader = sole_reader(layer.output)
-        if layer.node.op_type != "MatMul" or reader is None or operator(reader) != "Add":
-            return None
-        shapes = [array.shape for array in map(constant, reader.inputs) if array is not None]
-        return reader if shapes == [(layer.channels,)] and reader.name not in self.reasons else None
 
     def _clamp(self, node: ir.Node) -> ir.Node | None:
         """The Relu or Clip that folds into this node."""
