@@ -1,6 +1,7 @@
 """The backend for current TVM (Relax). TVM itself is imported only when a model is built."""
 
 import re
+from dataclasses import replace
 from importlib import metadata, util
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from calib.backends.base import Backend, Program, Runner
 from calib.errors import BackendError, BackendUnavailableError
 from calib.plan.placement import Placement
-from calib.signature import Shape
+from calib.signature import TensorSpec
 
 _INSTALL = 'run pip install ".[tvm]" in calib\'s folder'
 
@@ -66,7 +67,7 @@ class TvmBackend(Backend):
         if cc.get_cc() is None:
             raise BackendError("Saving a TVM library needs a C++ compiler, such as g++ or clang++.")
         cpu = find_cpu(program.target)
-        executable = compile_model(ir.load(program.graph), _usual_shapes(program), cpu)
+        executable = compile_model(ir.load(program.graph), _usual_inputs(program), cpu)
         try:
             # Left to itself, TVM picks the format from the name, which may be a temporary one.
             executable.export_library(str(path), fcompile=cc.create_shared)
@@ -80,11 +81,11 @@ class TvmBackend(Backend):
         from calib.backends.tvm.cpu import find_cpu
 
         cpu = find_cpu(program.target)
-        return relax_module(ir.load(program.graph), _usual_shapes(program), cpu)
+        return relax_module(ir.load(program.graph), _usual_inputs(program), cpu)
 
 
-def _usual_shapes(program: Program) -> dict[str, Shape]:
-    return {spec.name: program.shapes[spec.name].opt for spec in program.inputs}
+def _usual_inputs(program: Program) -> list[TensorSpec]:
+    return [replace(spec, shape=program.shapes[spec.name].opt) for spec in program.inputs]
 
 
 def _release(package: str) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """From an ONNX model to an executable for the Relax VM."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import onnx_ir as ir
 import tvm
@@ -11,21 +11,25 @@ from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.graph.fusion import fuse
 from calib.backends.tvm.graph.importer import import_graph
 from calib.errors import BackendError, CalibError
-from calib.signature import Shape
+from calib.signature import TensorSpec
 
 
-def relax_module(model: ir.Model, shapes: Mapping[str, Shape], cpu: Cpu) -> tvm.IRModule:
-    """The model as calls of fused, scheduled functions, for inputs of exactly these shapes."""
-    return fuse(import_graph(model, shapes, cpu), cpu.target)
+def relax_module(model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu) -> tvm.IRModule:
+    """The model as calls of fused, scheduled functions, for inputs of static shapes."""
+    return fuse(import_graph(model, inputs, cpu), cpu.target)
 
 
-def compile_model(model: ir.Model, shapes: Mapping[str, Shape], cpu: Cpu) -> relax.VMExecutable:
+def compile_model(model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu) -> relax.VMExecutable:
     # These passes plan the memory statically, so that tensors share a few buffers.
     lowering = pipeline.dataflow_lower_passes(cpu.target) + pipeline.finalize_passes(cpu.target)
     try:
-        module = relax_module(model, shapes, cpu)
-        return relax.build(module, cpu.target, relax_pipeline=tvm.transform.Sequential(lowering))
+        module = relax_module(model, inputs, cpu)
+        # StorageRewrite would hoist each thread's scratch memory to where all threads share it.
+        with tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True}):
+            passes = tvm.transform.Sequential(lowering)
+            return relax.build(module, cpu.target, relax_pipeline=passes)
     except CalibError:
         raise
     except Exception as error:  # TVM's passes raise every kind.
-        raise BackendError(f"TVM cannot compile the model: {error}") from error
+        cause = str(error).partition("\n")[0]  # The rest is a listing of the whole module.
+        raise BackendError(f"TVM cannot compile the model: {cause}") from error

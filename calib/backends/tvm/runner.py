@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from calib.backends.tvm.compiler import compile_model
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.threads import use_threads
 from calib.errors import BackendError
-from calib.signature import Shape
+from calib.signature import Shape, TensorSpec
 
 # Each executable holds its own packed weights, so the least recently used one makes room.
 _KEPT_EXECUTABLES = 16
@@ -22,12 +23,10 @@ _KEPT_EXECUTABLES = 16
 class _Machine:
     """A VM for one set of shapes, with input buffers that have the alignment TVM needs."""
 
-    def __init__(
-        self, executable: relax.VMExecutable, inputs: Sequence[tuple[Shape, np.dtype]]
-    ) -> None:
+    def __init__(self, executable: relax.VMExecutable, inputs: Sequence[TensorSpec]) -> None:
         self._vm = relax.VirtualMachine(executable, tvm.cpu())
         self._main = self._vm["main"]
-        self._buffers = [tvm.runtime.empty(shape, dtype.name) for shape, dtype in inputs]
+        self._buffers = [tvm.runtime.empty(spec.shape, spec.dtype.name) for spec in inputs]
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         for buffer, array in zip(self._buffers, inputs, strict=True):
@@ -63,10 +62,9 @@ class TvmRunner(Runner):
             raise BackendError("This runner is closed.")
         machine = self._machines.pop(shapes, None)
         if machine is None:
-            given = list(zip(self.inputs, shapes, strict=True))
-            named = {spec.name: shape for spec, shape in given}
-            executable = compile_model(self._model, named, self._cpu)
-            machine = _Machine(executable, [(shape, spec.dtype) for spec, shape in given])
+            given = zip(self.inputs, shapes, strict=True)
+            inputs = [replace(spec, shape=shape) for spec, shape in given]
+            machine = _Machine(compile_model(self._model, inputs, self._cpu), inputs)
         self._machines[shapes] = machine
         if len(self._machines) > _KEPT_EXECUTABLES:
             del self._machines[next(iter(self._machines))]

@@ -6,6 +6,7 @@ import tvm
 from tvm import relax, te, tirx, topi
 
 from calib.backends.tvm.graph.layers import LAYER
+from calib.backends.tvm.graph.loops import is_formula
 from calib.backends.tvm.graph.schedule import schedule
 from calib.backends.tvm.graph.tensors import STORE, static_shape
 
@@ -16,7 +17,7 @@ _FUSES_BOTH_WAYS, _ENDS_A_GROUP, _STANDS_ALONE = 1, 3, 8
 def fuse(module: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     """A module whose `main` only calls scheduled PrimFuncs and takes views of their results."""
     legalizers = {name: _in_float32(name, compute) for name, compute in _VECTOR_MATH.items()}
-    legalizers["relax.reshape"] = _keep_views
+    legalizers |= {"relax.reshape": _keep_views, "relax.take": _take_within_bounds}
     with target:
         module = tvm.transform.Sequential(
             [
@@ -45,7 +46,7 @@ def _prim_funcs(module: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, tirx.PrimF
 
 def _pattern(name: str, function: tirx.PrimFunc) -> int:
     """The importer has put a store wherever fusion should stop, so all else may fuse."""
-    if LAYER in function.attrs:
+    if LAYER in function.attrs or not is_formula(function):
         return _STANDS_ALONE
     return _ENDS_A_GROUP if name.startswith(STORE) else _FUSES_BOTH_WAYS
 
@@ -53,6 +54,12 @@ def _pattern(name: str, function: tirx.PrimFunc) -> int:
 def _keep_views(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """The VM reshapes without copying."""
     return call if static_shape(call) is not None else call.op.get_attr("FLegalize")(builder, call)
+
+
+def _take_within_bounds(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM's own lowering reads wherever a bad index points."""
+    mode = "nan" if str(call.ty.dtype).startswith("float") else "clip"
+    return builder.call_te(topi.take, *call.args, call.attrs.axis, mode=mode)
 
 
 def _in_float32(name: str, compute: Callable[..., te.Tensor]) -> Callable[..., relax.Expr]:

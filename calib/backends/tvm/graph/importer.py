@@ -1,7 +1,7 @@
 """Walk an ONNX graph at fixed input shapes and build its Relax function."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,25 +11,28 @@ from tvm import relax
 
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.graph.converters import Converters, captured_values, describe
+from calib.backends.tvm.graph.deconvolution import emit_deconvolution
 from calib.backends.tvm.graph.layers import OpenLayer, Weights, open_layer
 from calib.backends.tvm.graph.operators import Operand, as_expr, emit_operator
 from calib.backends.tvm.graph.tensors import Tensor, reshape
 from calib.backends.tvm.kernels.layer import Grid
 from calib.errors import BackendError, CalibError
-from calib.signature import Shape
+from calib.signature import TensorSpec
 
 Result = Operand | OpenLayer | Weights
+
+GRIDS = "calib.grids"  # The module's attribute: {tensor: (scale, zero-point)}.
 
 _SHAPE_QUERIES = ("Shape", "Size")
 
 
-def import_graph(model: ir.Model, shapes: Mapping[str, Shape], cpu: Cpu) -> tvm.IRModule:
-    """A module whose `main` takes the inputs in `shapes` and returns a tuple of the outputs."""
+def import_graph(model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu) -> tvm.IRModule:
+    """A module whose `main` takes `inputs`, of static shapes, and returns a tuple of the outputs."""
     builder = relax.BlockBuilder()
-    inputs = {value.name: value for value in model.graph.inputs}
+    values = {value.name: value for value in model.graph.inputs}
     parameters = {
-        inputs[name]: relax.Var(f"input_{index}", relax.TensorType(shape, _dtype(inputs[name])))
-        for index, (name, shape) in enumerate(shapes.items())
+        values[spec.name]: relax.Var(f"input{index}", relax.TensorType(spec.shape, spec.dtype.name))
+        for index, spec in enumerate(inputs)
     }
     with builder.function("main", list(parameters.values())):
         walk = _Walk(builder, model.opset_imports.get("", 1), cpu)
@@ -39,7 +42,7 @@ def import_graph(model: ir.Model, shapes: Mapping[str, Shape], cpu: Cpu) -> tvm.
             walk.visit(node)
         outputs = [as_expr(walk.operand(value)) for value in model.graph.outputs]
         builder.emit_func_output(relax.Tuple(outputs))
-    return builder.finalize()
+    return builder.finalize().with_attr(GRIDS, walk.grids)
 
 
 class _Walk:
@@ -50,10 +53,12 @@ class _Walk:
         self.converters = Converters(builder, opset)
         self.cpu = cpu
         self.results: dict[ir.Value, Result] = {}
+        self.grids: dict[str | None, tuple[float, int]] = {}
         self.rules = {
             "Add": self._add,
             "Clip": self._clamp,
             "Conv": self._layer,
+            "ConvTranspose": self._deconvolution,
             "DequantizeLinear": self._dequantize,
             "Gemm": self._layer,
             "Identity": lambda node: self._shared(node.inputs[0]),
@@ -141,6 +146,15 @@ class _Walk:
         total = relax.op.add(layer.emit(self.cpu).values(), term * relax.const(float(beta)))
         return Tensor.computed(self.builder, total, layer.order)
 
+    def _deconvolution(self, node: ir.Node) -> Result | None:
+        x, weights = self.operand(node.inputs[0]), self.operand(node.inputs[1])
+        bias = self._result(_optional(node, 2))
+        if not isinstance(x, Tensor) or not isinstance(weights, np.ndarray):
+            return None
+        if not isinstance(bias, np.ndarray | None):
+            return None
+        return emit_deconvolution(node, x, weights, bias, self.cpu)
+
     def _add(self, node: ir.Node) -> Result | None:
         for value, other in (node.inputs, node.inputs[::-1]):
             layer, term = self._fusable(value), self._result(other)
@@ -169,8 +183,9 @@ class _Walk:
 
     def _quantize(self, node: ir.Node) -> Result | None:
         grid = self._grid(node)
-        if grid is None:
+        if grid is None or node.inputs[0] is None:
             return None
+        self.grids[node.inputs[0].name] = (grid.scale, grid.zero_point)
         layer = self._fusable(node.inputs[0])
         if layer is not None:
             return layer.emit(self.cpu, grid)
@@ -215,8 +230,3 @@ def _optional(node: ir.Node, index: int) -> ir.Value | None:
 
 def _is_constant(result: Result | None, dtype: type) -> bool:
     return isinstance(result, np.ndarray) and result.dtype == dtype
-
-
-def _dtype(value: ir.Value) -> str:
-    assert value.dtype is not None
-    return value.dtype.numpy().name

@@ -11,7 +11,14 @@ import onnx_ir as ir
 from tvm import relax
 
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm.graph.tensors import Order, Tensor, channels_last, reshape, row_major
+from calib.backends.tvm.graph.tensors import (
+    Order,
+    Tensor,
+    channels_last,
+    constant,
+    reshape,
+    row_major,
+)
 from calib.backends.tvm.kernels import build_kernel
 from calib.backends.tvm.kernels.layer import Grid, Layer
 from calib.signature import Shape
@@ -69,7 +76,7 @@ class OpenLayer:
         builder, layer = self.input.builder, replace(self.layer, output_grid=grid)
         kernel = build_kernel(layer, cpu)
         arguments = [self.input.store(self.order, layer.input_shape)]
-        arguments += map(relax.const, kernel.constants)
+        arguments += map(constant, kernel.constants)
         if self.residual is not None:
             arguments.append(self.residual.store(self.order, layer.output_shape))
         precision = "float32" if layer.input_grid is None else "int8"

@@ -34,14 +34,6 @@ class Stage:
         return math.prod(extent(self.sch, loop) for loop in self.sch.get_loops(self.block))
 
     @property
-    def is_regular(self) -> bool:
-        """Whether it is one formula under loops of constant length, as `te.compute` makes."""
-        loops = self.sch.get_loops(self.block)
-        block = self.sch.get(self.block)
-        has_axes = len(block.iter_vars) > 0 or isinstance(block.body, tirx.BufferStore)
-        return has_axes and all(isinstance(self.sch.get(x).extent, tirx.IntImm) for x in loops)
-
-    @property
     def is_product(self) -> bool:
         """Whether it sums the products of two tensors."""
         return self.name.startswith(("matmul", "T_einsum", "conv", "group_conv", "compute")) and (
@@ -88,6 +80,23 @@ class Stage:
     def _position(self, loops: Sequence[LoopRV], loop: LoopRV) -> int:
         wanted = self.sch.get(loop)
         return next(i for i, other in enumerate(loops) if self.sch.get(other).same_as(wanted))
+
+
+def is_formula(function: tirx.PrimFunc) -> bool:
+    """Whether each stage defines its elements one by one, under loops of constant length."""
+    body = function.body
+    if not isinstance(body, s_tir.SBlockRealize) or body.block.name_hint != "root":
+        return False
+    sch = s_tir.Schedule(function)
+    blocks = [stage.block for stage in Stage.all(sch)]
+    lengths = [sch.get(loop).extent for block in blocks for loop in sch.get_loops(block)]
+    return (
+        bool(blocks)
+        and all(isinstance(length, tirx.IntImm) for length in lengths)
+        and all(
+            sch.get(b).iter_vars or isinstance(sch.get(b).body, tirx.BufferStore) for b in blocks
+        )
+    )
 
 
 def extent(sch: s_tir.Schedule, loop: LoopRV) -> int:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from tvm import relax
 
 from calib.backends.tvm.graph.converters import Converters
-from calib.backends.tvm.graph.tensors import Order, Tensor, row_major, static_shape
+from calib.backends.tvm.graph.tensors import Order, Tensor, constant, row_major, static_shape
 
 # A constant, a tensor of static shape, or anything else that TVM can hold.
 Operand = np.ndarray | Tensor | relax.Expr
@@ -37,11 +37,10 @@ def emit_operator(
     if isinstance(first, Tensor):
         if node.op_type == "Transpose":
             return [first.transposed(node.attributes.get_ints("perm", range(first.rank)[::-1]))]
-        if node.op_type in _RESHAPES and all(
-            isinstance(operand, np.ndarray) for operand in inputs.values() if operand is not first
-        ):
+        is_static = all(item is first or isinstance(item, np.ndarray) for item in inputs.values())
+        if is_static and node.op_type in _RESHAPES:
             return [_reshape(converters, node, inputs, first)]
-        if node.op_type in _SELECTIONS and not (node.op_type == "MaxPool" and node.outputs[1:]):
+        if is_static and node.op_type in _SELECTIONS:
             grid = first.grid
 
     def read(operand: Operand) -> relax.Expr:
@@ -68,7 +67,7 @@ def as_expr(operand: Operand) -> relax.Expr:
     """The operand as ONNX defines it: dequantized, and row-major in memory."""
     if isinstance(operand, Tensor):
         return _contiguous(operand)
-    return relax.const(np.array(operand)) if isinstance(operand, np.ndarray) else operand
+    return constant(operand) if isinstance(operand, np.ndarray) else operand
 
 
 def _contiguous(tensor: Tensor) -> relax.Expr:

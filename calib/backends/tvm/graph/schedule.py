@@ -8,9 +8,10 @@ import contextlib
 import math
 
 from tvm import s_tir, tirx
+from tvm.error import InternalError
 from tvm.s_tir.schedule import ScheduleError
 
-from calib.backends.tvm.graph.loops import Stage, extent, vector_width, vectorize
+from calib.backends.tvm.graph.loops import Stage, extent, is_formula, vector_width, vectorize
 
 _TILE_ROWS, _TILE_COLUMNS = 4, 16  # Eight AVX2 registers of float32.
 _THREADED_STEPS = 1 << 13  # Fewer take less time than handing them to another thread.
@@ -19,18 +20,16 @@ _SHORT_LOOP = 9  # Up to a 3x3 window, looping costs more than the body does.
 
 def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """The function, scheduled as far as its form allows. Hand-written loops stay as they are."""
-    if not isinstance(function.body, s_tir.SBlockRealize):
+    if not is_formula(function):
         return function
     sch = s_tir.Schedule(function, error_render_level="none")
-    if not Stage.all(sch) or not all(stage.is_regular for stage in Stage.all(sch)):
-        return function
     _inline(sch)
-    _split_row_reductions(sch)
+    sch = _split_row_reductions(sch)
     steps = _steps(sch)
-    for nest in (_nest_product, _nest_window, _nest_rows, _nest_nothing):
+    for nest in (_nest_ragged_product, _nest_product, _nest_window, _nest_rows, _nest_nothing):
         trial = sch.copy()
         # TVM refuses any step that would change the result; then the next way is tried.
-        with contextlib.suppress(ScheduleError):
+        with contextlib.suppress(ScheduleError, InternalError):
             applies = nest(Stage.all(trial), threaded=steps >= _THREADED_STEPS)
             if applies and _steps(trial) <= 2 * steps:  # Nesting can make a stage repeat its work.
                 return trial.mod["main"]
@@ -50,15 +49,34 @@ def _inline(sch: s_tir.Schedule) -> None:
                 sch.compute_inline(stage.block)
 
 
-def _split_row_reductions(sch: s_tir.Schedule) -> None:
+def _split_row_reductions(sch: s_tir.Schedule) -> s_tir.Schedule:
     """Reduce a row to one vector first, since LLVM may not reorder a float sum by itself."""
-    for stage in Stage.all(sch):
+    for block in [stage.block for stage in Stage.all(sch)]:
+        stage = Stage(sch, block)
         if stage.reduces_rows:
             row = stage.reduced()[-1]
             width = vector_width(sch, row, _TILE_COLUMNS)
             if width is not None and extent(sch, row) > width:
-                with contextlib.suppress(ScheduleError):
-                    sch.rfactor(sch.split(row, [None, width])[1], -1)
+                trial = sch.copy()
+                with contextlib.suppress(ScheduleError, InternalError):
+                    trial.rfactor(trial.split(row, [None, width])[1], -1)
+                    sch = trial
+    return sch
+
+
+def _nest_ragged_product(stages: list[Stage], threaded: bool) -> bool:
+    """Pad a matrix product, such as one over 197 tokens, to whole tiles."""
+    if len(stages) < 2 or not stages[-2].name.startswith("matmul"):
+        return False
+    product, sch = stages[-2], stages[-2].sch
+    *outer, _ = (int(axis.dom.extent) for axis in sch.get(product.block).iter_vars)
+    if len(outer) < 2 or (outer[-2] % _TILE_ROWS == 0 and outer[-1] % _TILE_COLUMNS == 0):
+        return False
+    sch.pad_einsum(product.block, [1] * (len(outer) - 2) + [_TILE_ROWS, _TILE_COLUMNS, 1])
+    sch.compute_inline(product.readers[0].block)
+    sch.cache_write(product.block, 0, "global")
+    *tiled, last = Stage.all(sch)
+    return _nest_product(tiled, threaded) and _nest_nothing([last], threaded)
 
 
 def _nest_product(stages: list[Stage], threaded: bool) -> bool:

@@ -148,6 +148,11 @@ def reshape(builder: relax.BlockBuilder, data: relax.Expr, shape: Sequence[int])
     return builder.emit(relax.op.reshape(data, relax.ShapeExpr(list(shape))))
 
 
+def constant(array: np.ndarray) -> relax.Expr:
+    """Left to itself, `relax.const` narrows 64-bit types to 32 bits."""
+    return relax.const(np.asarray(array, order="C"), array.dtype.name)
+
+
 def quantize(x: te.Tensor, scale: te.Tensor, zero_point: te.Tensor) -> te.Tensor:
     def element(*index: tirx.Var) -> tirx.Expr:
         level = tirx.nearbyint(x(*index) / scale()) + zero_point()
@@ -164,7 +169,7 @@ def dequantize(x: te.Tensor, scale: te.Tensor, zero_point: te.Tensor) -> te.Tens
 
 
 def _constants(grid: Grid) -> list[relax.Expr]:
-    return [relax.const(np.array(number, np.float32)) for number in grid]
+    return [constant(np.array(number, np.float32)) for number in grid]
 
 
 def _transpose(x: te.Tensor, order: Order) -> te.Tensor:
