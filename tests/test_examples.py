@@ -41,15 +41,15 @@ def test_mnist():
 
 @pytest.mark.slow
 def test_imagenet(tmp_path):
-    # matplotlib, which mlxtend needs, ships a portrait of Grace Hopper in her navy uniform.
-    military_uniform = 652
+    # matplotlib, which mlxtend needs, ships a portrait of Grace Hopper wearing a bow tie.
+    bow_tie = 457
     with Image.open(files("matplotlib") / "mpl-data/sample_data/grace_hopper.jpg") as portrait:
-        views = [ImageOps.crop(portrait, border) for border in (0, 10, 20, 30)]
+        views = [ImageOps.crop(portrait, border) for border in (10, 12, 14, 16)]
     for name, images in {"calibration": views, "evaluation": map(ImageOps.mirror, views)}.items():
         (tmp_path / name).mkdir()
         for index, image in enumerate(images):
             image.save(tmp_path / name / f"{index}.jpg")
-    labels = "".join(f"{index}.jpg {military_uniform}\n" for index in range(len(views)))
+    labels = "".join(f"{index}.jpg {bow_tie}\n" for index in range(len(views)))
     (tmp_path / "evaluation" / "labels.txt").write_text(labels)
 
     output, top1 = run("imagenet.py", tmp_path / "calibration", tmp_path / "evaluation")
