@@ -35,9 +35,9 @@ def build_depthwise(layer: Layer, dot: Dot) -> Kernel:
     def widened(buffer: Buffer, start: Expr) -> Expr:
         return cast(dot.sum_type, load(buffer, start, lanes))
 
-    with program.threads():
+    with program.threads(batch * height) as share:
         lines = program.scratch("lines", rows * line + lanes, dtype)
-        with program.shared_loop("task", batch * height) as task:
+        with share as task:
             _gather_lines(program, layer, image, task, lines, line)
             with (
                 tiling.tiles_of(program, 0) as (_, first),

@@ -43,21 +43,14 @@ def build_direct(layer: Layer, panels: Panels) -> Kernel:
     image = Image(program, layer, dot.input_type, dot.lanes)
     panels.declare(program)
     epilogue = Epilogue(program, layer, dot)
-    with program.threads():
-        gathered = program.scratch(
-            "windows", tiling.chunk_tiles * tiling.rows * length, dot.input_type
-        )
+    with program.threads(tiling.chunks * layer.groups * spans) as share:
+        gathered = program.scratch("windows", tiling.chunk_pixels * length, dot.input_type)
         latest = program.variable("latest", tirx.const(-1, "int32"))
-        with program.shared_loop("task", tiling.chunks * layer.groups * spans) as task:
+        with share as task:
             part = task // spans
             chunk, group = part // layer.groups, part % layer.groups
-            with (
-                on_change(program, latest, part),
-                tiling.tiles_of(program, chunk) as (tile, pixel),
-                program.loop("row", tiling.rows) as row,
-            ):
-                start = (tile * tiling.rows + row) * length
-                windows.gather(program, image, pixel + row, group, gathered, start)
+            with on_change(program, latest, part), tiling.pixels_of(program, chunk) as (i, pixel):
+                windows.gather(program, image, pixel, group, gathered, i * length)
             with tiling.tiles_of(program, chunk) as (tile, pixel), program.loop("i", span) as i:
                 panel = program.let(task % spans * span + i)
                 starts = [(tile * tiling.rows + row) * length for row in range(tiling.rows)]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -120,16 +120,18 @@ class Program:
         )
 
     @contextmanager
-    def threads(self) -> Iterator[None]:
-        """Every thread runs this block, with its own scratch memory and variables."""
+    def threads(self, tasks: int) -> Iterator[AbstractContextManager[Expr]]:
+        """Every thread runs this block, with its own scratch memory and variables.
+
+        It is given a loop over the tasks, of which each thread takes an equal, consecutive share.
+        """
+        if tasks == 1:
+            yield self.loop("task", 1)
+            return
         with self._block() as body:
-            yield
+            yield self.loop("task", tasks, tirx.ForKind.PARALLEL)
         launch = tirx.AttrStmt(0, "pragma_parallel_launch_point", 1, _sequence(body))
         self._statements.append(launch)
-
-    def shared_loop(self, name: str, extent: int) -> Any:
-        """Inside `threads`: each thread takes an equal run of consecutive steps."""
-        return self.loop(name, extent, tirx.ForKind.PARALLEL)
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

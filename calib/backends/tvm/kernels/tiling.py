@@ -37,6 +37,16 @@ class Tiling:
         """The most tiles in a chunk. Others have one fewer."""
         return ceil_div(self.tiles, self.chunks)
 
+    @property
+    def chunk_pixels(self) -> int:
+        return self.chunk_tiles * self.rows
+
+    @contextmanager
+    def pixels_of(self, program: Program, chunk: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """Loop over a chunk's pixels, giving each one's number in the chunk and in the layer."""
+        with self.tiles_of(program, chunk) as (tile, first), program.loop("row", self.rows) as row:
+            yield tile * self.rows + row, first + row
+
     @contextmanager
     def tiles_of(self, program: Program, chunk: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Loop over a chunk's tiles, giving each one's number in the chunk and its first pixel."""

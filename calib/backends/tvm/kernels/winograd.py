@@ -25,6 +25,7 @@ from calib.backends.tvm.kernels.windows import Windows
 
 _CHUNK_BYTES = 128 * 1024
 _MIN_PATCHES = 25
+_POINTS_AHEAD = 2
 _PLAIN_COST, _WEIGHT_COST = 0.8, 6
 
 
@@ -74,6 +75,8 @@ class _Winograd:
         self.panels = PlainPanels(matrices.swapaxes(0, 1).reshape(-1, dot.width, self.length), dot)
         fitting = _CHUNK_BYTES // (points**2 * self.length * 2)
         self.tiling = Tiling.choose(batch * down * across, dot.max_rows, max(fitting, _MIN_PATCHES))
+        # The extra cache line keeps the points of one patch out of each other's cache sets.
+        self.stride = self.tiling.chunk_pixels * self.length + 32
 
         self.program = Program()
         self.image = Image(self.program, layer, dot.input_type, dot.lanes)
@@ -84,35 +87,26 @@ class _Winograd:
         program, tiling, dot, length = self.program, self.tiling, self.dot, self.length
         area, channels = self.transform.points**2, self.layer.output_shape[3]
         count = ceil_div(channels, dot.width)
-        with program.threads():
+        with program.threads(tiling.chunks * count) as share:
             patch = program.scratch("patch", area * length + dot.width, "int16")
-            # [tile, point, row, channel]
-            inputs = program.scratch(
-                "inputs", tiling.chunk_tiles * area * tiling.rows * length, "int16"
-            )
-            # [row, point, channel]
-            products = program.scratch("products", tiling.rows * area * dot.width, "uint32")
+            # [point, patch, channel]
+            inputs = program.scratch("inputs", area * self.stride, "int16")
+            # [patch, point, channel]
+            products = program.scratch("products", tiling.chunk_pixels * area * dot.width, "uint32")
             latest = program.variable("latest", tirx.const(-1, "int32"))
-            with program.shared_loop("task", tiling.chunks * count) as task:
+            with share as task:
                 chunk, panel = task // count, task % count
-                with (
-                    on_change(program, latest, chunk),
-                    tiling.tiles_of(program, chunk) as (tile, first),
-                    program.loop("row", tiling.rows) as row,
-                ):
-                    self.patches.gather(program, self.image, first + row, 0, patch, 0)
-                    self._transform_inputs(
-                        patch, inputs, (tile * area * tiling.rows + row) * length
-                    )
-                with tiling.tiles_of(program, chunk) as (tile, first):
-                    self._multiply(inputs, tile, panel, products)
-                    with program.loop("row", tiling.rows) as row:
-                        self._write_outputs(products, row * area * dot.width, first + row, panel)
+                with on_change(program, latest, chunk), tiling.pixels_of(program, chunk) as (i, at):
+                    self.patches.gather(program, self.image, at, 0, patch, 0)
+                    self._transform_inputs(patch, inputs, i * length)
+                self._multiply(inputs, chunk, panel, products)
+                with tiling.pixels_of(program, chunk) as (i, at):
+                    self._write_outputs(products, i * area * dot.width, at, panel)
         return program.finish()
 
     def _transform_inputs(self, patch: Buffer, inputs: Buffer, start: Expr) -> None:
         program, points, lanes = self.program, self.transform.points, self.dot.width
-        channels, stride = self.patches.channels, self.tiling.rows * self.length
+        channels, stride = self.patches.channels, self.stride
         with program.loop("vector", self.length // lanes) as vector:
             columns = []
             for x in range(points):
@@ -123,18 +117,18 @@ class _Winograd:
                 for x, value in enumerate(self.transform.inputs(list(line))):
                     program.store(inputs, start + (y * points + x) * stride + vector * lanes, value)
 
-    def _multiply(self, inputs: Buffer, tile: Expr, panel: Expr, products: Buffer) -> None:
-        program, dot, rows = self.program, self.dot, self.tiling.rows
+    def _multiply(self, inputs: Buffer, chunk: Expr, panel: Expr, products: Buffer) -> None:
+        program, dot, tiling = self.program, self.dot, self.tiling
         area = self.transform.points**2
-        with program.loop("point", area) as point:
-            starts = [((tile * area + point) * rows + row) * self.length for row in range(rows)]
-            ahead = Lookahead(area, tile, self.tiling.chunk_tiles)
+        with program.loop("point", area) as point, tiling.tiles_of(program, chunk) as (tile, _):
+            rows = [tile * tiling.rows + row for row in range(tiling.rows)]
+            starts = [point * self.stride + row * self.length for row in rows]
+            ahead = Lookahead(_POINTS_AHEAD, tile, tiling.chunk_tiles)
             sums = self.panels.multiply(inputs, starts, panel * area + point, ahead)
-            for row, vectors in enumerate(sums):
+            for row, vectors in zip(rows, sums, strict=True):
                 for i, vector in enumerate(vectors):
-                    program.store(
-                        products, (row * area + point) * dot.width + i * dot.lanes, vector
-                    )
+                    start = (row * area + point) * dot.width + i * dot.lanes
+                    program.store(products, start, vector)
 
     def _write_outputs(self, products: Buffer, start: Expr, patch: Expr, panel: Expr) -> None:
         program, transform, lanes = self.program, self.transform, self.dot.width
