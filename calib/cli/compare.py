@@ -120,8 +120,8 @@ def compare(
 
     model = calib.load_model(model_path)
     if json_path:
-        inputs = [model_path, calibration_path, calibration_data, data]
-        label_files = [labels, Path(data, labels)] if isinstance(labels, str) else []
+        inputs = (model_path, calibration_path, calibration_data, data)
+        label_files = (labels, Path(data, labels)) if isinstance(labels, str) else ()
         check_output(json_path, model, *inputs, *label_files)
     evaluation = reader.open(data, model, limit=limit, labels=labels)
     if calibration_path:

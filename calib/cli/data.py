@@ -111,9 +111,10 @@ class Reader:
         )
 
     def _preprocess(self) -> Preprocess:
-        return calib.Preprocess(
-            **{name: None if value == () else value for name, value in self.image_options.items()}
-        )
+        steps: dict[str, Any] = {
+            name: None if value == () else value for name, value in self.image_options.items()
+        }
+        return calib.Preprocess(**steps)
 
 
 def _random(source: str) -> re.Match[str] | None:
