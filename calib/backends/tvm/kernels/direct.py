@@ -11,10 +11,11 @@ from calib.backends.tvm.kernels.program import Program
 from calib.backends.tvm.kernels.tiling import Tiling, ceil_div, on_change
 from calib.backends.tvm.kernels.windows import Windows
 
-_CHUNK_BYTES = 128 * 1024
-_MIN_PIXELS, _MAX_PIXELS = 56, 100
+_CHUNK_BYTES = 128 * 1024  # Gathered windows stay in the second-level cache.
+_MIN_PIXELS, _MAX_PIXELS = 56, 100  # Of a chunk. With fewer, weights are reused too little.
 _TASK_WEIGHT_BYTES = 32 * 1024
-_CACHED_WEIGHT_BYTES = 256 * 1024
+_CACHED_WEIGHT_BYTES = 256 * 1024  # Larger weights are prefetched.
+_MIN_TASKS = 16
 
 
 def weight_matrices(layer: Layer) -> np.ndarray:
@@ -23,7 +24,11 @@ def weight_matrices(layer: Layer) -> np.ndarray:
 
 
 def build_direct(layer: Layer, panels: Panels) -> Kernel:
-    dot, length = panels.dot, panels.length
+    dot = panels.dot
+    item_bytes = np.dtype(dot.input_type).itemsize
+    length = panels.length
+    if length * item_bytes % 1024 == 0:  # The rows of a tile would compete for one cache set.
+        length += 64 // item_bytes
     batch, height, width, channels = layer.output_shape
     _, inputs, rows, columns = layer.weights.shape
     windows = Windows(
@@ -31,7 +36,7 @@ def build_direct(layer: Layer, panels: Panels) -> Kernel:
     )
     outputs = channels // layer.groups
     count = ceil_div(outputs, dot.width)
-    fitting = _CHUNK_BYTES // (length * np.dtype(dot.input_type).itemsize)
+    fitting = _CHUNK_BYTES // (length * item_bytes)
     tiling = Tiling.choose(
         batch * height * width, dot.max_rows, min(max(fitting, _MIN_PIXELS), _MAX_PIXELS)
     )
@@ -65,5 +70,5 @@ def build_direct(layer: Layer, panels: Panels) -> Kernel:
 
 def _panels_per_task(count: int, panel_bytes: int, chunks: int) -> int:
     """Take short panels several at a time, so that outputs are written in whole cache lines."""
-    most = min(_TASK_WEIGHT_BYTES // panel_bytes, count * chunks // 16)
+    most = min(_TASK_WEIGHT_BYTES // panel_bytes, count * chunks // _MIN_TASKS)
     return max(span for span in range(1, max(most, 1) + 1) if count % span == 0)

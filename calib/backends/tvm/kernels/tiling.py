@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from calib.backends.tvm.kernels.program import Buffer, Expr, Program, load
+from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, load
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -52,7 +52,9 @@ class Tiling:
         """Loop over a chunk's tiles, giving each one's number in the chunk and its first pixel."""
         fewest, longer = divmod(self.tiles, self.chunks)
         # Longer chunks are spread evenly, so that every thread gets its share of them.
-        first, end = (c * fewest + c * longer // self.chunks for c in (chunk, chunk + 1))
+        wide = cast("int64", tirx.convert(chunk))
+        bounds = (c * fewest + c * longer // self.chunks for c in (wide, wide + 1))
+        first, end = (program.let(cast("int32", bound)) for bound in bounds)
         with program.loop("tile", end - first) as tile:
             # The last tile steps back rather than overhang, and repeats a few pixels.
             yield tile, program.let(tirx.min((first + tile) * self.rows, self.pixels - self.rows))

@@ -26,7 +26,11 @@ from calib.backends.tvm.kernels.windows import Windows
 _CHUNK_BYTES = 128 * 1024
 _MIN_PATCHES = 25
 _POINTS_AHEAD = 2
-_PLAIN_COST, _WEIGHT_COST = 0.8, 6
+
+# Costs, in 16-bit products.
+_DIRECT_COST = 0.8  # One 8-bit product.
+_TRANSFORM_COST = 10  # Transforming one input or output.
+_WEIGHT_COST = 6  # Fetching one weight from memory.
 
 
 def choose_transform(layer: Layer) -> Transform | None:
@@ -40,9 +44,10 @@ def choose_transform(layer: Layer) -> Transform | None:
     def cost(transform: Transform) -> float:
         """In 16-bit products for each pair of channels."""
         patches = batch * ceil_div(height, transform.size) * ceil_div(width, transform.size)
-        return transform.points**2 * (patches * (1 + 10 / inputs + 10 / outputs) + _WEIGHT_COST)
+        point = 1 + _TRANSFORM_COST / inputs + _TRANSFORM_COST / outputs
+        return transform.points**2 * (patches * point + _WEIGHT_COST)
 
-    direct = 9 * batch * height * width * _PLAIN_COST
+    direct = 9 * batch * height * width * _DIRECT_COST
     cheaper = sorted((t for t in (F2, F4) if cost(t) < direct), key=cost)
     return next((t for t in cheaper if t.is_exact(layer.weights)), None)
 

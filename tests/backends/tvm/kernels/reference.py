@@ -9,7 +9,8 @@ from calib.backends.tvm.kernels import Grid, Layer
 def random_layer(shape, outputs, size=(1, 1), *, integer=True, seed=0, **fields):
     """A layer whose output is float, and holds its raw sums unless `fields` say otherwise."""
     rng = np.random.default_rng(seed)
-    weights = rng.integers(-127, 128, (outputs, shape[3] // fields.get("groups", 1), *size))
+    weights = rng.normal(0, 32, (outputs, shape[3] // fields.get("groups", 1), *size))
+    weights = weights.round().clip(-127, 127)
     defaults = {"weights": weights.astype(np.float32), "bias": np.zeros(outputs, np.float32)}
     if integer:
         defaults["weights"] = weights.astype(np.int8)
@@ -71,3 +72,10 @@ def run(kernel, cpu, layer, x, residual=None):
     tensors = [tvm.runtime.tensor(array) for array in arrays]
     compile_kernel(kernel, cpu)["main"](*tensors)
     return tensors[-1].numpy()
+
+
+def assert_exact(kernel, cpu, layer, x=None):
+    x = random_tensor(layer.input_shape, layer.input_grid) if x is None else x
+    residual = random_tensor(layer.output_shape, layer.residual_grid, seed=2)
+    actual = run(kernel, cpu, layer, x, residual)
+    np.testing.assert_array_equal(actual, expected(layer, x, residual), strict=True)

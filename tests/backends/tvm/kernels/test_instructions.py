@@ -1,0 +1,29 @@
+"""The generated inner loops, which can be read even for a CPU that cannot run here."""
+
+import re
+
+import pytest
+
+from calib.backends.tvm.cpu import find_cpu
+from calib.backends.tvm.kernels import build_kernel
+from tests.backends.tvm.kernels.reference import compile_kernel, random_layer
+
+
+@pytest.mark.parametrize(
+    ("name", "integer", "product", "registers"),
+    [
+        ("avx512-vnni", True, r"vpdpbusd.*(%zmm\d+)", 14),
+        ("avx512-vnni", False, r"vfmadd231ps.*(%zmm\d+)", 14),
+        ("avx-vnni", True, r"\{vex\}\s+vpdpbusd.*(%ymm\d+)", 12),
+        ("avx2", True, r"vpaddd.*(%ymm\d+)", 10),
+        ("avx2", False, r"vfmadd231ps.*(%ymm\d+)", 12),
+    ],
+)
+def test_the_inner_loop_keeps_its_sums_in_registers(name, integer, product, registers):
+    cpu = find_cpu(name)
+    layer = random_layer((1, 14, 15, 1024), 512, integer=integer)
+    assembly = compile_kernel(build_kernel(layer, cpu), cpu).inspect_source("asm")
+    loops = re.findall(r"^(\.?LBB\w+):((?:(?!^\.?LBB).)*?)\tj\w+\t\1$", assembly, re.M | re.S)
+    inner = max((body for _, body in loops), key=lambda body: len(re.findall(product, body)))
+    assert len(set(re.findall(product, inner))) == registers
+    assert not re.search(r"\(%rsp\)|mm\d+, [^%\n]*\(", inner), "a spill or a store"

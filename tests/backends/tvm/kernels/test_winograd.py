@@ -1,0 +1,42 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from calib.backends.tvm.kernels.instructions import INTEGER_DOTS
+from calib.backends.tvm.kernels.transforms import F2, F4
+from calib.backends.tvm.kernels.winograd import build_winograd, choose_transform
+from tests.backends.tvm.kernels.reference import assert_exact, random_layer
+
+TRANSFORMS = pytest.mark.parametrize("transform", [F2, F4], ids=["F2", "F4"])
+
+
+@TRANSFORMS
+def test_odd_shapes_are_exact(avx2, transform):
+    layer = random_layer((2, 19, 22, 19), 21, (3, 3), pads=(0, 1, 2, 0))
+    assert_exact(build_winograd(layer, INTEGER_DOTS["avx2"], transform), avx2, layer)
+
+
+@TRANSFORMS
+def test_the_largest_inputs_and_weights_are_exact(avx2, transform):
+    layer = random_layer((3, 6, 6, 112), 16, (3, 3))
+    weights = np.full_like(layer.weights, 127)
+    weights[1::2] = -128
+    layer = replace(layer, weights=weights)
+    signs = np.array([1, 0, -1, 0, 1, 0])  # Of the transform's largest row.
+    peaks = np.outer(signs, signs)
+    x = 255 * np.stack([peaks > 0, peaks < 0, peaks < 2]).astype(np.uint8)
+    x = x[..., None].repeat(112, axis=3)
+    assert transform.is_exact(weights)
+    assert_exact(build_winograd(layer, INTEGER_DOTS["avx2"], transform), avx2, layer, x)
+
+
+def test_sums_that_could_pass_25_bits_get_the_smaller_transform():
+    layer = random_layer((1, 28, 28, 128), 128, (3, 3), pads=(1, 1, 1, 1))
+    assert choose_transform(layer) is F4
+    assert choose_transform(replace(layer, weights=np.full_like(layer.weights, 127))) is F2
+
+
+@pytest.mark.parametrize("fields", [{"strides": (2, 1)}, {"dilations": (1, 2)}, {"groups": 2}])
+def test_other_convolutions_are_left_to_the_direct_kernel(fields):
+    assert choose_transform(random_layer((1, 56, 56, 64), 64, (3, 3), **fields)) is None
