@@ -7,7 +7,7 @@ import numpy as np
 
 from calib.backends.tvm.kernels.instructions import VECTORS, Dot
 from calib.backends.tvm.kernels.packing import pack_panels
-from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, load, zeros
+from calib.backends.tvm.kernels.program import Buffer, Expr, Program, load, zeros
 
 Sums = list[list[Expr]]  # The vectors of each row of a tile.
 
@@ -81,8 +81,7 @@ class Tile:
         """One step: each row's values times the weights at `start`."""
         program, dot = self._program, self._dot
         size = dot.lanes * dot.depth
-        loaded = (load(weights, start + vector * size, size) for vector in range(VECTORS))
-        vectors = [program.let(cast(dot.weight_type, vector)) for vector in loaded]
+        vectors = [program.let(load(weights, start + i * size, size)) for i in range(VECTORS)]
         for value, row in zip(values, self._sums, strict=True):
             x = program.let(value)
             for total, w in zip(row, vectors, strict=True):

@@ -118,8 +118,8 @@ class _Winograd:
                 taps = [(y * points + x) * channels + vector * lanes for y in range(points)]
                 line = self.transform.inputs([program.let(load(patch, at, lanes)) for at in taps])
                 columns.append([program.let(value) for value in line])
-            for y, line in enumerate(zip(*columns, strict=True)):
-                for x, value in enumerate(self.transform.inputs(list(line))):
+            for y, row in enumerate(zip(*columns, strict=True)):
+                for x, value in enumerate(self.transform.inputs(list(row))):
                     program.store(inputs, start + (y * points + x) * stride + vector * lanes, value)
 
     def _multiply(self, inputs: Buffer, chunk: Expr, panel: Expr, products: Buffer) -> None:
