@@ -10,6 +10,9 @@ from calib.stats import TensorStatistics
 
 _BINS = 2048
 _LEVELS = 128
+# How many bins to keep, from the most to the fewest. Finer steps than the statistics' own bins
+# would add nothing.
+_CANDIDATES = np.arange(_BINS, _LEVELS - 1, -4)
 
 
 class Entropy(Calibrator):
@@ -23,7 +26,7 @@ class Entropy(Calibrator):
             return low, high
         divergences = _divergences(counts)
         # Of equally good thresholds the widest clips least.
-        kept = _BINS - int(np.argmax(divergences[::-1] <= divergences.min() + 1e-9))
+        kept = _CANDIDATES[np.argmax(divergences <= divergences.min() + 1e-9)]
         threshold = largest * kept / _BINS
         low, high = np.clip([low, high], -threshold, threshold)
         return float(low), float(high)
@@ -46,13 +49,12 @@ def _magnitude_counts(statistics: TensorStatistics, largest: float) -> np.ndarra
 
 @cache
 def _level_edges() -> np.ndarray:
-    """For each number of bins kept, the bins at which each level starts and the last one ends."""
-    kept = np.arange(_LEVELS, _BINS + 1)[:, None]
-    return -(-kept * np.arange(_LEVELS + 1) // _LEVELS)
+    """For each candidate, the bins at which each level starts and the last one ends."""
+    return -(-_CANDIDATES[:, None] * np.arange(_LEVELS + 1) // _LEVELS)
 
 
 def _divergences(counts: np.ndarray) -> np.ndarray:
-    """KL(P || Q) for every number of bins kept, from running sums.
+    """KL(P || Q) for every candidate, from running sums.
 
     P is the kept bins, with all that is clipped added to the last. Q is the kept bins without it,
     merged into levels, and each level spread evenly over the bins that P occupies.

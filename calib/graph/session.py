@@ -36,7 +36,7 @@ class Session:
         self._folder = tempfile.TemporaryDirectory(prefix="calib-", ignore_cleanup_errors=True)
         path = Path(self._folder.name, "model.onnx")
         try:
-            write_onnx(probed, path)
+            write_onnx(probed, path, split=True)
             self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no base class.
             self._folder.cleanup()

@@ -40,10 +40,14 @@ def from_proto(proto: onnx.ModelProto, name: str, folder: Path) -> ir.Model:
     return model
 
 
-def write_onnx(model: ir.Model, path: Path) -> None:
-    """Write one file or, if the weights are too large for one, `path` and `path.data`."""
-    if sum(tensor.nbytes for tensor in _weights(model)) > _INLINE_BYTES:
-        ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
+def write_onnx(model: ir.Model, path: Path, *, split: bool = False) -> None:
+    """Write one file, or `path` and `path.data` if the weights are too large for one.
+
+    With `split` it is always two, which are quicker to write.
+    """
+    if split or sum(tensor.nbytes for tensor in _weights(model)) > _INLINE_BYTES:
+        data = f"{path.name}.data"
+        ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=4096)
     else:
         ir.save(ir.external_data.load_to_model(model.clone()), path, format="protobuf")
 

@@ -14,7 +14,7 @@ from calib.data.batch import batch_dimension, holds_samples
 from calib.data.rebatch import fit_batch
 from calib.errors import DataError
 from calib.graph import Model
-from calib.graph.editing import name_of
+from calib.graph.editing import name_of, operator
 from calib.graph.session import Session
 from calib.stats.reduction import BatchReduction
 from calib.stats.tensor import TensorStatistics
@@ -22,7 +22,20 @@ from calib.stats.tensor import TensorStatistics
 
 def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
     """Statistics of every float tensor, holding the activations of only one batch at a time."""
-    names = _activations(model.onnx.graph)
+    activations = _activations(model.onnx.graph)
+    rectified = {
+        name_of(node.outputs[0]): name_of(source)
+        for node in model.onnx.graph
+        if operator(node) == "Relu" and (source := node.inputs[0]) and not source.is_initializer()
+    }
+    measured = _measure(model, recording, [name for name in activations if name not in rectified])
+    for name, source in rectified.items():
+        if source in measured:
+            measured[name] = measured[source].rectified()
+    return {name: measured[name] for name in activations if name in measured}
+
+
+def _measure(model: Model, recording: Recording, names: list[str]) -> dict[str, TensorStatistics]:
     totals: dict[str, TensorStatistics] = {}
     with (
         Session(model.onnx, names) as session,

@@ -42,6 +42,12 @@ class Histogram:
         counts = np.add.reduceat(np.concatenate([self.counts, other.counts])[order], starts)
         return Histogram(keys[starts], counts)
 
+    def rectified(self) -> "Histogram":
+        """The counts after a Relu."""
+        negative = self.keys >= _SIGN
+        zeros = Histogram(np.zeros(1, np.uint32), self.counts[negative].sum(keepdims=True))
+        return Histogram(self.keys[~negative], self.counts[~negative]) + zeros
+
     def bins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The lower edges, upper edges and counts, from the lowest value to the highest."""
         held = self.counts > 0

@@ -39,6 +39,17 @@ class TensorStatistics:
         self.size += later.size
         self.has_infinity |= later.has_infinity
 
+    def rectified(self) -> "TensorStatistics":
+        """The statistics after a Relu, which need not be measured."""
+        return TensorStatistics(
+            array("f", np.maximum(self.batch_lows, 0)),
+            array("f", np.maximum(self.batch_highs, 0)),
+            self.batch_weights[:],
+            self.histogram.rectified(),
+            self.size,
+            self.has_infinity,
+        )
+
     def bins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The histogram's lower edges, upper edges and counts, within the exact extremes."""
         lower, upper, counts = self.histogram.bins()

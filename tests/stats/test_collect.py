@@ -101,6 +101,17 @@ def test_memory_does_not_grow_with_the_data():
     assert peak(128)[0] < peak(8)[0] + 8 * 2**20  # Keeping the data would take 32 MiB more.
 
 
+def test_a_relu_gets_the_statistics_that_measuring_would_give():
+    model = parse(
+        "(float[N, 9] x) => (float[N, 9] y, float[N, 9] z) { y = Relu(x) z = Max(x, zero) }",
+        zero=np.float32(0),
+    )
+    derived, measured = map(calib.calibrate(model, normal(20, 9)).statistics.get, "yz")
+    np.testing.assert_array_equal(derived.bins(), measured.bins())
+    assert derived.batch_lows == measured.batch_lows
+    assert derived.batch_highs == measured.batch_highs
+
+
 def test_every_float_tensor_gets_a_range():
     ranges = calib.calibrate(small_resnet(), normal(2, 3, 12, 12)).ranges
     assert set(ranges) == {*"xabcdefghijy"}
