@@ -109,6 +109,7 @@ def test_squeeze_and_excite_needs_no_transposition(quantized):
     assert g.calls(y) == [BYTES, TO_FLOAT, FLOATS, BYTES, TO_FLOAT, FLOATS, BYTES, TO_FLOAT]
 
 
+@pytest.mark.slow
 def test_a_transformer_block(graph):
     g = graph
     ids = g.input(name="ids", values=np.arange(14).reshape(2, 7) % 5, free_batch=True)

@@ -78,6 +78,7 @@ AFTER_A_LAYER = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AFTER_A_LAYER)
 def test_operators_read_a_channels_last_tensor(floating, name):
     g = floating

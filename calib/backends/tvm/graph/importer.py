@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +20,7 @@ from calib.backends.tvm.kernels.layer import Grid
 from calib.errors import BackendError, CalibError
 from calib.signature import TensorSpec
 
-Result = Operand | OpenLayer | Weights
+Result: TypeAlias = Operand | OpenLayer | Weights
 
 GRIDS = "calib.grids"  # The module's attribute: {tensor: (scale, zero-point)}.
 
@@ -27,7 +28,7 @@ _SHAPE_QUERIES = ("Shape", "Size")
 
 
 def import_graph(model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu) -> tvm.IRModule:
-    """A module whose `main` takes `inputs`, of static shapes, and returns a tuple of the outputs."""
+    """A module whose `main` takes `inputs`, of static shapes, and returns a tuple."""
     builder = relax.BlockBuilder()
     values = {value.name: value for value in model.graph.inputs}
     parameters = {

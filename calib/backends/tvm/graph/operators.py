@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +13,7 @@ from calib.backends.tvm.graph.converters import Converters
 from calib.backends.tvm.graph.tensors import Order, Tensor, constant, row_major, static_shape
 
 # A constant, a tensor of static shape, or anything else that TVM can hold.
-Operand = np.ndarray | Tensor | relax.Expr
+Operand: TypeAlias = np.ndarray | Tensor | relax.Expr
 
 # These read each element once, unless they broadcast, so their inputs can stay formulas.
 _ELEMENTWISE = frozenset(
