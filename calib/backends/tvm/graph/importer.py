@@ -201,7 +201,9 @@ class _Walk:
         if not (_is_constant(x, np.int8) and _is_constant(scales, np.float32)):
             return None
         assert isinstance(x, np.ndarray) and isinstance(scales, np.ndarray)
-        if scales.ndim > 1 or x.ndim == 0 or np.any(zero_points):
+        if not isinstance(zero_points, np.ndarray | None) or np.any(zero_points):
+            return None
+        if scales.ndim > 1 or x.ndim == 0:
             return None
         extents = [1] * x.ndim
         if scales.size > 1:
