@@ -46,7 +46,8 @@ def _vpmaddwd(sums: Expr, x: Expr, w: Expr) -> Expr:
 
 
 def _vpmaddubsw(sums: Expr, x: Expr, w: Expr) -> Expr:
-    """Takes a whole vector of inputs, and saturates if a pair of products leaves 16 bits."""
+    """Saturates if a pair of products leaves 16 bits. Lanes may have inputs of their own."""
+    x = x if lanes_of(x) == lanes_of(w) else _to_every_lane(x, w)
     pairs = tirx.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.pmadd.ub.sw", x, w)
     ones = splat(tirx.const(1, "int16"), 16)
     return sums + tirx.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", pairs, ones)

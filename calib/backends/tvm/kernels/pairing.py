@@ -1,10 +1,12 @@
 """Exact 8-bit products on AVX2, by choosing which weights are added in pairs.
 
 vpmaddubsw adds two uint8 x int8 products into 16 bits, and saturates. No input can make it do so if
-the two weights sum to at most 128 in magnitude. Most pairs do. So each lane pairs up a block of 16
-inputs in a way that suits its own weights, and a byte shuffle hands it the inputs in that order.
+the two weights sum to at most 128 in magnitude. Most pairs do. Elsewhere a lane pairs up its block
+of 16 inputs in a way that suits its weights, and a byte shuffle hands it the inputs in that order.
 The rare block with no safe pairing is run twice, with half its weights each time.
 """
+
+from itertools import pairwise
 
 import numpy as np
 
@@ -26,7 +28,7 @@ _ORDERS = np.array(
 
 
 class PairedPanels:
-    """Each panel is a list of steps, and each step names its block of inputs."""
+    """Each panel is a list of steps, and each step says where its inputs are."""
 
     dot = PAIRED_DOT
 
@@ -49,42 +51,55 @@ class PairedPanels:
         return bool(self._runs.sum() <= self._capacity)
 
     def declare(self, program: Program) -> None:
-        ends = self._runs.cumsum()
         weights = self._weights.repeat(self._runs, axis=0)
-        second = ends[self._runs == 2] - 1
+        second = self._runs.cumsum()[self._runs == 2] - 1
         weights[second - 1] //= 2
         weights[second] -= weights[second - 1]
+        picks = _rearrange(weights, self._orders.clip(0).repeat(self._runs, axis=0))
 
-        orders = self._orders.clip(0).repeat(self._runs, axis=0)
-        moved = orders > 0
-        weights[moved] = np.take_along_axis(weights[moved], _ORDERS[orders[moved], None], axis=2)
-        steps = np.concatenate([_ORDERS[orders][:, :, None], weights], axis=2)
-        steps = steps.reshape(-1, _LANES, 1 + VECTORS, _BLOCK_STEPS, _DEPTH).transpose(
-            0, 3, 2, 1, 4
-        )
-        blocks = (np.arange(len(self._runs)) % self._blocks * _BLOCK).repeat(self._runs)
-        offsets = pad_to_multiple(blocks, 0, self._capacity).repeat(_BLOCK_STEPS)
-        starts = np.append(0, ends[self._blocks - 1 :: self._blocks]) * _BLOCK_STEPS
+        # From here on, one entry for each step. A panel's unshuffled steps come first.
+        steps = np.concatenate([picks[:, :, None], weights], axis=2).view(np.int32)
+        steps = steps.transpose(0, 3, 2, 1).reshape(-1, 1 + VECTORS, _LANES)
+        shuffled = (picks.view(np.int32) != _ORDERS[0].view(np.int32)).any(axis=1).ravel()
+        source = np.arange(len(self._runs)).repeat(self._runs * _BLOCK_STEPS)
+        panel, block = divmod(source, self._blocks)
+        word = np.arange(len(steps)) % _BLOCK_STEPS
+        offsets = block * _BLOCK + np.where(shuffled, 0, word * _DEPTH)
+        loops = 2 * panel + shuffled
+        order = loops.argsort(kind="stable")
+        starts = np.append(0, np.bincount(loops, minlength=2 * panel[-1] + 2).cumsum())
 
         self._program = program
-        self._steps = program.constant("steps", pad_to_multiple(steps, 0, self._capacity))
-        self._offsets = program.constant("blocks", offsets.astype(np.int32))
+        room = self._capacity * _BLOCK_STEPS
+        steps, offsets = (pad_to_multiple(part[order], 0, room) for part in (steps, offsets))
+        self._steps = program.constant("steps", steps.ravel().view(np.int8))
+        self._offsets = program.constant("reads", offsets.astype(np.int32))
         self._starts = program.constant("starts", starts.astype(np.int64))
 
     def multiply(self, inputs: Buffer, rows: list[Expr], panel: Expr, ahead: Lookahead) -> Sums:
         program = self._program
-        first = program.let(load(self._starts, panel))
+        bounds = [program.let(load(self._starts, 2 * panel + i)) for i in range(3)]
         tile = Tile(program, self.dot, len(rows))
-        with program.loop("step", load(self._starts, panel + 1) - first) as step:
-            if ahead.distance:
-                later = ahead.offset(step, self._blocks * _BLOCK_STEPS, _STEP_BYTES)
-                program.prefetch(self._steps, first * _STEP_BYTES + later)
-            start = (first + step) * _STEP_BYTES
-            block = program.let(load(self._offsets, first + step))
-            picks = program.let(load(self._steps, start, _VECTOR_BYTES))
-            values = [vpshufb(load(inputs, row + block, _BLOCK), picks) for row in rows]
-            tile.add_products(values, self._steps, start + _VECTOR_BYTES)
+        for shuffled, (first, end) in enumerate(pairwise(bounds)):
+            with program.loop("step", end - first) as count:
+                step = first + count
+                if ahead.distance:
+                    later = ahead.offset(step - bounds[0], self._blocks * _BLOCK_STEPS, _STEP_BYTES)
+                    program.prefetch(self._steps, bounds[0] * _STEP_BYTES + later)
+                at = program.let(load(self._offsets, step))
+                if shuffled:
+                    picks = program.let(load(self._steps, step * _STEP_BYTES, _VECTOR_BYTES))
+                    values = [vpshufb(load(inputs, row + at, _BLOCK), picks) for row in rows]
+                else:
+                    values = [load(inputs, row + at, _DEPTH) for row in rows]
+                tile.add_products(values, self._steps, step * _STEP_BYTES + _VECTOR_BYTES)
         return tile.sums
+
+
+def _safe_pairs(lanes: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """For [lane, vector, input], whether each pair of that order is safe in both vectors."""
+    sums = lanes[..., order[::2]].astype(np.int16) + lanes[..., order[1::2]]
+    return (np.abs(sums) <= _SAFE_SUM).all(axis=1)
 
 
 def _safe_orders(weights: np.ndarray) -> np.ndarray:
@@ -93,8 +108,18 @@ def _safe_orders(weights: np.ndarray) -> np.ndarray:
     chosen = np.full(len(lanes), -1)
     waiting = np.arange(len(lanes))
     for number, order in enumerate(_ORDERS):
-        sums = lanes[..., order[::2]].astype(np.int16) + lanes[..., order[1::2]]
-        safe = (np.abs(sums) <= _SAFE_SUM).all(axis=(1, 2))
+        safe = _safe_pairs(lanes, order).all(axis=1)
         chosen[waiting[safe]] = number
         waiting, lanes = waiting[~safe], lanes[~safe]
     return chosen.reshape(weights.shape[:2])
+
+
+def _rearrange(weights: np.ndarray, orders: np.ndarray) -> np.ndarray:
+    """Put each lane's weights in its order, in place, and return the inputs that it must pick."""
+    picks, moved = _ORDERS[orders], orders > 0
+    # The first orders move inputs only within a step, so a step that was safe can stay as it was.
+    safe = _safe_pairs(weights[moved], _ORDERS[0]).reshape(-1, _BLOCK_STEPS, 2).all(axis=2)
+    stays = safe.repeat(_DEPTH, axis=1) & (orders[moved, None] < _DEPTH - 1)
+    picks[moved] = np.where(stays, _ORDERS[0], picks[moved])
+    weights[moved] = np.take_along_axis(weights[moved], picks[moved][:, None], axis=2)
+    return picks
