@@ -1,9 +1,13 @@
 """Small models for tests, written in ONNX's text syntax."""
 
+import re
+
 import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
+
+NODE_NAME = re.compile(r"(?<=\s)\[(\w+)\] (\w+)")
 
 
 def normal(*shape, seed=0, scale=1.0):
@@ -12,7 +16,12 @@ def normal(*shape, seed=0, scale=1.0):
 
 def parse(text, opset=17, **weights):
     """A model from `(inputs) => (outputs) { nodes }`. A weight is an array or a shape."""
+    # onnx 1.17 cannot parse the `[name]` before a node.
+    names = {output: name for name, output in NODE_NAME.findall(text)}
+    text = NODE_NAME.sub(r"\2", text)
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> test {text}')
+    for node in model.graph.node:
+        node.name = names.get(node.output[0], "")
     for seed, (name, weight) in enumerate(weights.items(), start=1):
         if isinstance(weight, tuple):
             weight = normal(*weight, seed=seed, scale=np.prod(weight[1:] or 100) ** -0.5)
