@@ -18,6 +18,9 @@ from calib.errors import BackendUnavailableError
 from calib.signature import ShapeRange, TensorSpec
 
 if TYPE_CHECKING:
+    from calib.backends.export import Export
+    from calib.calibration import Calibration
+    from calib.graph import Model
     from calib.plan.placement import Placement
 
 AnyRunner = TypeVar("AnyRunner", bound="Runner")
@@ -74,7 +77,9 @@ class Backend(ABC):
 
     name: ClassVar[str]
     schemes: ClassVar[tuple[str, ...]] = ("asymmetric", "symmetric")  # The best comes first.
-    precisions: ClassVar[tuple[str, ...]] = ("fp32", "int8")
+    precisions: tuple[str, ...] = ("fp32", "int8")
+    # Whether, where it cannot run, its graph on a reference runtime still tells its accuracy.
+    can_be_simulated: bool = False
     module: ClassVar[str]  # What must be importable,
     extra: ClassVar[str | None] = None  # and the extra of calib that installs it.
 
@@ -102,6 +107,10 @@ class Backend(ABC):
     @abstractmethod
     def placement(self, target: str | None) -> Placement:
         """Where this backend wants its Q/DQ pairs."""
+
+    def finish_export(self, export: Export, model: Model, calibration: Calibration) -> Export:
+        """Rewrite the exported graph, or put more files beside it, before anything is built."""
+        return export
 
     @abstractmethod
     def open(self, program: Program, threads: int | None) -> Runner:

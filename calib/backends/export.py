@@ -52,7 +52,7 @@ def export(
     program = Program(path, precision, model.inputs, _shapes(calibration, shapes or {}), target)
     if precision != "int8":
         write_onnx(model.onnx, path)
-        return Export(program)
+        return backend.finish_export(Export(program), model, calibration)
 
     scheme = scheme or backend.schemes[0]
     if scheme not in backend.schemes:
@@ -71,7 +71,8 @@ def export(
     share = _integer_share(quantized.graph, sites, calibration)
     write_qdq(quantized, sites, placement)
     write_onnx(quantized, path)
-    return Export(program, scheme, sites.float_ops, share)
+    exported = Export(program, scheme, sites.float_ops, share)
+    return backend.finish_export(exported, model, calibration)
 
 
 def _roundable(model: ir.Model, calibration: Calibration) -> list[str]:

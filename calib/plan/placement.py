@@ -24,5 +24,13 @@ class Placement:
     # Whether a MatMul of fixed shape gets its bias as a row. ONNX Runtime would join a vector
     # with it into a float Gemm.
     row_bias: bool = False
+    # Whether activations are int8, which needs the symmetric scheme, and not uint8.
+    signed_activations: bool = False
+    # Whether weights stay float in the file, behind a Q/DQ pair of their own.
+    float_weights: bool = False
+    # Operators whose weights get one scale, and not one for each channel.
+    per_tensor_weights: frozenset[str] = frozenset()
+    # Whether the two MatMuls around a Softmax get Q/DQ on both of their inputs.
+    attention: bool = False
     # Whether weights are stored as uint8 with zero-point 128, which is the same grid.
     unsigned_weights: bool = False
