@@ -19,6 +19,8 @@ class Placement:
     always_requantized: frozenset[str] = frozenset()
     # Whether a layer adds the skip connection itself, with no Q/DQ between it and the Add.
     fuses_residual: bool = False
+    # Whether the backend itself moves rounding up through a MaxPool or a reshape.
+    propagates_grids: bool = False
     # Whether biases are int32, at the product of the input's scale and the weight's.
     integer_bias: bool = False
     # Whether a MatMul of fixed shape gets its bias as a row. ONNX Runtime would join a vector

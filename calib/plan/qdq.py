@@ -1,9 +1,12 @@
 """The one writer of Q/DQ models."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from calib.graph.attention import Attention
 from calib.graph.editing import Editor, constant, name_of
 from calib.graph.rules import Layer
 from calib.plan.placement import Placement
@@ -18,11 +21,15 @@ def write_qdq(model: ir.Model, sites: Sites, placement: Placement) -> None:
         _write_weights(editor, layer, sites.grids[layer.input], placement)
         if placement.row_bias:
             _write_row_bias(editor, layer)
-    integer = {*(layer.node for layer in sites.layers), *sites.bridges}
-    for value, grid in sites.grids.items():
+    grids, integer = dict(sites.grids), sites.readers
+    for attention in sites.attentions:
+        _scale_queries_first(editor, attention, grids)
+    for value, grid in grids.items():
         stored = value in sites.stored
         uses = [use for use in value.uses() if stored or use.node in integer]
-        rounded = _write_pair(editor, value, grid.unsigned())
+        rounded = _write_pair(
+            editor, value, grid if placement.signed_activations else grid.unsigned()
+        )
         for node, index in uses:
             node.replace_input_with(index, rounded)
         if stored and value.is_graph_output():
@@ -33,10 +40,8 @@ def write_qdq(model: ir.Model, sites: Sites, placement: Placement) -> None:
 
 def _write_pair(editor: Editor, value: ir.Value, grid: QParams) -> ir.Value:
     name = name_of(value)
-    scale = editor.constant(f"{name}_scale", np.array(grid.scale, np.float32))
-    zero_point = editor.constant(f"{name}_zero_point", np.array(grid.zero_point, grid.dtype))
-    integers = editor.node("QuantizeLinear", f"{name}_quantized", [value, scale, zero_point])
-    rounded = editor.node("DequantizeLinear", f"{name}_rounded", [integers, scale, zero_point])
+    scale, zero_point = np.array(grid.scale, np.float32), np.array(grid.zero_point, grid.dtype)
+    rounded = _write_nodes(editor, name, value, scale, zero_point)
     rounded.dtype, rounded.shape = ir.DataType.FLOAT, value.shape
     return rounded
 
@@ -45,16 +50,41 @@ def _write_weights(editor: Editor, layer: Layer, input_grid: QParams, placement:
     """Each layer gets its own copy: shared weights may be read along different axes."""
     node, axis, bias = layer.node, layer.channel_axis, constant(layer.bias)
     scales = weight_scales(layer.weights, axis)
+    if node.op_type in placement.per_tensor_weights:
+        scales = np.array(scales.max())
     if placement.integer_bias and bias is not None:
         scales = make_room_for_bias(scales, bias, input_grid.scale)
-        bias_scales = scales * np.float32(input_grid.scale)
-        integers = np.rint(bias.astype(np.float64) / bias_scales).astype(np.int32)
-        node.replace_input_with(2, _dequantized(editor, f"{node.name}_bias", integers, bias_scales))
-    weights, zero_point = round_weights(layer.weights, scales, axis), 0
-    if placement.unsigned_weights:
-        weights, zero_point = weights.view(np.uint8) ^ np.uint8(128), 128
-    name = f"{node.name}_weight"
-    node.replace_input_with(1, _dequantized(editor, name, weights, scales, axis, zero_point))
+        steps = scales * np.float32(input_grid.scale)
+        integers = np.rint(bias.astype(np.float64) / steps).astype(np.int32)
+        zeros = np.zeros_like(integers)
+        node.replace_input_with(
+            2, _write_nodes(editor, f"{node.name}_bias", integers, steps, zeros)
+        )
+
+    source: ir.Value | np.ndarray | None = node.inputs[1]
+    zero_points = np.zeros(scales.shape, np.int8)
+    if not placement.float_weights:
+        source = round_weights(layer.weights, scales, axis)
+        if placement.unsigned_weights:
+            source, zero_points = (x.view(np.uint8) ^ np.uint8(128) for x in (source, zero_points))
+    assert source is not None
+    weights = _write_nodes(editor, f"{node.name}_weight", source, scales, zero_points, axis)
+    node.replace_input_with(1, weights)
+
+
+def _scale_queries_first(
+    editor: Editor, attention: Attention, grids: dict[ir.Value, QParams]
+) -> None:
+    """Fused attention allows nothing but a mask between the scores and the Softmax."""
+    queries, scaling = attention.scores.inputs[0], attention.scaling
+    if scaling is None or queries is None:
+        return
+    factor = editor.constant(f"{scaling.name}_factor", np.array(attention.factor, np.float32))
+    scaled = editor.node("Mul", f"{queries.name}_scaled", [queries, factor])
+    step = float(np.float32(grids[queries].scale * attention.factor))
+    grids[scaled] = replace(grids[queries], scale=step)
+    attention.scores.replace_input_with(0, scaled)
+    scaling.outputs[0].replace_all_uses_with(attention.scores.outputs[0])
 
 
 def _write_row_bias(editor: Editor, layer: Layer) -> None:
@@ -73,17 +103,23 @@ def _write_row_bias(editor: Editor, layer: Layer) -> None:
                 add.replace_input_with(index, editor.constant(f"{add.name}_bias", bias[None]))
 
 
-def _dequantized(
+def _write_nodes(
     editor: Editor,
     name: str,
-    integers: np.ndarray,
-    scales: np.ndarray,
+    source: ir.Value | np.ndarray,
+    scale: np.ndarray,
+    zero_point: np.ndarray,
     axis: int = 0,
-    zero_point: int = 0,
 ) -> ir.Value:
-    inputs = [
-        editor.constant(f"{name}_quantized", integers),
-        editor.constant(f"{name}_scale", scales),
-        editor.constant(f"{name}_zero_point", np.full(scales.shape, zero_point, integers.dtype)),
+    """Q then DQ for a float value; DQ alone for an array of integers."""
+    grid = [
+        editor.constant(f"{name}_scale", scale),
+        editor.constant(f"{name}_zero_point", zero_point),
     ]
-    return editor.node("DequantizeLinear", f"{name}_rounded", inputs, axis=axis)
+    # Always written where it matters, since TensorRT's default is not ONNX's.
+    attributes = {"axis": axis} if scale.ndim else {}
+    if isinstance(source, ir.Value):
+        integers = editor.node("QuantizeLinear", f"{name}_quantized", [source, *grid], **attributes)
+    else:
+        integers = editor.constant(f"{name}_quantized", source)
+    return editor.node("DequantizeLinear", f"{name}_rounded", [integers, *grid], **attributes)

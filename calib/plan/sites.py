@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from calib.graph.attention import Attention, as_attention
 from calib.graph.editing import constant, name_of, operator, sole_reader
 from calib.graph.rules import Layer, Role, as_layer, clamp_bounds, role
 from calib.plan.placement import Placement
@@ -23,10 +24,17 @@ class Sites:
 
     layers: list[Layer] = field(default_factory=list)
     bridges: list[ir.Node] = field(default_factory=list)
+    attentions: list[Attention] = field(default_factory=list)
     grids: dict[ir.Value, QParams] = field(default_factory=dict)  # The rounded tensors.
     # Those of them that exist only in 8 bits, so that float readers see them rounded too.
     stored: set[ir.Value] = field(default_factory=set)
     float_ops: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def readers(self) -> set[ir.Node]:
+        """The nodes that take their inputs in 8 bits."""
+        products = (node for each in self.attentions for node in (each.scores, each.mixing))
+        return {*(layer.node for layer in self.layers), *self.bridges, *products}
 
 
 def find_sites(
@@ -52,16 +60,19 @@ class _Finder:
         self.sites = Sites()
         self.rounded: dict[ir.Value, None] = {}  # A set that keeps its order.
         self.shares_grid_of: dict[ir.Value, ir.Value] = {}
+        self.implied: set[ir.Value] = set()  # Rounded by the backend, with no pair written.
         self.position = {node: index for index, node in enumerate(graph)}
 
     def find(self) -> Sites:
         self._choose_layers()
         self._choose_bridges()
+        if self.placement.attention:
+            self._choose_attentions()
         for layer in self.sites.layers:
             self._store_result(layer.node)
         for node in self.sites.bridges:
             self._store_result(node)
-        self.sites.grids = {value: self._grid(value) for value in self.rounded}
+        self.sites.grids = {v: self._grid(v) for v in self.rounded if v not in self.implied}
         self._explain_float_nodes()
         return self.sites
 
@@ -119,6 +130,15 @@ class _Finder:
             if role(node) in (Role.MOVE, Role.SELECT):
                 self._share_grid(inputs[0], node)
 
+    def _choose_attentions(self) -> None:
+        for attention in filter(None, map(as_attention, self.graph)):
+            products = (attention.scores, attention.mixing)
+            inputs = [value for node in products for value in node.inputs if value is not None]
+            allowed = all(node.name not in self.reasons for node in products)
+            if allowed and all(value.name in self.qparams for value in inputs):
+                self.sites.attentions.append(attention)
+                self.rounded.update(dict.fromkeys(inputs))
+
     def _can_bridge(self, node: ir.Node) -> bool:
         inputs = _float_inputs(node)
         return (
@@ -133,6 +153,8 @@ class _Finder:
         """Rounding early on the later grid loses nothing, unless others read the source too."""
         if sole_reader(source) is node:
             self.shares_grid_of[source] = node.outputs[0]
+            if self.placement.propagates_grids:
+                self.implied.add(source)
         else:
             self.shares_grid_of[self._owner(node.outputs[0])] = source
 
@@ -150,7 +172,8 @@ class _Finder:
             self.sites.stored.add(output)
 
     def _explain_float_nodes(self) -> None:
-        integer = {*(layer.node for layer in self.sites.layers), *self.sites.bridges}
+        integer = self.sites.readers
+        integer.update(each.scaling for each in self.sites.attentions if each.scaling)
         integer.update(filter(None, [self._clamp(node) for node in integer]))
         integer.update(filter(None, [layer.bias_add for layer in self.sites.layers]))
         for node in self.graph:
