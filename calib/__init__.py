@@ -31,14 +31,17 @@ _PUBLIC = {
     "DataError ModelError OptionError",
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
+_SUBMODULES = ("progress", "relay", "tensorrt")
 __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"calib.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'calib' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, *_SUBMODULES, "__version__"]

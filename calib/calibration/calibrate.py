@@ -14,6 +14,7 @@ from calib.errors import OptionError
 from calib.graph import Model, ModelSource, load_model, torch_export
 from calib.graph.model import load_module
 from calib.graph.selection import select_nodes
+from calib.plan.fragile import fragile_tensors
 from calib.signature import TensorSpec
 from calib.stats.collect import collect
 
@@ -53,6 +54,7 @@ def calibrate(
         ranges=choose_ranges(statistics, calibrator),
         statistics=statistics,
         excluded=excluded,
+        float_only=fragile_tensors(model.onnx.graph, excluded),
         fingerprint=model.fingerprint,
         inputs=model.inputs,
         shapes=recording.shapes,

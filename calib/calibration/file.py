@@ -43,6 +43,7 @@ def write(calibration: Calibration, path: PathLike) -> None:
             for spec in calibration.inputs
         ],
         "excluded": calibration.excluded,
+        "float_only": calibration.float_only,
         "ranges": dict(calibration.ranges),
         "statistics": [
             {"tensor": name, "size": tensor.size, "has_infinity": tensor.has_infinity}
@@ -97,6 +98,7 @@ def _fields(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[str, Any
             for each in inputs
         },
         "excluded": tuple(manifest["excluded"]),
+        "float_only": tuple(manifest.get("float_only", ())),
         "ranges": {name: (low, high) for name, (low, high) in manifest["ranges"].items()},
         "statistics": {
             entry["tensor"]: _statistics(archive, f"statistics/{index}", entry)

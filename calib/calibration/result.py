@@ -28,6 +28,8 @@ class Calibration:
     ranges: Mapping[str, Range] = field(repr=False)  # For each float tensor.
     statistics: Mapping[str, TensorStatistics] = field(repr=False)
     excluded: tuple[str, ...] = field(repr=False)  # Nodes that the user keeps in float.
+    # Tensors that get no scale where a backend is handed scales, and places them by itself.
+    float_only: tuple[str, ...] = field(default=(), repr=False)
     fingerprint: str = field(repr=False)
     inputs: tuple[TensorSpec, ...] = field(repr=False)
     shapes: Mapping[str, ShapeRange] = field(repr=False)  # What each input was fed.
@@ -42,6 +44,8 @@ class Calibration:
 
     def with_calibrator(self, calibrator: Calibrator | str) -> Calibration:
         """Another method's ranges from the same statistics, without running the model."""
+        if not self.statistics:
+            raise CalibrationError(f"a calibration by {self.method} has no statistics to reuse")
         calibrator = as_calibrator(calibrator)
         ranges = choose_ranges(self.statistics, calibrator)
         return replace(self, method=repr(calibrator), ranges=ranges)
@@ -66,7 +70,8 @@ class Calibration:
         return cls(**file.read(path))
 
     def __str__(self) -> str:
-        return f"{len(self.ranges)} ranges by {self.method} from {self.samples} samples"
+        data = f" from {self.samples} samples" if self.samples else ""
+        return f"{len(self.ranges)} ranges by {self.method}{data}"
 
     def _check(self, fingerprint: str, name: str) -> None:
         if fingerprint != self.fingerprint:

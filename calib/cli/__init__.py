@@ -7,6 +7,7 @@ import click
 
 import calib
 from calib.cli.backends import backends
+from calib.cli.cache import cache
 from calib.cli.calibrate import calibrate
 from calib.cli.compare import compare
 from calib.cli.outcome import PlainSpokenGroup
@@ -16,7 +17,7 @@ from calib.cli.quantize import quantize
 @click.group(
     "calib",
     cls=PlainSpokenGroup,
-    commands=[backends, calibrate, compare, quantize],
+    commands=[backends, cache, calibrate, compare, quantize],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done, 1 accuracy gate failed, 2 bad input, 3 a backend could not run.",
 )

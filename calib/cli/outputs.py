@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from calib.graph import Model
 
 
-def check_output(output: Path, model: Model, *inputs: Path | str | None) -> None:
+def check_output(output: Path, model: Model | None, *inputs: Path | str | None) -> None:
     """Refuse an output that cannot be written, or that is a file the command reads."""
     check_writable(output)
     if not output.exists():
         return
-    for file in (*_weight_files(model), *_files(inputs)):
+    for file in (*(_weight_files(model) if model else ()), *_files(inputs)):
         if file.exists() and file.samefile(output):
             raise OptionError(f"cannot write {output}: it is also an input; choose another name")
 

@@ -1,0 +1,33 @@
+import calib
+
+
+def test_a_calibration_goes_out_as_a_cache_and_comes_back(cli, folder):
+    assert cli("cache export model.calib -o trt.cache --tensorrt-version 10.3.0").status == 0
+    shown = cli("cache show trt.cache").out.splitlines()
+    assert shown[0] == "TensorRT 100300, EntropyCalibration2, 6 tensors"
+    assert shown[1].split() == ["0.00787401572", "x"]
+
+    cache = folder / "trt.cache"
+    cache.write_text(cache.read_text().replace("pooled", "renamed"))
+    imported = cli("cache import model.onnx trt.cache -o back.calib")
+    assert "1 tensors have none:\n  pooled\n" in imported.out
+    before, after = (calib.Calibration.load(name) for name in ("model.calib", "back.calib"))
+    assert after.qparams("flat", "symmetric") == before.qparams("flat", "symmetric")
+    assert (
+        cli(
+            "compare model.onnx --calibration back.calib --data x.npy --backend onnxruntime --iterations 1"
+        ).status
+        == 0
+    )
+
+
+def test_bad_input_is_status_2_and_loses_nothing(cli, folder):
+    before = (folder / "model.calib").read_bytes()
+    for command, message in [
+        ("cache export model.calib -o model.calib --tensorrt-version 10.3", "also an input"),
+        ("cache export model.calib -o out --tensorrt-version ten", "looks like 10.3.0"),
+        ("cache import model.onnx x.npy -o model.calib", "not a TensorRT cache"),
+    ]:
+        result = cli(command)
+        assert (result.status, message in result.err) == (2, True)
+    assert (folder / "model.calib").read_bytes() == before
