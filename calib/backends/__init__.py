@@ -8,6 +8,8 @@ from calib.errors import OptionError
 
 _CLASSES = {
     "onnxruntime": ("calib.backends.onnxruntime", "OnnxRuntimeBackend"),
+    "relay": ("calib.backends.relay", "RelayBackend"),
+    "tensorrt": ("calib.backends.tensorrt", "TensorRTBackend"),
     "tvm": ("calib.backends.tvm", "TvmBackend"),
 }
 BACKEND_NAMES = tuple(_CLASSES)

@@ -60,7 +60,13 @@ class Bench:
         """Export one row's model. All rows do so first, so that a bad option stops things early."""
         entry = Entry(Row(backend.label, precision, requested=requested), backend)
         with entry.attempt():
-            backend.require()
+            try:
+                backend.require()
+            except BackendUnavailableError as error:
+                # The reference runtime computes FP16 in FP32, which would tell nothing.
+                if not backend.can_be_simulated or precision == "fp16":
+                    raise
+                entry.simulate_on(self.reference_backend, because=str(error))
             if precision not in backend.precisions:
                 raise BackendUnavailableError(f"{backend.name} has no {precision} mode")
             entry.add_export(self._export(backend, precision, scheme, target))
@@ -106,11 +112,14 @@ class Bench:
                 entry.runner = self._open(entry.backend, entry.program, entry.name)
             if entry.runner:
                 entry.add_scores(reference.score(entry.runner, entry.name), reference.scores)
+                if entry.row.status == "simulated":  # Its speed would be the stand-in's.
+                    entry.runner.close()
+                    entry.runner = None
 
     def _is_reference(self, entry: Entry) -> bool:
         """Whether this row is the very model that serves as reference, and need not run twice."""
         return (
-            entry.row.ran
+            entry.row.status == "measured"
             and entry.row.precision == "fp32"
             and type(entry.backend) is type(self.reference_backend)
             and entry.backend.options == self.reference_backend.options

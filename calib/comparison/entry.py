@@ -46,6 +46,11 @@ class Entry:
                 requested=self.row.requested,
             )
 
+    def simulate_on(self, stand_in: Backend, because: str) -> None:
+        self.backend = stand_in
+        reason = f"its graph ran on {stand_in.name}, for accuracy only, because {because}"
+        self.row = replace(self.row, status="simulated", reason=reason)
+
     def add_export(self, export: Export) -> None:
         self.program = export.program
         self.row = replace(self.row, scheme=export.scheme, size_bytes=export.size_bytes)

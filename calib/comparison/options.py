@@ -38,6 +38,11 @@ def choose_precisions(asked: str | Sequence[str] | None, backends: Sequence[Back
     return [name for name in known if name in names]
 
 
+def usual_precisions(candidate: Backend) -> Sequence[str]:
+    """The rows that a backend gets unless others are asked for. FP16 cannot be simulated."""
+    return [name for name in candidate.precisions if name != "fp16" or _is_usable(candidate)]
+
+
 def check_count(name: str, value: object, least: int = 1) -> None:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}")

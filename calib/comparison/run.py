@@ -86,7 +86,7 @@ def compare(
             bench.enter(backend, precision, scheme, target, requested=backends is not None)
             for backend in chosen
             for precision in wanted
-            if precisions is not None or precision in backend.precisions
+            if precisions is not None or precision in options.usual_precisions(backend)
         ]
         reference = bench.evaluate(entries, metric)
         bench.time(entries, rounds)

@@ -117,7 +117,8 @@ def _verdict(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool) -> str
 def _outcome(row: Row) -> str:
     if not row.ran:
         return "not run"
-    return {True: "pass", False: "FAIL", None: _DASH}[row.passed]
+    verdict = {True: "pass", False: "FAIL", None: _DASH}[row.passed]
+    return f"{verdict} (simulated)" if row.status == "simulated" else verdict
 
 
 def _sqnr(row: Row) -> str:
