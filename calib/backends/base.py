@@ -76,7 +76,7 @@ class Backend(ABC):
     """A compiler or runtime. Constructing one imports no framework."""
 
     name: ClassVar[str]
-    schemes: ClassVar[tuple[str, ...]] = ("asymmetric", "symmetric")  # The best comes first.
+    schemes: tuple[str, ...] = ("asymmetric", "symmetric")  # The best comes first.
     precisions: tuple[str, ...] = ("fp32", "int8")
     # Whether, where it cannot run, its graph on a reference runtime still tells its accuracy.
     can_be_simulated: bool = False
@@ -98,6 +98,10 @@ class Backend(ABC):
             raise BackendUnavailableError(
                 f'{self.module} is not installed; run pip install ".{extra}" in calib\'s folder'
             )
+
+    def interpreter(self) -> str | None:
+        """The Python that this backend's child processes run in, if it is not this one."""
+        return None
 
     def versions(self) -> dict[str, str]:
         """The installed versions of the packages behind this backend."""

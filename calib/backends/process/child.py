@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from calib.backends.base import Runner
+from calib.backends.base import Backend, Runner
 from calib.backends.process import wire
 from calib.backends.process.idle import wait_until_idle
 from calib.errors import CalibError, CalibWarning
@@ -70,10 +70,14 @@ class _Session:
     ) -> tuple[wire.Header, list[np.ndarray]]:
         match request["do"]:
             case "open":
-                backend = pkgutil.resolve_name(request["backend"])(**request["options"])
-                runner = backend.open(wire.decode_program(request["program"]), request["threads"])
+                program = wire.decode_program(request["program"])
+                runner = _backend(request).open(program, request["threads"])
                 self.runner = self._resources.enter_context(runner)
                 return {}, []
+            case "call":
+                method = getattr(_backend(request), request["method"])
+                result = method(wire.decode_program(request["program"]), **request["with"])
+                return {"result": result}, []
             case "run":
                 return {}, [np.asarray(output) for output in self.runner(inputs)]
             case "time":
@@ -81,3 +85,7 @@ class _Session:
             case "rest":
                 return {"idle": wait_until_idle()}, []
         raise ValueError(f"unknown request {request['do']!r}")
+
+
+def _backend(request: wire.Header) -> Backend:
+    return pkgutil.resolve_name(request["backend"])(**request["options"])

@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-import os
-import signal
-import socket
-import subprocess
-import sys
-import tempfile
-import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import closing
+from typing import Any
 
 import numpy as np
 
 from calib.backends.base import Backend, Program, Runner
 from calib.backends.process import wire
+from calib.backends.process.connection import Connection
 from calib.data.conform import conform_inputs
-from calib.errors import BackendError, BackendUnavailableError, CalibWarning, OptionError
+from calib.errors import BackendError
 
 DEFAULT_TIMEOUT = 600.0
-
-# The child imports from the parent's search path, and so finds the very same modules.
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[2:];"
-    " from calib.backends.process.child import serve; serve(int(sys.argv[1]))"
-)
-_ERRORS = {kind.__name__: kind for kind in (BackendUnavailableError, OptionError)}
-_EXIT_SECONDS = 2.0
-_LOG_TAIL_BYTES = 2000
 
 
 class ChildRunner(Runner):
@@ -47,119 +33,61 @@ class ChildRunner(Runner):
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
         super().__init__(program.inputs)
-        request = {
-            "do": "open",
-            "backend": _import_name(type(backend)),
-            "options": backend.options,
-            "program": wire.encode_program(program),
-            "threads": threads,
-        }
-        self.timeout = timeout
-        self._closed = False
-        self._resources = ExitStack()
+        self._program = program  # Its files must outlive the child, which may read them again.
+        request = {"do": "open", **_describe(backend, program), "threads": threads}
+        self._child = Connection(backend.interpreter(), timeout)
         try:
-            self._start()
-            self._request("building the model", request)
+            self._child.request("building the model", request)
         except BaseException:
             self.close()
             raise
 
     @property
     def pid(self) -> int:
-        return self._process.pid
+        return self._child.pid
+
+    @property
+    def timeout(self) -> float | None:
+        return self._child.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        self._child.timeout = seconds
 
     def time(self, inputs: Sequence[np.ndarray], iterations: int) -> list[float]:
         """The seconds that each run took, measured inside the child."""
         request = {"do": "time", "iterations": iterations}
-        reply, _ = self._request("timing the model", request, conform_inputs(inputs, self.inputs))
+        arrays = conform_inputs(inputs, self.inputs)
+        reply, _ = self._child.request("timing the model", request, arrays)
         return reply["seconds"]
 
     def wait_until_idle(self) -> bool:
         """Wait until the child's threads stop spinning. False if they did not in time."""
-        reply, _ = self._request("coming to rest", {"do": "rest"})
+        reply, _ = self._child.request("coming to rest", {"do": "rest"})
         return reply["idle"]
 
     def close(self) -> None:
-        self._closed = True
-        self._resources.close()
+        self._child.close()
 
     def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        _, outputs = self._request("running the model", {"do": "run"}, inputs)
+        _, outputs = self._child.request("running the model", {"do": "run"}, inputs)
         return outputs
 
-    def _start(self) -> None:
-        keep = self._resources.enter_context
-        self._log = keep(tempfile.TemporaryFile())  # noqa: SIM115 (closed by the exit stack)
-        self._channel, theirs = socket.socketpair()
-        keep(self._channel)
-        with theirs:
-            descriptor = theirs.fileno()
-            self._process = keep(
-                subprocess.Popen(
-                    [sys.executable, "-c", _BOOTSTRAP, str(descriptor), *map(str, sys.path)],
-                    stdin=subprocess.PIPE,  # Never written to: the child watches it close.
-                    stdout=self._log,
-                    stderr=self._log,
-                    pass_fds=[descriptor],
-                    start_new_session=True,  # Ctrl-C is for the parent, which then cleans up.
-                )
-            )
-        self._resources.callback(self._stop)
-        self._stream = self._channel.makefile("rwb")
 
-    def _stop(self) -> None:
-        """Hang up, give the child a moment to tidy up, and end whatever is left of its group."""
-        with suppress(OSError):
-            self._channel.shutdown(socket.SHUT_RDWR)
-        with suppress(OSError):
-            self._stream.close()
-        try:
-            self._wait_for_exit()
-        finally:
-            self._kill()
+def call_in_child(backend: Backend, method: str, program: Program, **arguments: Any) -> Any:
+    """Call `backend.method(program, **arguments)` in a child. Arguments and result go as JSON."""
+    request = {"do": "call", **_describe(backend, program), "method": method, "with": arguments}
+    with closing(Connection(backend.interpreter(), timeout=None)) as child:
+        reply, _ = child.request("building the model", request)
+    return reply["result"]
 
-    def _wait_for_exit(self) -> None:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
 
-    def _kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-
-    def _request(
-        self, activity: str, request: wire.Header, inputs: Sequence[np.ndarray] = ()
-    ) -> tuple[wire.Header, list[np.ndarray]]:
-        if self._closed:
-            raise BackendError("the backend's process has ended")
-        try:
-            self._channel.settimeout(self.timeout)
-            wire.send(self._stream, request, inputs)
-            reply, outputs = wire.receive(self._stream)
-        except BaseException as error:
-            # Half a message may be under way, so the child is of no further use.
-            reason = self._diagnose(error, activity)
-            self._kill()
-            self.close()
-            if reason is None:
-                raise
-            raise BackendError(reason) from None
-        for message in reply["warnings"]:
-            warnings.warn(message, CalibWarning, stacklevel=3)
-        if "error" in reply:
-            raise _ERRORS.get(reply["kind"], BackendError)(reply["error"])
-        return reply, outputs
-
-    def _diagnose(self, error: BaseException, activity: str) -> str | None:
-        """What became of the child, or `None` if the error is not the child's doing."""
-        if isinstance(error, TimeoutError):
-            return f"timed out after {self.timeout:g} s while {activity}; is the timeout too short?"
-        if not isinstance(error, EOFError | ConnectionError):
-            return None
-        self._wait_for_exit()
-        reason = f"the process {_describe_exit(self._process.returncode)} while {activity}"
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return f"{reason}; its last output: {lines[-1].strip()}" if lines else reason
+def _describe(backend: Backend, program: Program) -> wire.Header:
+    return {
+        "backend": _import_name(type(backend)),
+        "options": backend.options,
+        "program": wire.encode_program(program),
+    }
 
 
 def _import_name(kind: type[Backend]) -> str:
@@ -169,12 +97,3 @@ def _import_name(kind: type[Backend]) -> str:
             " module other than the main script"
         )
     return f"{kind.__module__}:{kind.__qualname__}"
-
-
-def _describe_exit(status: int | None) -> str:
-    if status is None:
-        return "stopped answering"
-    if status >= 0:
-        return f"exited with status {status}"
-    hint = ", perhaps for want of memory," if -status == signal.SIGKILL else ""
-    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"

@@ -1,0 +1,77 @@
+"""Whether this interpreter has Relay, and the targets to build for. TVM is imported on use."""
+
+import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import util
+from pathlib import Path
+from typing import Any
+
+from numpy._core._multiarray_umath import __cpu_features__
+
+from calib.errors import BackendError, CalibError, OptionError
+
+_AVX2 = ("core-avx2", ("AVX2", "FMA3"))
+# Fastest first: LLVM's name for the oldest CPU of each kind, and what NumPy calls its features.
+_X86 = {
+    "avx512-vnni": ("cascadelake", ("AVX512_SKX", "AVX512VNNI")),
+    "avx2": _AVX2,
+    "avx-vnni": _AVX2,  # Relay's VNNI kernel is for 512 bits only.
+}
+_NAMES = (*_X86, "portable")
+
+
+def has_relay() -> bool:
+    """Whether the TVM of this interpreter is of the Relay generation."""
+    spec = util.find_spec("tvm")
+    folders = (spec and spec.submodule_search_locations) or ()
+    return any(Path(folder, "relay").is_dir() for folder in folders)
+
+
+def host_target(target: str | None = None) -> Any:
+    """The `tvm.target.Target` for a name or an `llvm ...` string; by default this machine's."""
+    from tvm.target import Target
+
+    text = target_text(target)
+    try:
+        return Target(text, host=text)
+    except (RuntimeError, ValueError) as error:
+        raise OptionError(f"TVM cannot read the target {target!r}: {_cause(error)}") from error
+
+
+def target_text(target: str | None) -> str:
+    """The target as TVM spells it. It always has a triple: some builds default to another's."""
+    name = next(filter(runs_here, _NAMES)) if target is None else target
+    if name in _X86:
+        return f"llvm -mtriple={_triple('x86_64')} -mcpu={_X86[name][0]}"
+    text = "llvm" if name == "portable" else name
+    if text.split()[:1] != ["llvm"]:
+        raise OptionError(
+            f"unknown Relay target {name!r}; choose from {', '.join(_NAMES)}, or give 'llvm ...'"
+        )
+    return text if "-mtriple" in text else f"{text} -mtriple={_triple(platform.machine())}"
+
+
+def runs_here(target: str | None) -> bool:
+    """False for a named instruction set that this CPU lacks."""
+    return target not in _X86 or all(map(__cpu_features__.get, _X86[target][1]))
+
+
+@contextmanager
+def explained(activity: str) -> Iterator[None]:
+    """Turn whatever TVM raises, a page of C++ frames as a rule, into one `BackendError`."""
+    try:
+        yield
+    except CalibError:
+        raise
+    except Exception as error:  # Relay's importer and passes raise every built-in kind.
+        raise BackendError(f"Relay cannot {activity}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().split("\n")[-1].strip() or type(error).__name__
+
+
+def _triple(machine: str) -> str:
+    return f"{machine}-{'apple-darwin' if sys.platform == 'darwin' else 'linux-gnu'}"
