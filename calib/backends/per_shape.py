@@ -1,0 +1,52 @@
+"""Running a compiler's models on any input shapes, though each build takes only one set."""
+
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from calib.backends.base import Program, Runner
+from calib.errors import BackendError
+from calib.signature import Shape, TensorSpec
+
+Machine = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+
+# Each build holds its own packed weights, so the least recently used one makes room.
+_KEPT_BUILDS = 16
+
+
+class PerShapeRunner(Runner):
+    """Builds for the usual shapes at once, and for any others on their first use."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program.inputs)
+        self._machines: dict[tuple[Shape, ...], Machine] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+        self._machine(tuple(tuple(program.shapes[spec.name].opt) for spec in self.inputs))
+
+    @abstractmethod
+    def _build(self, inputs: Sequence[TensorSpec]) -> Machine:
+        """Compile the model for these inputs, whose shapes are all fixed."""
+
+    def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        with self._lock:
+            return self._machine(tuple(array.shape for array in inputs))(inputs)
+
+    def close(self) -> None:
+        self._closed = True
+        self._machines.clear()
+
+    def _machine(self, shapes: tuple[Shape, ...]) -> Machine:
+        if self._closed:
+            raise BackendError("This runner is closed.")
+        machine = self._machines.pop(shapes, None)
+        if machine is None:
+            given = zip(self.inputs, shapes, strict=True)
+            machine = self._build([replace(spec, shape=shape) for spec, shape in given])
+        self._machines[shapes] = machine
+        if len(self._machines) > _KEPT_BUILDS:
+            del self._machines[next(iter(self._machines))]
+        return machine

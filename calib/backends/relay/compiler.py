@@ -1,0 +1,51 @@
+"""From a Relay module to a library for the graph executor."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relay
+from tvm.contrib import cc
+
+from calib.backends.relay.library import explained, host_target
+from calib.backends.relay.lowering import lower
+from calib.errors import BackendError
+
+
+def build(mod: tvm.IRModule, params: Mapping[str, Any], target: str | None) -> Any:
+    """Compile with Relay's stock schedules."""
+    machine = host_target(target)
+    with explained("build the model"), _untuned(), machine:
+        mod = relay.transform.InferType()(mod)
+        if relay.ty.is_dynamic(mod["main"].ret_type):
+            raise BackendError("Relay's graph executor cannot run shapes that depend on the data")
+        with tvm.transform.PassContext(opt_level=3):
+            return relay.build(lower(mod, machine), target=machine, params=dict(params))
+
+
+def save_library(
+    mod: tvm.IRModule, params: Mapping[str, Any], target: str | None, path: Path
+) -> None:
+    """Write one shared library that holds the graph, its kernels and its weights."""
+    if cc.get_cc() is None:
+        raise BackendError("saving a Relay library needs a C++ compiler, such as g++ or clang++")
+    library = build(mod, params, target)
+    with explained("link the library"):
+        # Left to itself, TVM picks the format from the name, which may be a temporary one.
+        library.export_library(str(path), fcompile=cc.create_shared)
+
+
+@contextmanager
+def _untuned() -> Iterator[None]:
+    """Relay would download tuning logs, and then warn of every kernel that they lack."""
+    logger = logging.getLogger("autotvm")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        # It leaves the network alone under any context but the default one.
+        with tvm.autotvm.apply_history_best([]):
+            yield
+    finally:
+        logger.disabled = disabled

@@ -1,0 +1,53 @@
+"""Run a model on the graph executor, building it once for each set of input shapes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm.contrib.graph_executor import GraphModule
+
+from calib.backends.base import Program
+from calib.backends.per_shape import Machine, PerShapeRunner
+from calib.backends.relay.compiler import build
+from calib.backends.relay.library import explained
+from calib.backends.tvm.threads import use_threads
+from calib.signature import ShapeRange, TensorSpec
+
+
+class _Executor:
+    def __init__(self, library: Any, inputs: Sequence[TensorSpec], threads: int | None) -> None:
+        self._graph = GraphModule(library["default"](tvm.cpu()))
+        # The build drops an input that no output depends on.
+        self._indices = [self._graph.get_input_index(spec.name) for spec in inputs]
+        self._threads = threads
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        graph = self._graph
+        use_threads(self._threads)
+        with explained("run the model"):
+            for index, array in zip(self._indices, inputs, strict=True):
+                if index >= 0:
+                    graph.get_input(index).copyfrom(array)
+            graph.run()
+            return [graph.get_output(index).numpy() for index in range(graph.get_num_outputs())]
+
+
+class RelayRunner(PerShapeRunner):
+    """`convert` gives a program's `(mod, params)` for its usual shapes."""
+
+    def __init__(
+        self,
+        program: Program,
+        convert: Callable[[Program], tuple[Any, dict[str, Any]]],
+        threads: int | None,
+    ) -> None:
+        self._program, self._convert, self._threads = program, convert, threads
+        super().__init__(program)
+
+    def _build(self, inputs: Sequence[TensorSpec]) -> Machine:
+        given: dict[str, Any] = {spec.name: spec.shape for spec in inputs}
+        shapes = {name: ShapeRange(shape, shape, shape) for name, shape in given.items()}
+        mod, params = self._convert(replace(self._program, shapes=shapes))
+        return _Executor(build(mod, params, self._program.target), inputs, self._threads)
