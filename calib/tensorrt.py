@@ -43,9 +43,7 @@ def calibrator(
     if isinstance(source, Calibration):
         if cache is not None:
             raise OptionError("cache is for calibrating on data; write_cache writes a calibration")
-        source.model_for(model)
-        shapes = {name: shapes.opt for name, shapes in source.shapes.items()}
-        return serving(installed, algorithm, cache_scales(source), shapes)
+        return serving(installed, algorithm, source.model_for(model).inputs, cache_scales(source))
 
     if cache is not None:
         check_writable(cache)

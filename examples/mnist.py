@@ -1,5 +1,7 @@
 """Train a small CNN on real MNIST digits, calibrate it, and compare FP32 with INT8.
 
+Where TensorRT has a GPU, its rows stand beside those of the CPU.
+
 python examples/mnist.py
 """
 
@@ -46,6 +48,19 @@ def train(model: nn.Module, batches: DataLoader, epochs: int = 3) -> None:
     model.eval()
 
 
+def cpu_beside_gpu(report: calib.Report) -> str:
+    """The fastest INT8 row on each kind of processor."""
+    timed = [row for row in report.rows if row.precision == "int8" and row.latency_ms is not None]
+    lines = []
+    for processor, on_gpu in (("CPU", False), ("GPU", True)):
+        rows = [row for row in timed if (row.backend == "tensorrt") == on_gpu]
+        if best := min(rows, key=lambda row: row.latency_ms, default=None):
+            lines.append(f"{processor} time: {best.latency_ms:.3f} ms a batch on {best.backend}")
+        else:
+            lines.append(f"{processor} time: not measured, as no backend ran on one")
+    return "\n".join(lines)
+
+
 def main() -> int:
     torch.manual_seed(0)
     # The digits are sorted by class, so the split has to be random.
@@ -57,7 +72,7 @@ def main() -> int:
     with progress.shown():
         calibration = calib.calibrate(model, training_batches, limit=500)
         report = calib.compare(model, calibration, held_out, batch_size=50)
-    print(report)
+    print(report, cpu_beside_gpu(report), sep="\n\n")
     return report.exit_status
 
 

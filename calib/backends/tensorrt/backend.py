@@ -1,6 +1,7 @@
 """The routes by which scales reach TensorRT, and the files that each of them needs."""
 
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from calib.backends.tensorrt.runner import TensorRTRunner
 from calib.backends.tensorrt.scales import write_cache
 from calib.calibration import Calibration
 from calib.data import record
-from calib.errors import OptionError
+from calib.errors import CalibWarning, OptionError
 from calib.graph import Model
 from calib.graph.storage import read_onnx, write_onnx
 from calib.plan.placement import Placement
@@ -26,6 +27,7 @@ ROUTES = ("explicit", "calibrator", *calibrator.ALGORITHMS)
 _FLOAT_GRAPH = "float.onnx"
 _CACHE = "scales.cache"
 _BATCHES = "batches"
+_ASSUMED_VERSION = "10.16.1"  # For a cache's header, where no installed TensorRT decides.
 
 
 class TensorRTBackend(Backend):
@@ -98,7 +100,8 @@ class TensorRTBackend(Backend):
             return export
         write_onnx(model.onnx, program.graph.with_name(_FLOAT_GRAPH))
         if not self._calibrates_itself:
-            write_cache(calibration, program.graph.with_name(_CACHE))
+            version = library.installed_version() or _ASSUMED_VERSION
+            write_cache(calibration, program.graph.with_name(_CACHE), version=version)
             return export
         if self._data is None:
             raise OptionError(f"the route {self.route!r} needs data for TensorRT to calibrate on")
@@ -125,6 +128,13 @@ class TensorRTBackend(Backend):
             if not cache.exists():  # TensorRT has yet to calibrate.
                 self.require()
                 self.build(program)
+            elif library.installed_version() is None:
+                warnings.warn(
+                    f"no TensorRT with calibrators is installed, so the cache is marked for "
+                    f"{_ASSUMED_VERSION}; calib.tensorrt.write_cache writes one for other versions",
+                    CalibWarning,
+                    stacklevel=3,
+                )
             shutil.copyfile(cache, path.with_name(f"{path.name}.cache"))
         write_onnx(read_onnx(graph), path)
 
@@ -142,5 +152,4 @@ class TensorRTBackend(Backend):
         if self._calibrates_itself:
             batches = SavedBatches(program.graph.with_name(_BATCHES))
             return calibrator.streaming(installed, self.route, program.inputs, batches, cache)
-        shapes = {name: shapes.opt for name, shapes in program.shapes.items()}
-        return calibrator.serving(installed, "entropy", read_cache(cache).scales, shapes)
+        return calibrator.serving(installed, "entropy", program.inputs, read_cache(cache).scales)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +20,7 @@ from calib.backends.tensorrt.profiles import make_profile, network_inputs
 from calib.data.conform import conform_inputs
 from calib.errors import BackendError, DataError, ModelError
 from calib.files import atomic_write
-from calib.signature import Shape, ShapeRange, TensorSpec
+from calib.signature import ShapeRange, TensorSpec
 
 # For each algorithm, TensorRT's class and its name in the header of a cache.
 ALGORITHMS = {
@@ -32,35 +31,20 @@ AnyCalibrator = TypeVar("AnyCalibrator", bound="Int8Calibrator")
 
 
 class Int8Calibrator:
-    """What both modes share. Build inside `with calibrator:`, to see what its callbacks raise.
+    """What both modes share. Build inside `with calibrator:`, to see what its callbacks raise."""
 
-    Attributes:
-        shapes: The shape of each input during calibration.
-    """
-
-    def __init__(self, library: Library, shapes: Mapping[str, Shape]) -> None:
+    def __init__(self, library: Library, inputs: Sequence[TensorSpec]) -> None:
         super().__init__()  # TensorRT's class, without which it crashes.
-        self.shapes = dict(shapes)
         self.callbacks = Callbacks()
         self._library = library
+        self._inputs = {spec.name: spec for spec in inputs}
         self._build = ExitStack()
 
     def attach(self, builder: Any, network: Any, config: Any) -> None:
-        """Check the network's inputs, and set the INT8 flag, the calibrator and its profile."""
-        inputs = network_inputs(self._library, network)
-        if {spec.name for spec in inputs} != set(self.shapes):
-            raise ModelError(
-                f"the network takes {[spec.name for spec in inputs]}, "
-                f"but the calibrator was made for a model that takes {list(self.shapes)}"
-            )
-        for spec in inputs:
-            self._check_input(spec)
+        """Check the network's inputs, and set all that the config needs to use this calibrator."""
+        self._check_names([network.get_input(index).name for index in range(network.num_inputs)])
         config.set_flag(self._library.trt.BuilderFlag.INT8)
         config.int8_calibrator = self
-        shapes = {name: ShapeRange(shape, shape, shape) for name, shape in self.shapes.items()}
-        profile = make_profile(builder, inputs, shapes)
-        if profile is not None and not config.set_calibration_profile(profile):
-            raise self._library.error("use the calibration profile")
 
     def __enter__(self: AnyCalibrator) -> AnyCalibrator:
         self._build.enter_context(self.callbacks.watching())
@@ -72,17 +56,17 @@ class Int8Calibrator:
     def get_batch_size(self) -> int:
         return 1  # The real size is part of the shapes.
 
-    def _check_input(self, spec: TensorSpec) -> None:
-        if not spec.admits(self.shapes[spec.name]):
-            raise DataError(
-                f"The network's input {spec.name!r} is {spec}, "
-                f"but the calibrator's batches are {list(self.shapes[spec.name])}."
+    def _check_names(self, names: Sequence[str]) -> None:
+        if unknown := [name for name in names if name not in self._inputs]:
+            raise ModelError(
+                f"the network takes {unknown}, "
+                f"but the calibrator was made for a model that takes {list(self._inputs)}"
             )
 
 
 class _Serving(Int8Calibrator):
-    def __init__(self, library: Library, shapes: Mapping[str, Shape], cache: bytes) -> None:
-        super().__init__(library, shapes)
+    def __init__(self, library: Library, inputs: Sequence[TensorSpec], cache: bytes) -> None:
+        super().__init__(library, inputs)
         self._cache = cache
 
     def read_calibration_cache(self) -> bytes:
@@ -102,15 +86,29 @@ class _Streaming(Int8Calibrator):
     def __init__(
         self, library: Library, inputs: Sequence[TensorSpec], batches: Batches, path: Path | None
     ) -> None:
-        first = next(iter(batches))
-        shapes = {spec.name: array.shape for spec, array in zip(inputs, first, strict=True)}
-        super().__init__(library, shapes)
-        self._inputs = {
-            spec.name: replace(spec, dtype=self._fed_type(spec.dtype), shape=shapes[spec.name])
-            for spec in inputs
-        }
+        fed = [
+            TensorSpec(spec.name, _fed_type(library, spec.dtype), array.shape)
+            for spec, array in zip(inputs, next(iter(batches)), strict=True)
+        ]
+        super().__init__(library, fed)
         self._batches, self._path = batches, path
         self._pass: Generator[dict[str, int], None, None] | None = None
+
+    def attach(self, builder: Any, network: Any, config: Any) -> None:
+        super().attach(builder, network, config)
+        inputs = network_inputs(self._library, network)
+        shapes = {}
+        for spec in inputs:
+            fed = self._inputs[spec.name]
+            shape = tuple(map(int, fed.shape or ()))
+            if not spec.admits(shape) or _fed_type(self._library, spec.dtype) != fed.dtype:
+                raise DataError(
+                    f"The network's input {spec.name!r} is {spec}, but the batches are {fed}."
+                )
+            shapes[spec.name] = ShapeRange(shape, shape, shape)
+        profile = make_profile(builder, inputs, shapes)
+        if profile is not None and not config.set_calibration_profile(profile):
+            raise self._library.error("use the calibration profile")
 
     def __enter__(self) -> _Streaming:
         super().__enter__()
@@ -123,31 +121,14 @@ class _Streaming(Int8Calibrator):
     def get_batch(self, names: Sequence[str]) -> list[int] | None:
         addresses = self.callbacks.call(self._next, names)
         if addresses is None:
-            self.callbacks.call(self._rewind)
+            self._rewind()
         return addresses
 
     def write_calibration_cache(self, cache: memoryview) -> None:
         self.callbacks.call(self._write, cache)
 
-    def _fed_type(self, dtype: np.dtype) -> np.dtype:
-        if dtype.kind == "f":
-            return np.dtype(np.float32)  # Whatever the network's own type is.
-        return np.dtype(np.int32) if dtype == np.int64 and not self._library.has_int64 else dtype
-
-    def _check_input(self, spec: TensorSpec) -> None:
-        super()._check_input(spec)
-        if self._fed_type(spec.dtype) != self._inputs[spec.name].dtype:
-            raise DataError(
-                f"The network's input {spec.name!r} is {spec}, "
-                f"but the calibrator's batches are {self._inputs[spec.name]}."
-            )
-
     def _next(self, names: Sequence[str]) -> list[int] | None:
-        if unknown := [name for name in names if name not in self._inputs]:
-            raise ModelError(
-                f"TensorRT asks for {unknown}, "
-                f"but the calibrator was made for a model that takes {list(self._inputs)}"
-            )
+        self._check_names(names)
         self._pass = self._pass or self._upload()
         addresses = next(self._pass, None)
         return None if addresses is None else [addresses[name] for name in names]
@@ -182,12 +163,12 @@ class _Streaming(Int8Calibrator):
 
 
 def serving(
-    library: Library, algorithm: str, scales: Mapping[str, float], shapes: Mapping[str, Shape]
+    library: Library, algorithm: str, inputs: Sequence[TensorSpec], scales: Mapping[str, float]
 ) -> Int8Calibrator:
     """A calibrator that hands these scales to TensorRT, under the header that it expects."""
     subclass = _subclass(_Serving, library, algorithm)
     _, header = ALGORITHMS[algorithm]
-    return subclass(library, shapes, format_cache(scales, library.version, header))
+    return subclass(library, inputs, format_cache(scales, library.version, header))
 
 
 def streaming(
@@ -199,6 +180,12 @@ def streaming(
 ) -> Int8Calibrator:
     """A calibrator that lets TensorRT find scales from batches, which can be drawn many times."""
     return _subclass(_Streaming, library, algorithm)(library, inputs, batches, cache_path)
+
+
+def _fed_type(library: Library, dtype: np.dtype) -> np.dtype:
+    if dtype.kind == "f":
+        return np.dtype(np.float32)  # Whatever the network's own type is.
+    return np.dtype(np.int32) if dtype == np.int64 and not library.has_int64 else dtype
 
 
 @cache
