@@ -1,7 +1,7 @@
 """One pass of the data through the float model."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 
@@ -16,6 +16,7 @@ from calib.errors import DataError
 from calib.graph import Model
 from calib.graph.editing import name_of, operator
 from calib.graph.session import Session
+from calib.signature import TensorSpec
 from calib.stats.reduction import BatchReduction
 from calib.stats.tensor import TensorStatistics
 
@@ -28,24 +29,30 @@ def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
         for node in model.onnx.graph
         if operator(node) == "Relu" and (source := node.inputs[0]) and not source.is_initializer()
     }
-    measured = _measure(model, recording, [name for name in activations if name not in rectified])
+    names = [name for name in activations if name not in rectified]
+    with Session(model.onnx, names) as session:
+        measured = measure(lambda inputs: _floats(names, session(inputs)), model.inputs, recording)
     for name, source in rectified.items():
         if source in measured:
             measured[name] = measured[source].rectified()
     return {name: measured[name] for name in activations if name in measured}
 
 
-def _measure(model: Model, recording: Recording, names: list[str]) -> dict[str, TensorStatistics]:
+def measure(
+    run: Callable[[list[np.ndarray]], dict[str, np.ndarray]],
+    specs: Sequence[TensorSpec],
+    recording: Recording,
+) -> dict[str, TensorStatistics]:
+    """Statistics of the named tensors that `run` gives for the inputs of a model."""
     totals: dict[str, TensorStatistics] = {}
     with (
-        Session(model.onnx, names) as session,
         ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads,
         progress.task("Calibrating", recording.num_batches) as task,
     ):
         for number, batch in enumerate(recording, start=1):
             reductions: dict[str, BatchReduction] = {}
-            for inputs, weight in _runs(batch, model):
-                tensors = _floats(names, session(inputs))
+            for inputs, weight in _runs(batch, specs):
+                tensors = run(inputs)
                 targets = [reductions.setdefault(name, BatchReduction()) for name in tensors]
                 list(threads.map(BatchReduction.add, targets, tensors.values(), repeat(weight)))
                 del tensors  # Or the next run could not reuse their memory.
@@ -81,17 +88,17 @@ def _floats(names: list[str], results: list[np.ndarray]) -> dict[str, np.ndarray
     }
 
 
-def _runs(batch: Batch, model: Model) -> Iterator[tuple[list[np.ndarray], float]]:
+def _runs(batch: Batch, specs: Sequence[TensorSpec]) -> Iterator[tuple[list[np.ndarray], float]]:
     """The runs of the model that a batch takes, and how much each counts.
 
     A short batch is padded with copies of its first sample. Which values of an activation come
     from them is unknown, so a run of nothing but copies is counted negatively, and cancels them.
     """
-    rows = batch_dimension(model.inputs)
-    for piece in fit_batch(batch, model.inputs):
+    rows = batch_dimension(specs)
+    for piece in fit_batch(batch, specs):
         yield piece.inputs, 1.0
         if isinstance(rows, int) and piece.samples < rows:
-            per_sample = holds_samples(batch, model.inputs)
+            per_sample = holds_samples(batch, specs)
             copies = [
                 array[:1].repeat(rows, axis=0) if has_rows else array
                 for array, has_rows in zip(piece.inputs, per_sample, strict=True)
