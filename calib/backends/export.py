@@ -1,7 +1,7 @@
 """From a model and its calibration to the program that one backend builds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from calib.backends.base import Backend, Program
 from calib.calibration import Calibration
+from calib.calibration.native import NativeModel
 from calib.errors import ModelError, OptionError, nearest
 from calib.graph import Model
 from calib.graph.editing import name_of
@@ -38,7 +39,7 @@ class Export:
 
 def export(
     backend: Backend,
-    model: Model,
+    model: Model | NativeModel,
     calibration: Calibration,
     folder: Path,
     *,
@@ -50,6 +51,8 @@ def export(
     """Write the backend's graph for one precision into a folder of its own."""
     path = folder / f"{precision}.onnx"
     program = Program(path, precision, model.inputs, _shapes(calibration, shapes or {}), target)
+    if isinstance(model, NativeModel):
+        return _export_native(backend, model, calibration, program, scheme)
     if precision != "int8":
         write_onnx(model.onnx, path)
         return backend.finish_export(Export(program), model, calibration)
@@ -73,6 +76,24 @@ def export(
     write_onnx(quantized, path)
     exported = Export(program, scheme, sites.float_ops, share)
     return backend.finish_export(exported, model, calibration)
+
+
+def _export_native(
+    backend: Backend,
+    model: NativeModel,
+    calibration: Calibration,
+    program: Program,
+    scheme: str | None,
+) -> Export:
+    model.require(backend.name)
+    program = replace(program, graph=program.graph.with_suffix(model.suffix))
+    if program.precision != "int8":
+        model.write_float(program.graph)
+        return Export(program)
+    if scheme not in (None, "symmetric"):
+        raise OptionError(f"{model.name} cannot take the scheme {scheme!r}, only 'symmetric'")
+    float_ops = model.write_int8(program.graph, calibration.ranges, program.target)
+    return Export(program, "symmetric", float_ops)
 
 
 def _roundable(model: ir.Model, calibration: Calibration) -> list[str]:

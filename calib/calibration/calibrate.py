@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from calib.calibration import checks
+from calib.calibration.native import NativeModel, as_native
 from calib.calibration.result import Calibration, choose_ranges
 from calib.calibrators import Calibrator, as_calibrator
 from calib.data import Recording, record
@@ -33,7 +34,7 @@ def calibrate(
     """Run the data through the float model, and choose a range for each of its tensors.
 
     Args:
-        model: An ONNX path or proto, a `torch.nn.Module` or a `Model`.
+        model: An ONNX path or proto, a `torch.nn.Module`, a `Model` or a Relay `(mod, params)`.
         data: A loader, or anything that `as_loader` takes. It is drawn once.
         calibrator: A method or its name; by default `MSE()`.
         refine: The preset for accuracy recovery. `"none"` is the calibrator and nothing else.
@@ -43,6 +44,10 @@ def calibrate(
     calibrator = as_calibrator(calibrator)
     if refine not in REFINEMENTS:
         raise OptionError(f"unknown refine={refine!r}; choose from {', '.join(REFINEMENTS)}")
+    if native := as_native(model):
+        if exclude:
+            raise OptionError(f"exclude names ONNX nodes, and {native.name} has none")
+        return _calibrate_native(native, data, calibrator, limit)
     with _load_and_record(model, data, limit) as (model, recording):
         excluded = select_nodes(model.onnx.graph, exclude)
         checks.warn_if_normalising_changed_outputs(model, recording)
@@ -55,6 +60,23 @@ def calibrate(
         statistics=statistics,
         excluded=excluded,
         float_only=fragile_tensors(model.onnx.graph, excluded),
+        fingerprint=model.fingerprint,
+        inputs=model.inputs,
+        shapes=recording.shapes,
+    )
+
+
+def _calibrate_native(
+    model: NativeModel, data: Any, calibrator: Calibrator, limit: int | None
+) -> Calibration:
+    with record(data, model.inputs, limit=limit) as recording:
+        statistics = model.collect(recording)
+    return Calibration(
+        method=repr(calibrator),
+        samples=recording.num_samples,
+        ranges=choose_ranges(statistics, calibrator),
+        statistics=statistics,
+        excluded=(),
         fingerprint=model.fingerprint,
         inputs=model.inputs,
         shapes=recording.shapes,

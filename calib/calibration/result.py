@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from calib.calibration import file
+from calib.calibration.native import NativeModel, as_native
 from calib.calibrators import Calibrator, Range, as_calibrator
 from calib.errors import CalibrationError, OptionError, nearest
 from calib.files import PathLike
@@ -50,13 +51,13 @@ class Calibration:
         ranges = choose_ranges(self.statistics, calibrator)
         return replace(self, method=repr(calibrator), ranges=ranges)
 
-    def model_for(self, source: ModelSource) -> Model:
+    def model_for(self, source: ModelSource) -> Model | NativeModel:
         """Load a model, and refuse it unless it is the one that was calibrated."""
         if torch_export.is_module(source):
             self._check(torch_export.fingerprint(source), type(source).__name__)
             examples = {s.name: np.ones(self.shapes[s.name].opt, s.dtype) for s in self.inputs}
             return load_module(source, self.inputs, examples)
-        model = load_model(source)
+        model = as_native(source) or load_model(source)
         self._check(model.fingerprint, model.name)
         return model
 

@@ -16,6 +16,7 @@ from calib.backends.base import Backend, Program, Runner
 from calib.backends.export import Export, export
 from calib.backends.process import ChildRunner
 from calib.calibration import Calibration
+from calib.calibration.native import NativeModel
 from calib.comparison import eager
 from calib.comparison.entry import Entry
 from calib.comparison.records import Row
@@ -32,7 +33,7 @@ from calib.graph import Model
 class Bench:
     """What all rows share. Files and child processes live as long as `resources`."""
 
-    model: Model
+    model: Model | NativeModel
     calibration: Calibration
     samples: Samples
     shapes: Mapping[str, Any]
@@ -41,7 +42,10 @@ class Bench:
     resources: ExitStack
 
     def __post_init__(self) -> None:
-        self.reference_backend = make_backend("onnxruntime")
+        name, self.reference_name = "onnxruntime", "ONNX Runtime"
+        if isinstance(self.model, NativeModel):
+            name = self.reference_name = self.model.backend
+        self.reference_backend = make_backend(name)
 
     def eager_entries(self) -> list[Entry]:
         if self.model.module is None:
@@ -60,6 +64,8 @@ class Bench:
         """Export one row's model. All rows do so first, so that a bad option stops things early."""
         entry = Entry(Row(backend.label, precision, requested=requested), backend)
         with entry.attempt():
+            if isinstance(self.model, NativeModel):
+                self.model.require(backend.name)
             try:
                 backend.require()
             except BackendUnavailableError as error:
@@ -82,7 +88,8 @@ class Bench:
             runner = self._open(self.reference_backend, program, "the FP32 reference")
             reference = Reference(runner, self.samples, spool, names, metric)
         except BackendError as error:
-            raise BackendError(f"the FP32 reference failed on ONNX Runtime: {error}") from error
+            message = f"the FP32 reference failed on {self.reference_name}: {error}"
+            raise BackendError(message) from error
         if self.samples.labelled and reference.scores.accuracy is None:
             message = "the labels are unused: the model is not a classifier, so they need a metric"
             warnings.warn(message, CalibWarning, stacklevel=3)

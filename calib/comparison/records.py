@@ -62,3 +62,4 @@ class Setup:
     repetitions: int
     cpu: str
     versions: dict[str, str]
+    reference: str = "ONNX Runtime"  # What ran the FP32 model that rows are scored against.

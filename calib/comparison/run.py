@@ -44,7 +44,7 @@ def compare(
     """Measure the accuracy and speed of the model in FP32 and INT8 on each backend.
 
     Args:
-        model: The model that was calibrated, in any form that `load_model` takes.
+        model: The model that was calibrated, in any form that `calibrate` takes.
         calibration: Its calibration.
         data: Evaluation data: anything that `as_loader` takes, with or without labels.
         backends: Names or `backend(...)` objects. By default, all that are installed.
@@ -105,6 +105,7 @@ def compare(
         shapes=samples.timed_shapes,
         cpu=host.describe_cpu(),
         versions=host.versions([bench.reference_backend, *chosen], torch=loaded.module is not None),
+        reference=bench.reference_name,
         **rounds,
     )
     # Nobody asked for the eager row, so it has no say in the verdict.

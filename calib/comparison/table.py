@@ -32,7 +32,7 @@ def render(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool) -> str:
 
 
 def _header(setup: Setup) -> list[str]:
-    reference = "against ONNX Runtime FP32"
+    reference = f"against {setup.reference} FP32"
     if setup.reference_accuracy is not None:
         reference += f" ({setup.metric} {setup.reference_accuracy:.4f})"
     lines = {

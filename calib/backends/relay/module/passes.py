@@ -1,0 +1,129 @@
+"""The steps of `relay.quantize.quantize`, with our ranges in place of its calibration."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relay
+from tvm.relay import quantize
+from tvm.relay.quantize._partition_conversions import partition_conversions
+
+from calib.backends.relay.module import expressions
+from calib.backends.relay.module.expressions import name_of, operator
+from calib.calibrators import Range
+from calib.errors import ModelError, nearest
+from calib.plan.schemes import activation_qparams
+
+_SITE = "relay.op.annotation.simulated_quantize"
+_ANNOTATIONS = (_SITE, "annotation.cast_hint", "annotation.stop_fusion")
+
+
+class Annotated:
+    """A float function with named tensors, and the sites at which Relay would round them."""
+
+    def __init__(self, function: relay.Function, config: Any, target: Any = None) -> None:
+        self._config = config
+        self._target = target
+        passes = [quantize.annotate()]
+        if config.partition_conversions == "fully_integral":
+            passes.insert(0, quantize.partition())
+        else:
+            function = expressions.rewrite_calls(function, _end_integers_after_layer)
+        context = quantize.quantize_context()
+        with expressions.running_passes("annotate the module", target), config, context:
+            try:
+                annotated = tvm.transform.Sequential(passes)(expressions.typed(function))
+            finally:
+                context.qnode_map.clear()  # A global, which would hold the weights for ever.
+        self._function = annotated["main"]
+        self._sites = [n for n in expressions.nodes(self._function) if operator(n) == _SITE]
+        if not self._sites:
+            raise ModelError(
+                "the module has nothing to quantize: it has no convolution, dense layer or "
+                "batch_matmul that the qconfig does not skip"
+            )
+
+    @property
+    def tensors(self) -> list[str]:
+        """The names of the tensors that need a range."""
+        names = (_tensor_name(site) for site in self._sites if not _holds_constant(site))
+        return list(dict.fromkeys(names))
+
+    def realize(self, ranges: Mapping[str, Range]) -> tvm.IRModule:
+        """The module in integers."""
+        config, values = self._config, {}
+        for site in self._sites:
+            _, scale, low, high = site.args
+            # Relay's own calibration divides a threshold by 128, and then clips at 127.
+            steps = 2 ** (config.get_nbit_by_kind(site.attrs.kind) - 1) - 1
+            values[scale] = relay.const(self._scale(site, ranges, steps), "float32")
+            values[low] = relay.const(-steps, "float32")
+            values[high] = relay.const(steps, "float32")
+        with expressions.running_passes("quantize the module", self._target), config:
+            module = expressions.typed(relay.bind(self._function, values))
+            if not config.do_simulation:
+                module = quantize.realize()(module)
+            module = expressions.typed(expressions.rewrite_calls(module["main"], _drop_copy))
+            module = relay.transform.InferType()(relay.transform.FoldConstant()(module))
+            return _split_conversions(module, config)
+
+    def _scale(self, site: relay.Call, ranges: Mapping[str, Range], steps: int) -> float:
+        if _holds_constant(site):
+            largest = float(np.abs(site.args[0].data.numpy()).max()) or 1.0
+            if self._config.weight_scale == "power2":
+                return 2.0 ** math.ceil(math.log2(largest)) / (steps + 1)
+            return largest / steps
+        name = _tensor_name(site)
+        if name not in ranges:
+            raise ModelError(
+                f"Relay quantizes the tensor {name!r}, which has no range; "
+                f"the nearest are {nearest(name, ranges)}"
+            )
+        return threshold(ranges[name]) / steps
+
+
+def threshold(limits: Range) -> float:
+    """The largest magnitude on the symmetric grid that covers a range."""
+    return activation_qparams(*limits, "symmetric").limits[1]
+
+
+def _end_integers_after_layer(call: relay.Call, operands: list[Any]) -> relay.Call:
+    """Relay has no integer rule for `copy`, so what follows one starts from float.
+
+    Its rules for what lies between layers are what loses accuracy: they round biases to 8 bits,
+    overflow in concatenations, and give up on everything after a global pooling.
+    """
+    call = expressions.call_again(call, operands)
+    return relay.copy(call) if operator(call) in expressions.LAYERS else call
+
+
+def _drop_copy(call: relay.Call, operands: list[Any]) -> Any:
+    return operands[0] if operator(call) == "copy" else expressions.call_again(call, operands)
+
+
+def _holds_constant(site: relay.Call) -> bool:
+    return isinstance(site.args[0], relay.Constant)
+
+
+def _tensor_name(site: relay.Call) -> str:
+    tensor = site
+    while operator(tensor) in _ANNOTATIONS or (operator(tensor) == "copy" and not name_of(tensor)):
+        tensor = tensor.args[0]
+    if (name := name_of(tensor)) is None:
+        raise ModelError(f"cannot tell which tensor a {operator(tensor) or 'node'} of Relay gives")
+    return name
+
+
+def _split_conversions(module: tvm.IRModule, config: Any) -> tvm.IRModule:
+    if config.partition_conversions == "disabled":
+        return module
+    # Scales that are no powers of two are applied in int64.
+    integers = {config.dtype_input, config.dtype_weight, config.dtype_activation, "int64"}
+    try:
+        return partition_conversions(
+            module, integers, config.partition_conversions == "fully_integral"
+        )
+    except AssertionError as error:
+        raise ModelError("the module is not fully integral: some operators stay float") from error

@@ -1,0 +1,42 @@
+"""A module as files that another process can build: the graph as JSON, its weights beside it."""
+
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relay
+
+from calib.backends.base import Program
+from calib.backends.relay.module import expressions
+
+
+def write_module(module: tvm.IRModule, path: Path) -> None:
+    """Inside the JSON, weights would be text, and a third larger than they are."""
+    variables: dict[relay.Constant, relay.Var] = {}
+
+    def lift(operand: Any) -> Any:
+        if not isinstance(operand, relay.Constant) or not operand.data.shape:
+            return operand
+        name, data = f"constant#{len(variables)}", operand.data
+        return variables.setdefault(operand, relay.var(name, shape=data.shape, dtype=data.dtype))
+
+    def lift_operands(call: relay.Call, operands: list[Any]) -> relay.Call:
+        return expressions.call_again(call, list(map(lift, operands)))
+
+    main = expressions.rewrite_calls(module["main"], lift_operands)
+    main = relay.Function([*main.params, *variables.values()], main.body)
+    params = {variable.name_hint: constant.data for constant, variable in variables.items()}
+    path.write_text(tvm.ir.save_json(main), encoding="utf-8")
+    _weights(path).write_bytes(relay.save_param_dict(params))
+
+
+def load_program(program: Program, target: Any) -> tuple[tvm.IRModule, dict[str, Any]]:
+    """The `(mod, params)` in a program's `.relay` file."""
+    main = tvm.ir.load_json(program.graph.read_text(encoding="utf-8"))
+    params = relay.load_param_dict(_weights(program.graph).read_bytes())
+    with expressions.running_passes("read the module", target):
+        return expressions.typed(main), {str(name): data for name, data in params.items()}
+
+
+def _weights(graph: Path) -> Path:
+    return graph.with_name(f"{graph.name}.data")
