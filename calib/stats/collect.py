@@ -32,9 +32,9 @@ def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
     names = [name for name in activations if name not in rectified]
     with Session(model.onnx, names) as session:
         measured = measure(lambda inputs: _floats(names, session(inputs)), model.inputs, recording)
-    for name, source in rectified.items():
-        if source in measured:
-            measured[name] = measured[source].rectified()
+    for name, before in rectified.items():
+        if before in measured:
+            measured[name] = measured[before].rectified()
     return {name: measured[name] for name in activations if name in measured}
 
 
