@@ -107,7 +107,7 @@ class RelayBackend(Backend):
         from calib.backends.relay.frontend import import_onnx
         from calib.backends.relay.library import explained, host_target
         from calib.backends.relay.qnn import to_integer
-        from calib.backends.tvm.threads import use_threads
+        from calib.backends.relay.threads import use_threads
 
         use_threads(None)  # Folding constants would start a pool that can never use every CPU.
         shapes = {name: shapes.opt for name, shapes in program.shapes.items()}

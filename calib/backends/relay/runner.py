@@ -12,7 +12,7 @@ from calib.backends.base import Program
 from calib.backends.per_shape import Machine, PerShapeRunner
 from calib.backends.relay.compiler import build
 from calib.backends.relay.library import explained
-from calib.backends.tvm.threads import use_threads
+from calib.backends.relay.threads import use_threads
 from calib.signature import ShapeRange, TensorSpec
 
 
