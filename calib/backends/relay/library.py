@@ -20,6 +20,8 @@ _X86 = {
     "avx-vnni": _AVX2,  # Relay's VNNI kernel is for 512 bits only.
 }
 _NAMES = (*_X86, "portable")
+_VNNI_CPUS = {"cascadelake", "cooperlake", "icelake-client", "icelake-server", "tigerlake"}
+_VNNI_CPUS |= {"rocketlake", "sapphirerapids", "emeraldrapids", "graniterapids", "znver4", "znver5"}
 
 
 def has_relay() -> bool:
@@ -56,6 +58,16 @@ def target_text(target: str | None) -> str:
 def runs_here(target: str | None) -> bool:
     """False for a named instruction set that this CPU lacks."""
     return target not in _X86 or all(map(__cpu_features__.get, _X86[target][1]))
+
+
+def is_x86(target: Any) -> bool:
+    architecture = str(target.attrs.get("mtriple", platform.machine()))
+    return target.kind.name == "llvm" and architecture.lower().startswith(("x86", "amd64"))
+
+
+def has_vnni(target: Any) -> bool:
+    """Whether Relay's 8-bit kernels for this x86 `Target` add their products in 32 bits."""
+    return target.mcpu in _VNNI_CPUS or "+avx512vnni" in target.mattr
 
 
 @contextmanager

@@ -1,38 +1,53 @@
 """Spelling out QNN's operators where Relay's own way is inexact or slow."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import tvm
 from tvm import relay
 
-from calib.backends.relay.expressions import attributes, op_name, rewrite, value_of
+from calib.backends.relay.expressions import attributes, op_name, rewrite, shape_of, value_of
+from calib.backends.relay.library import has_vnni, is_x86
 
 # Adding it to a small float32 leaves the nearest integer in the low bits.
 _ROUNDER = 1.5 * 2**23
-_VNNI_CPUS = {"cascadelake", "cooperlake", "icelake-client", "icelake-server", "tigerlake"}
-_VNNI_CPUS |= {"rocketlake", "sapphirerapids", "emeraldrapids", "graniterapids", "znver4", "znver5"}
+_CHANNEL_BLOCK = 16
 
 
 def lower(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     """The same computation, in the form that Relay's stock schedules run fastest and exactly."""
-    has_vnni = target.mcpu in _VNNI_CPUS or "+avx512vnni" in target.mattr
-    saturates = str(target.attrs["mtriple"]).startswith("x86") and not has_vnni
-    return rewrite(mod, partial(_rule, saturates=saturates))
+    x86, vnni = is_x86(target), has_vnni(target)
+
+    def rule(call: relay.Call, typed: relay.Call) -> relay.Expr | None:
+        if op_name(call) == "qnn.quantize":
+            return _round_to_even(call)
+        return _x86_layer(_as_qnn(call, typed), vnni) if x86 else None
+
+    return rewrite(mod, rule)
 
 
-def _rule(call: relay.Call, typed: relay.Call, saturates: bool) -> relay.Expr | None:
+def _as_qnn(call: relay.Call, typed: relay.Call) -> relay.Call:
+    """The int8 convolutions of `relay.quantize` end in the same kernel as QNN's."""
+    if op_name(call) != "nn.conv2d" or call.attrs.kernel_layout != "OIHW":
+        return call
+    if [each.checked_type.dtype for each in (*typed.args, typed)] != ["int8", "int8", "int32"]:
+        return call
+    channels, _, *window = shape_of(typed.args[1])
+    options = attributes(call) | {"channels": channels, "kernel_size": window}
+    zero, one = relay.const(0), relay.const(1.0)
+    return relay.qnn.op.conv2d(*call.args, zero, zero, one, one, **options)
+
+
+def _x86_layer(call: relay.Call, vnni: bool) -> relay.Expr | None:
     op = op_name(call)
-    if op == "qnn.quantize":
-        return _round_to_even(call)
     if op not in ("qnn.conv2d", "qnn.dense") or not _has_symmetric_weights(call):
         return None
     if op == "qnn.dense":
-        return _in_16_bits(call, relay.nn.dense) if saturates else None
-    if call.attrs.groups != 1:  # Only a plain convolution has an 8-bit kernel.
-        return _in_16_bits(call, relay.nn.conv2d)
-    return _with_halved_weights(call) if saturates and call.attrs.data_layout == "NCHW" else None
+        return None if vnni else _in_16_bits(call, relay.nn.dense)
+    is_plain = call.attrs.groups == 1 and all(step == 1 for step in call.attrs.dilation)
+    if is_plain and call.attrs.kernel_layout == "OIHW":  # No other has an 8-bit kernel.
+        return _in_8_bits(call, vnni)
+    return _in_16_bits(call, relay.nn.conv2d)
 
 
 def _has_symmetric_weights(call: relay.Call) -> bool:
@@ -60,13 +75,24 @@ def _in_16_bits(call: relay.Call, layer: Callable[..., relay.Expr]) -> relay.Exp
     return layer(data - zero_point, weights, **attributes(call))
 
 
-def _with_halved_weights(call: relay.Call) -> relay.Expr:
-    """Without VNNI, x86 adds pairs of products in 16 bits, which only 7-bit weights cannot fill.
-
-    So each channel is read twice, once for each half of its weight.
-    """
+def _in_8_bits(call: relay.Call, vnni: bool) -> relay.Expr:
     data, weights = call.args[0], call.args[1].data.numpy()
-    half = weights >> 1
-    halves = relay.const(np.concatenate([half, weights - half], axis=1))
-    twice = relay.concatenate([data, data], axis=1)
-    return relay.Call(call.op, [twice, halves, *call.args[2:]], call.attrs)
+    if not vnni:
+        # Pairs of products are then added in 16 bits, which 8-bit weights overflow. So each
+        # channel is read twice, once for each half of its weight.
+        half = weights >> 1
+        weights = np.concatenate([half, weights - half], axis=1)
+        data = relay.concatenate([data, data], axis=1)
+    # The kernel's sums are wrong unless an operator is fused behind it. So one that changes
+    # nothing goes there, ahead of the slice that drops the channels added to fill a block.
+    channels = len(weights)
+    weights = np.pad(weights, [(0, -channels % _CHANNEL_BLOCK), (0, 0), (0, 0), (0, 0)])
+    options = attributes(call) | {"channels": len(weights)}
+    one = relay.const(1.0)  # Scales play no part in the sums.
+    sums = relay.qnn.op.conv2d(
+        data, relay.const(weights), call.args[2], relay.const(0), one, one, **options
+    )
+    sums = relay.maximum(sums, relay.const(-(2**31) + 1))
+    if channels == len(weights):
+        return sums
+    return relay.strided_slice(sums, [0], [channels], [1], axes=[1])

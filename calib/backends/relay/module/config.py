@@ -1,6 +1,5 @@
 """The `qconfig` that a module is quantized under."""
 
-import platform
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from tvm.relay import quantize
 from tvm.target import Target
 
-from calib.backends.relay.library import host_target
+from calib.backends.relay.library import has_vnni, host_target, is_x86
 from calib.errors import OptionError, nearest
 
 # Relay's own defaults waste up to a bit of every weight, and skip layers that calibrate well.
@@ -26,7 +25,6 @@ _CHOICES = {
     "weight_scale": ("max", "power2"),
     "partition_conversions": ("disabled", "enabled", "fully_integral"),
 }
-_VNNI_CPUS = ("cascadelake", "cooperlake", "icelake", "tigerlake", "rocketlake", "sapphirerapids")
 
 
 def choose_config(target: Target | None, options: Mapping[str, Any]) -> Any:
@@ -50,9 +48,7 @@ def choose_config(target: Target | None, options: Mapping[str, Any]) -> Any:
 
 def _saturates(target: Target) -> bool:
     """On x86 without VNNI, Relay adds pairs of 8-bit products in 16 bits, where they do not fit."""
-    architecture = str(target.attrs.get("mtriple", platform.machine()))
-    is_x86 = target.kind.name == "llvm" and architecture.lower().startswith(("x86", "amd64"))
-    return is_x86 and bool(target.mcpu) and not target.mcpu.startswith(_VNNI_CPUS)
+    return is_x86(target) and bool(target.mcpu) and not has_vnni(target)
 
 
 def _enclosing() -> dict[str, Any] | None:
