@@ -10,7 +10,8 @@ from tvm import relay
 from tvm.relay import quantize
 from tvm.relay.quantize._partition_conversions import partition_conversions
 
-from calib.backends.relay.module import expressions
+from calib.backends.relay.expressions import attributes, shape_of
+from calib.backends.relay.module import boundaries, expressions
 from calib.backends.relay.module.expressions import name_of, operator
 from calib.calibrators import Range
 from calib.errors import ModelError, nearest
@@ -30,7 +31,8 @@ class Annotated:
         if config.partition_conversions == "fully_integral":
             passes.insert(0, quantize.partition())
         else:
-            function = expressions.rewrite_calls(function, _end_integers_after_layer)
+            equalize = config.weight_scale == "max"  # Powers of two are asked for to be kept.
+            function = boundaries.end_integers_after_layers(function, equalize=equalize)
         context = quantize.quantize_context()
         with expressions.running_passes("annotate the module", target), config, context:
             try:
@@ -65,7 +67,8 @@ class Annotated:
             module = expressions.typed(relay.bind(self._function, values))
             if not config.do_simulation:
                 module = quantize.realize()(module)
-            module = expressions.typed(expressions.rewrite_calls(module["main"], _drop_copy))
+            module = expressions.typed(boundaries.drop_copies(module["main"]))
+            module = expressions.typed(expressions.rewrite_calls(module["main"], _buildable))
             module = relay.transform.InferType()(relay.transform.FoldConstant()(module))
             return _split_conversions(module, config)
 
@@ -89,18 +92,17 @@ def threshold(limits: Range) -> float:
     return activation_qparams(*limits, "symmetric").limits[1]
 
 
-def _end_integers_after_layer(call: relay.Call, operands: list[Any]) -> relay.Call:
-    """Relay has no integer rule for `copy`, so what follows one starts from float.
-
-    Its rules for what lies between layers are what loses accuracy: they round biases to 8 bits,
-    overflow in concatenations, and give up on everything after a global pooling.
-    """
-    call = expressions.call_again(call, operands)
-    return relay.copy(call) if operator(call) in expressions.LAYERS else call
-
-
-def _drop_copy(call: relay.Call, operands: list[Any]) -> Any:
-    return operands[0] if operator(call) == "copy" else expressions.call_again(call, operands)
+def _buildable(call: relay.Call, operands: list[Any]) -> relay.Call:
+    """Relay's 8-bit rules for AVX-512 fail if `units` is given, or `kernel_size` is not."""
+    layer = call
+    if operator(call) == "nn.dense":
+        layer = relay.nn.dense(*operands, out_dtype=call.attrs.out_dtype)
+    elif operator(call) == "nn.conv2d":
+        weights, layout = shape_of(call.args[1]), call.attrs.kernel_layout
+        window = [weights[layout.index(axis)] for axis in "HW"] if layout.isalpha() else None
+        options = attributes(call) | {"kernel_size": call.attrs.kernel_size or window}
+        layer = relay.nn.conv2d(*operands, **options)
+    return relay.Call(layer.op, operands, layer.attrs, span=call.span)
 
 
 def _holds_constant(site: relay.Call) -> bool:

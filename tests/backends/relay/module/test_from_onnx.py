@@ -7,6 +7,8 @@ import calib
 from calib.backends.relay.module import quantize_onnx
 from tests.backends.relay.module.networks import input_scales, noise, run, sqnr_db
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = {"w": noise(8, 8), "v": noise(8, 8, seed=1), "b": noise(8, seed=2)}
 SHAPES = {"x": (2, 8)}
 

@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 import tvm
 from tvm import relay
+from tvm.contrib.graph_executor import GraphModule
 
 import calib
 from calib.backends.relay.library import host_target
 from calib.backends.relay.module import expressions
 from tests.backends.relay.module import networks
 from tests.backends.relay.module.networks import SHAPE, images, layer_types, run, sqnr_db
+
+pytestmark = pytest.mark.slow
 
 
 def test_average_max_scales_end_up_in_the_module():
@@ -50,6 +53,16 @@ def test_every_layer_of_an_awkward_network_is_integer_and_accurate():
     assert sqnr_db(run(module, x=x), run(mod, params, x=x)) > 25
 
 
+def test_relays_own_build_takes_the_module():
+    mod, params = networks.awkward()
+    module, _ = calib.relay.quantize(mod, params, images(32), "minmax")
+    with host_target() as target, tvm.autotvm.apply_history_best([]), tvm.transform.PassContext(3):
+        executor = GraphModule(relay.build(module, target)["default"](tvm.cpu()))
+    x = images(2, seed=5)
+    executor.run(x=x)
+    np.testing.assert_allclose(executor.get_output(0).numpy(), run(module, x=x), atol=1e-4)
+
+
 def test_a_large_bias_does_not_round_away_the_small_ones():
     net = networks.Builder()
     bias = np.array([1000, 0.3, -0.7, 2.1])
@@ -58,6 +71,21 @@ def test_a_large_bias_does_not_round_away_the_small_ones():
     )
     module, _ = calib.relay.quantize(mod, params, images(2))
     assert run(module, x=np.zeros(SHAPE, np.float32))[0, :, 0, 0] == pytest.approx(bias)
+
+
+@pytest.mark.parametrize(("layout", "kernel"), [("NCHW", "OIHW"), ("NHWC", "HWIO")])
+def test_a_large_channel_does_not_round_away_the_small_ones(layout, kernel):
+    weights = networks.noise(4, 4, 1, 1) * np.float32([1000, 1, 0.001, 0]).reshape(4, 1, 1, 1)
+    constant = relay.const(weights.transpose(["OIHW".index(axis) for axis in kernel]).copy())
+    x = networks.noise(1, 4, 4, 4, seed=1)
+    layer = relay.nn.conv2d(
+        relay.var("x", shape=x.shape), constant, data_layout=layout, kernel_layout=kernel
+    )
+    module, _ = calib.relay.quantize(tvm.IRModule.from_expr(layer), {}, x, "minmax")
+    got = np.moveaxis(run(module, x=x), layout.index("C"), 0)
+    wanted = np.einsum(f"{layout},OC->ONHW", x, weights[:, :, 0, 0])
+    assert all(sqnr_db(got[channel], wanted[channel]) > 30 for channel in range(3))
+    assert not got[3].any()
 
 
 def test_a_product_of_two_activations_takes_a_threshold_for_each():
