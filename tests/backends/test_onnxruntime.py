@@ -7,7 +7,7 @@ import pytest
 
 import calib
 from calib.backends.onnxruntime import int8_weights_saturate
-from tests.backends.test_contract import assert_close, one_layer
+from tests.backends.checks import assert_close, one_layer
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
 X = normal(4, 3, 12, 12)
