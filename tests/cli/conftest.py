@@ -7,15 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
 from PIL import Image
 
 from calib.cli import main
+from tests.graphs import parse
 
 # The class of an image is its brightest colour.
 CLASSIFIER = """
-<ir_version: 9, opset_import: ["" : 18]>
-colours (float[N, 3, 8, 8] x) => (float[N, 3] scores) {
+(float[N, 3, 8, 8] x) => (float[N, 3] scores) {
     [conv] features = Conv(x, kernel)
     active = Relu(features)
     pooled = GlobalAveragePool(active)
@@ -33,12 +32,9 @@ class Result:
 
 
 def classifier():
-    model = onnx.parser.parse_model(CLASSIFIER)
     kernel = np.tile(np.eye(3)[:, :, None, None], (4, 1, 3, 3)) / 9
     votes = np.tile(np.eye(3), (4, 1))
-    for name, weights in {"kernel": kernel, "votes": votes}.items():
-        model.graph.initializer.append(numpy_helper.from_array(weights.astype(np.float32), name))
-    return model
+    return parse(CLASSIFIER, opset=18, kernel=np.float32(kernel), votes=np.float32(votes))
 
 
 @pytest.fixture(scope="session")

@@ -13,12 +13,8 @@ def test_a_calibration_goes_out_as_a_cache_and_comes_back(cli, folder):
     assert "1 tensors have none:\n  pooled\n" in imported.out
     before, after = (calib.Calibration.load(name) for name in ("model.calib", "back.calib"))
     assert after.qparams("flat", "symmetric") == before.qparams("flat", "symmetric")
-    assert (
-        cli(
-            "compare model.onnx --calibration back.calib --data x.npy --backend onnxruntime --iterations 1"
-        ).status
-        == 0
-    )
+    compare = "compare model.onnx --calibration back.calib --data x.npy --backend onnxruntime"
+    assert cli(f"{compare} --iterations 1").status == 0
 
 
 def test_bad_input_is_status_2_and_loses_nothing(cli, folder):
