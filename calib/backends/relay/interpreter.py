@@ -45,7 +45,7 @@ def other_interpreter() -> Interpreter:
             "this Python has no Relay, which ended with TVM 0.19; install calib beside TVM 0.14 "
             f"to 0.19 in another environment, and set {VARIABLE} to its python"
         )
-    return _examine(os.path.expanduser(path))
+    return _examine(str(Path(path).expanduser()) if path.startswith("~") else path)
 
 
 @cache

@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 import onnx_ir as ir
-from calib.backends.tensorrt.library import installed_version
 
 from calib.backends.tensorrt.cache import ALGORITHMS, format_cache, read_cache
+from calib.backends.tensorrt.library import installed_version
 from calib.calibration import Calibration
 from calib.calibrators import Range
 from calib.errors import CalibrationError, OptionError
