@@ -14,12 +14,15 @@ from tests.graphs import normal, parse, run, small_resnet, sqnr
 pytestmark = pytest.mark.slow
 
 X = normal(2, 3, 12, 12)
+# Without VNNI the kernels differ, and this machine may have it.
+TARGETS = pytest.mark.parametrize("target", [None, "avx2"])
 
 
-def exported(model, x, folder):
+def exported(model, x, folder, target=None):
     calibration = calib.calibrate(model, x, calibrator="min-max", refine="none")
     loaded = calibration.model_for(model)
-    return export(calib.backend("relay"), loaded, calibration, folder, precision="int8")
+    options = {"precision": "int8", "target": target}
+    return export(calib.backend("relay"), loaded, calibration, folder, **options)
 
 
 def test_every_layer_is_a_qnn_operator(tmp_path):
@@ -42,7 +45,8 @@ def test_a_layer_that_stays_float_is_reported(tmp_path, monkeypatch):
     assert result.integer_share == pytest.approx(convolutions / (convolutions + 80))
 
 
-def test_wide_layers_compute_what_their_qdq_graph_says(tmp_path):
+@TARGETS
+def test_wide_layers_compute_what_their_qdq_graph_says(tmp_path, target):
     model = parse(
         """(float[1, 32, 8, 8] x) => (float[1, 32, 8, 8] y) {
             a = Conv<pads = [1, 1, 1, 1]>(x, w1)
@@ -53,7 +57,7 @@ def test_wide_layers_compute_what_their_qdq_graph_says(tmp_path):
         w2=(32, 32, 3, 3),
     )
     x = normal(1, 32, 8, 8)
-    program = exported(model, x, tmp_path).program
+    program = exported(model, x, tmp_path, target).program
     with calib.backend("relay").open(program, 2) as runner:
         assert sqnr(run(str(program.graph), x)[0], runner([x])[0]) > 55
 
@@ -73,11 +77,12 @@ def test_threads_are_honoured(tmp_path):
         assert tvm.runtime.num_threads() == 1
 
 
-def test_a_bare_int8_convolution_is_exact():
+@TARGETS
+def test_a_bare_int8_convolution_is_exact(target):
     x, w = np.full((1, 3, 6, 6), 127, np.int8), np.full((4, 3, 3, 3), 127, np.int8)
     sums = relay.nn.conv2d(
         relay.var("x", shape=x.shape, dtype="int8"), relay.const(w), out_dtype="int32"
     )
-    graph = GraphModule(build(tvm.IRModule.from_expr(sums), {}, None)["default"](tvm.cpu()))
+    graph = GraphModule(build(tvm.IRModule.from_expr(sums), {}, target)["default"](tvm.cpu()))
     graph.run(x=x)
     np.testing.assert_array_equal(graph.get_output(0).numpy(), np.full((1, 4, 4, 4), 27 * 127**2))
