@@ -24,6 +24,7 @@ def run(example, *arguments):
     command = [sys.executable, EXAMPLES / example, *arguments]
     # On a busy machine, torch's spinning threads would slow it down many times over.
     environment = {**os.environ, "OMP_WAIT_POLICY": "PASSIVE"}
+    environment.pop("CALIB_RELAY_PYTHON", None)  # Relay's rows have tests of their own.
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stdout + result.stderr
     table = result.stdout.split("\n\n")[1]
