@@ -1,9 +1,7 @@
 """The functions that make loaders."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +9,13 @@ import numpy as np
 
 from calib.data.fields import Fields, Key, label_array
 from calib.data.loader import BatchedDataLoader, DataLoader
-from calib.data.preprocess import Preprocess
-from calib.data.sources import images, numpy_files, open_source, synthetic
-from calib.data.sources.base import DEFAULT_BATCH_SIZE, Request, Source, is_path
+from calib.data.sources import numpy_files, open_source, synthetic
+from calib.data.sources.base import DEFAULT_BATCH_SIZE, Request, Source, check_count, is_path
 from calib.data.stream import BatchedStreamLoader, Stream, StreamLoader
 from calib.errors import DataError, OptionError
 from calib.signature import TensorSpec
 
 Inputs = Key | Sequence[Key] | Mapping[str, Key]
-_IMAGENET = Preprocess()
 
 
 def as_loader(
@@ -54,20 +50,6 @@ def as_loader(
     return BatchedStreamLoader(stream, stream.batch_size)
 
 
-def image_folder(
-    path: str | os.PathLike[str],
-    *,
-    labels: str | os.PathLike[str] | None = None,
-    batch_size: int = DEFAULT_BATCH_SIZE,
-    preprocess: Preprocess = _IMAGENET,
-) -> BatchedDataLoader:
-    """The images in a folder, labelled by `labels`, its `labels.txt` or its class subfolders."""
-    _check_count("batch_size", batch_size)
-    label_list = None if labels is None else Path(labels)
-    source = images.folder_source(Path(path), label_list, batch_size, preprocess)
-    return BatchedStreamLoader(Stream(source), batch_size)
-
-
 def random_loader(
     inputs: Mapping[str, Any] | Sequence[TensorSpec],
     *,
@@ -80,8 +62,8 @@ def random_loader(
     `inputs` is a model's input specs, or `{name: shape}` or `{name: (shape, dtype)}`. A shape is
     that of the model's input, so it starts with the batch axis, whose size is replaced.
     """
-    _check_count("samples", samples)
-    _check_count("batch_size", batch_size)
+    check_count("samples", samples)
+    check_count("batch_size", batch_size)
     source = synthetic.random_source(inputs, samples, batch_size, seed)
     return BatchedStreamLoader(Stream(source), batch_size)
 
@@ -96,8 +78,8 @@ def open_stream(
     limit: int | None = None,
 ) -> Stream:
     """The stream that `as_loader` wraps. Options add to those that `data` already has."""
-    _check_count("batch_size", batch_size)
-    _check_count("limit", limit)
+    check_count("batch_size", batch_size)
+    check_count("limit", limit)
     picked = [inputs] if isinstance(inputs, str | int) else inputs
     label_list = None
     if is_path(labels) and Path(labels).suffix.lower() == ".npy":
@@ -152,8 +134,3 @@ def _relabel(source: Source, labels: np.ndarray | None) -> Source:
         if source.num_samples not in (None, len(labels)):
             raise DataError(f"There are {len(labels)} labels for {source.num_samples} samples.")
     return replace(source, labels=labels)
-
-
-def _check_count(name: str, value: int | None) -> None:
-    if value is not None and (not isinstance(value, Integral) or value < 1):
-        raise OptionError(f"`{name}` must be a whole number of at least 1, not {value!r}.")

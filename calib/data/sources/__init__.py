@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from calib.data.sources import arrays, images, iterables, numpy_files, pytorch
+from calib.data.sources import arrays, iterables, paths, pytorch
 from calib.data.sources.base import Request, Source
 from calib.errors import DataError
 
 # Each row recognises its data and opens it. The first match wins.
 SOURCES: list[tuple[Callable[[Any], bool], Callable[[Any, Request], Source]]] = [
     (iterables.is_loader, iterables.open_loader),
-    (images.is_folder, images.open_folder),
-    (numpy_files.is_file, numpy_files.open_file),
+    (paths.is_path, paths.open_path),
     (pytorch.is_loader, pytorch.open_loader),
     (pytorch.is_dataset, pytorch.open_dataset),
     (arrays.is_arrays, arrays.open_arrays),

@@ -3,10 +3,13 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from calib.errors import OptionError
 
 DEFAULT_BATCH_SIZE = 8
 
@@ -60,3 +63,8 @@ def known_length(data: Any) -> int | None:
         return len(data)
     except (TypeError, NotImplementedError):
         return None
+
+
+def check_count(name: str, value: int | None) -> None:
+    if value is not None and (not isinstance(value, Integral) or value < 1):
+        raise OptionError(f"`{name}` must be a whole number of at least 1, not {value!r}.")
