@@ -69,7 +69,7 @@ def load_model(
         return load_module(source, torch_export.signature(examples, {}), examples)
     if isinstance(source, onnx.ModelProto):
         name = source.graph.name or "model"
-        graph = storage.from_proto(source, name, Path.cwd())
+        graph = storage.from_proto(source, name, Path("model.onnx").absolute())
     elif isinstance(source, (str, os.PathLike)):
         name, graph = Path(source).name, storage.read_onnx(Path(source))
     else:

@@ -9,6 +9,7 @@ from onnxscript.rewriter.rules import common as rules
 from calib.errors import ModelError
 from calib.graph.canonical import name_global_pooling, simplify_gemms
 from calib.graph.editing import name_of
+from calib.graph.external import in_memory
 from calib.graph.precision import widen_to_float32
 from calib.graph.rules import Role, role
 from calib.graph.storage import root_cause
@@ -17,6 +18,7 @@ from calib.graph.storage import root_cause
 OPSET = 17
 _SETTLED_OPSET = 23  # Runtimes lag behind the newest.
 _LARGEST_FOLDED = 2**28  # values
+_SMALL_BYTES = 1024
 # Not the optimizer's default set, which takes an epsilon of 1e-9 for zero and drops its Add.
 _REWRITES = (
     rules.cast_constant_of_shape_rule,
@@ -44,6 +46,7 @@ def normalise(source: ir.Model) -> ir.Model:
         passes.InlinePass()(model)
         passes.RemoveInitializersFromInputsPass()(model)
         passes.NameFixPass()(model)
+        _load_small_weights(model)
         _free_unknown_dimensions(model)
         names = _node_names(model.graph)
         _convert_opset(model)
@@ -88,6 +91,15 @@ def _stamp_oldest_versions(model: ir.Model) -> None:
     ]
     opset = model.opset_imports[""] = max([OPSET, *needed])
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+
+
+def _load_small_weights(model: ir.Model) -> None:
+    """Shape inference and opset conversion read shapes and axes, but not from external data."""
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            tensor = value.const_value
+            if isinstance(tensor, ir.ExternalTensor) and tensor.nbytes <= _SMALL_BYTES:
+                value.const_value = in_memory(tensor)
 
 
 def _free_unknown_dimensions(model: ir.Model) -> None:

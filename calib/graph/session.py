@@ -35,8 +35,8 @@ class Session:
         # The session may map the weights from this folder, so it lives as long.
         self._folder = tempfile.TemporaryDirectory(prefix="calib-", ignore_cleanup_errors=True)
         path = Path(self._folder.name, "model.onnx")
+        write_onnx(probed, path, split=True)
         try:
-            write_onnx(probed, path, split=True)
             self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no base class.
             self._folder.cleanup()

@@ -8,7 +8,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from calib.errors import ModelError
+from calib.errors import CalibError, ModelError
+from calib.graph.external import map_weights
+from calib.graph.limits import check_nesting, too_deep
 
 # Protocol buffers end at 2 GiB; the margin is for the graph itself.
 _INLINE_BYTES = 1900 * 2**20
@@ -21,22 +23,22 @@ def read_onnx(path: Path) -> ir.Model:
     except OSError as error:
         raise ModelError(f"cannot read the model {path}: {error.strerror}") from error
     except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise too_deep(str(path)) from error
         raise ModelError(f"{path} is not an ONNX model, or is cut off") from error
-    return from_proto(proto, str(path), path.resolve().parent)
+    return from_proto(proto, str(path), path)
 
 
-def from_proto(proto: onnx.ModelProto, name: str, folder: Path) -> ir.Model:
-    """Take a proto whose external data, if any, lies in `folder`."""
+def from_proto(proto: onnx.ModelProto, name: str, path: Path) -> ir.Model:
+    """Take a proto whose external data, if any, lies beside `path`."""
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{name} is not a whole ONNX model: it has no outputs or no opset")
+    check_nesting(proto, name)
     try:
         model = ir.from_proto(proto)
     except ir.serde.SerdeError as error:
         raise ModelError(f"{name} is not a valid ONNX model: {root_cause(error)}") from error
-    ir.external_data.set_base_dir(model.graph, folder)
-    for tensor in _weights(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            _check_external(tensor, name)
+    map_weights(model, path, name)
     return model
 
 
@@ -45,11 +47,14 @@ def write_onnx(model: ir.Model, path: Path, *, split: bool = False) -> None:
 
     With `split` it is always two, which are quicker to write.
     """
-    if split or sum(tensor.nbytes for tensor in _weights(model)) > _INLINE_BYTES:
-        data = f"{path.name}.data"
-        ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=4096)
-    else:
-        ir.save(ir.external_data.load_to_model(model.clone()), path, format="protobuf")
+    try:
+        if split or sum(tensor.nbytes for tensor in _weights(model)) > _INLINE_BYTES:
+            data = f"{path.name}.data"
+            ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=4096)
+        else:
+            ir.save(ir.external_data.load_to_model(model.clone()), path, format="protobuf")
+    except OSError as error:
+        raise CalibError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def fingerprint(model: ir.Model) -> str:
@@ -93,12 +98,3 @@ def _add_tensor(digest: "hashlib._Hash", tensor: ir.TensorProtocol | None) -> No
 def _weights(model: ir.Model) -> list[ir.TensorProtocol]:
     values = (value for graph in model.graphs() for value in graph.initializers.values())
     return [value.const_value for value in values if value.const_value is not None]
-
-
-def _check_external(tensor: ir.ExternalTensor, name: str) -> None:
-    try:
-        tensor.numpy()
-    except (OSError, ValueError) as error:
-        raise ModelError(
-            f"cannot read the weights of {name} from {str(tensor.location)!r}: {error}"
-        ) from error
