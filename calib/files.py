@@ -34,9 +34,22 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".calib-", dir=target.parent) as folder:
             scratch = Path(folder, target.name)
             yield scratch
-            for file in [*(set(scratch.parent.iterdir()) - {scratch}), scratch]:
+            _protect_other_weights(scratch, target)
+            files = [*(set(scratch.parent.iterdir()) - {scratch}), scratch]
+            for file in files:  # A full disk may show only now, so nothing has moved yet.
                 with file.open("rb+") as written:
                     os.fsync(written.fileno())
+            for file in files:
                 file.replace(target.with_name(file.name))
     except OSError as error:
         raise CalibError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _protect_other_weights(scratch: Path, target: Path) -> None:
+    """A model that was renamed still reads its weights from a file with the old name."""
+    name = f"{target.name}.data"
+    if scratch.with_name(name).exists() and target.with_name(name).exists() and not target.exists():
+        raise CalibError(
+            f"cannot write {target}: {name} exists and may hold another model's weights; "
+            "choose another name, or delete it"
+        )

@@ -73,6 +73,10 @@ def crash(outputs):
     os.kill(os.getpid(), signal.SIGSEGV)
 
 
+def get_killed(outputs):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def hang(outputs):
     """Sleeps while it holds the GIL, as stuck native code may."""
     if marker := os.environ.get("HANG_MARKER"):
