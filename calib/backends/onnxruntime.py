@@ -5,15 +5,15 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 import onnxruntime
 
 from calib.backends.base import Backend, Program, Runner
 from calib.errors import BackendError, CalibWarning
-from calib.graph.storage import read_onnx, write_onnx
 from calib.plan.placement import Placement
 
 _FATAL_ONLY = 4
+_PROBE = """<ir_version: 7, opset_import: ["": 13]>
+probe (uint8[4, 64] a) => (int32[4, 16] c) { c = MatMulInteger(a, b) }"""
 
 
 class OnnxRuntimeBackend(Backend):
@@ -38,6 +38,9 @@ class OnnxRuntimeBackend(Backend):
         return OnnxRuntimeRunner(program, threads)
 
     def save(self, program: Program, path: Path) -> None:
+        # Imported late: a child process that only runs the model starts faster without onnx-ir.
+        from calib.graph.storage import read_onnx, write_onnx
+
         if program.precision == "int8" and program.target is None and int8_weights_saturate():
             warnings.warn(
                 "on this CPU, which has no VNNI, ONNX Runtime saturates with int8 weights: run the "
@@ -78,19 +81,12 @@ class OnnxRuntimeRunner(Runner):
 @cache
 def int8_weights_saturate() -> bool:
     """Whether ONNX Runtime's uint8 x int8 kernel overflows its 16-bit sums on this CPU."""
-    activations = ir.val("a", ir.DataType.UINT8, [4, 64])
-    weights = ir.val("b", const_value=ir.tensor(np.full((64, 16), 127, np.int8), name="b"))
-    product = ir.val("c", ir.DataType.INT32)
-    node = ir.node("MatMulInteger", [activations, weights], outputs=[product])
-    graph = ir.Graph(
-        [activations],
-        [product],
-        nodes=[node],
-        initializers=[weights],
-        opset_imports={"": 13},
-        name="probe",
+    from onnx import numpy_helper, parser
+
+    probe = parser.parse_model(_PROBE)
+    probe.graph.initializer.append(numpy_helper.from_array(np.full((64, 16), 127, np.int8), "b"))
+    session = onnxruntime.InferenceSession(
+        probe.SerializeToString(), providers=["CPUExecutionProvider"]
     )
-    probe = ir.to_proto(ir.Model(graph, ir_version=7)).SerializeToString()
-    session = onnxruntime.InferenceSession(probe, providers=["CPUExecutionProvider"])
     [sums] = session.run(None, {"a": np.full((4, 64), 255, np.uint8)})
     return bool((sums != 64 * 255 * 127).any())

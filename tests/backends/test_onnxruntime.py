@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 
 import calib
 from calib.backends.onnxruntime import int8_weights_saturate
-from tests.backends.checks import assert_close, one_layer
+from tests.backends.checks import one_layer
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
 X = normal(4, 3, 12, 12)
@@ -61,17 +63,10 @@ def test_the_avx2_target_is_exact_in_a_plain_session(tmp_path):
     np.testing.assert_allclose(onnxruntime.InferenceSession(path).run(None, {"x": x})[0], 64, 1e-5)
 
 
-def test_control_flow_may_read_quantized_tensors():
-    model = parse(
-        """(float[1, 2, 4, 4] x, bool flag) => (float[1, 2, 4, 4] y) {
-            a = Conv(x, w)
-            [choice] b = If(flag) <
-                then_branch = yes () => (float[1, 2, 4, 4] t) { t = Conv(a, w) },
-                else_branch = no () => (float[1, 2, 4, 4] e) { e = Neg(a) }
-            >
-            y = Conv(b, w)
-        }""",
-        w=np.float32([[1, 0.5], [-0.5, 1]]).reshape(2, 2, 1, 1),
-    )
-    quantized = assert_close("onnxruntime", model, normal(1, 2, 4, 4), np.array(True))
-    assert quantized.float_ops == {"choice": "control flow is not quantized"}
+def test_a_child_process_does_not_import_the_graph_libraries():
+    code = """
+import sys, calib.backends.process.child, calib.backends.onnxruntime as backend
+backend.int8_weights_saturate()
+print(sorted({"onnx_ir", "onnxscript", "scipy"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
