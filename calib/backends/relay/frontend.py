@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from calib.backends.relay.library import explained
 from calib.backends.relay.misreads import avoid_misreads
+from calib.errors import BackendError
 from calib.graph.storage import read_onnx
 
 
@@ -30,7 +31,21 @@ def import_onnx(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Any,
     with explained("import the model"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # ONNX's checker objects to the older spellings.
         mod, params = relay.frontend.from_onnx(ir.to_proto(model), static, freeze_params=True)
+        _refuse_control_flow(model, mod)
         return relay.transform.InferType()(mod), params
+
+
+def _refuse_control_flow(model: ir.Model, mod: Any) -> None:
+    """The graph executor cannot branch. A branch on a shape is gone by now, and does no harm."""
+    from tvm import relay
+
+    nodes = [node for node in model.graph if node.op_type in ("If", "Loop", "Scan")]
+    expressions: list[Any] = []
+    if nodes:
+        relay.analysis.post_order_visit(mod["main"], expressions.append)
+    if any(isinstance(each, relay.If) for each in expressions):
+        named = ", ".join(f"{node.op_type} node {node.name!r}" for node in nodes[:3])
+        raise BackendError(f"Relay cannot build control flow, and the model has the {named}")
 
 
 def _supply_type_table() -> None:
