@@ -1,11 +1,12 @@
 """From a model and data to a `Calibration`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from calib.calibration import checks
 from calib.calibration.native import NativeModel, as_native
+from calib.calibration.overrides import Override, calibrators_by_tensor
 from calib.calibration.result import Calibration, choose_ranges
 from calib.calibrators import Calibrator, as_calibrator
 from calib.data import Recording, record
@@ -29,6 +30,7 @@ def calibrate(
     calibrator: Calibrator | str | None = None,
     refine: str = "fast",
     exclude: str | Iterable[str] = (),
+    overrides: Mapping[str, Override] | None = None,
     limit: int | None = None,
 ) -> Calibration:
     """Run the data through the float model, and choose a range for each of its tensors.
@@ -39,25 +41,28 @@ def calibrate(
         calibrator: A method or its name; by default `MSE()`.
         refine: The preset for accuracy recovery. `"none"` is the calibrator and nothing else.
         exclude: Nodes to keep in float, by name, glob or operator type.
+        overrides: For tensors by name or glob, another calibrator or a fixed `(low, high)`.
         limit: The most samples to draw.
     """
     calibrator = as_calibrator(calibrator)
     if refine not in REFINEMENTS:
         raise OptionError(f"unknown refine={refine!r}; choose from {', '.join(REFINEMENTS)}")
     if native := as_native(model):
-        if exclude:
-            raise OptionError(f"exclude names ONNX nodes, and {native.name} has none")
+        if exclude or overrides:
+            raise OptionError(f"exclude and overrides need an ONNX graph; {native.name} has none")
         return _calibrate_native(native, data, calibrator, limit)
     with _load_and_record(model, data, limit) as (model, recording):
         excluded = select_nodes(model.onnx.graph, exclude)
+        methods = calibrators_by_tensor(model.onnx.graph, overrides or {})
         checks.warn_if_normalising_changed_outputs(model, recording)
         statistics = collect(model, recording)
     checks.warn_of_dead_tensors(model, statistics)
     return Calibration(
         method=repr(calibrator),
         samples=recording.num_samples,
-        ranges=choose_ranges(statistics, calibrator),
+        ranges=choose_ranges(statistics, calibrator, methods),
         statistics=statistics,
+        overridden=tuple(name for name in methods if name in statistics),
         excluded=excluded,
         float_only=fragile_tensors(model.onnx.graph, excluded),
         fingerprint=model.fingerprint,

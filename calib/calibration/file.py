@@ -42,6 +42,7 @@ def write(calibration: Calibration, path: PathLike) -> None:
             }
             for spec in calibration.inputs
         ],
+        "overridden": calibration.overridden,
         "excluded": calibration.excluded,
         "float_only": calibration.float_only,
         "ranges": dict(calibration.ranges),
@@ -97,8 +98,9 @@ def _fields(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[str, Any
             each["name"]: ShapeRange(**{key: tuple(dims) for key, dims in each["seen"].items()})
             for each in inputs
         },
+        "overridden": tuple(manifest["overridden"]),
         "excluded": tuple(manifest["excluded"]),
-        "float_only": tuple(manifest.get("float_only", ())),
+        "float_only": tuple(manifest["float_only"]),
         "ranges": {name: (low, high) for name, (low, high) in manifest["ranges"].items()},
         "statistics": {
             entry["tensor"]: _statistics(archive, f"statistics/{index}", entry)

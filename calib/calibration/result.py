@@ -28,6 +28,7 @@ class Calibration:
     samples: int
     ranges: Mapping[str, Range] = field(repr=False)  # For each float tensor.
     statistics: Mapping[str, TensorStatistics] = field(repr=False)
+    overridden: tuple[str, ...] = field(default=(), repr=False)  # Ranges that the user chose.
     excluded: tuple[str, ...] = field(repr=False)  # Nodes that the user keeps in float.
     # Tensors that get no scale where a backend is handed scales, and places them by itself.
     float_only: tuple[str, ...] = field(default=(), repr=False)
@@ -49,6 +50,7 @@ class Calibration:
             raise CalibrationError(f"a calibration by {self.method} has no statistics to reuse")
         calibrator = as_calibrator(calibrator)
         ranges = choose_ranges(self.statistics, calibrator)
+        ranges |= {name: self.ranges[name] for name in self.overridden}
         return replace(self, method=repr(calibrator), ranges=ranges)
 
     def model_for(self, source: ModelSource) -> Model | NativeModel:
@@ -83,11 +85,14 @@ class Calibration:
 
 
 def choose_ranges(
-    statistics: Mapping[str, TensorStatistics], calibrator: Calibrator
+    statistics: Mapping[str, TensorStatistics],
+    default: Calibrator,
+    overrides: Mapping[str, Calibrator] | None = None,
 ) -> dict[str, Range]:
     """Apply a calibrator, which may be the user's own, to every tensor."""
     ranges = {}
     for name, tensor in statistics.items():
+        calibrator = (overrides or {}).get(name, default)
         low, high = map(float, calibrator.range(tensor))
         if not -math.inf < low <= high < math.inf:
             raise OptionError(f"{calibrator!r} gave tensor {name!r} the range {low} to {high}")

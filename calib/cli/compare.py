@@ -108,7 +108,7 @@ def compare(
 ) -> None:
     """Measure FP32 and INT8 on each backend, and gate on accuracy."""
     method = options.given(
-        **{key: settings.pop(key) for key in ("calibrator", "refine", "exclude")}
+        **{key: settings.pop(key) for key in ("calibrator", "refine", "exclude", "overrides")}
     )
     if bool(calibration_path) == bool(calibration_data):
         raise OptionError("give either --calibration FILE or --calibration-data DATA")

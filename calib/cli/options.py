@@ -35,12 +35,21 @@ def given(**options: Any) -> dict[str, Any]:
 
 def flags(options: dict[str, Any]) -> str:
     """How the user spelled these options."""
-    return ", ".join("--" + name.replace("_", "-") for name in options)
+    parameters = click.get_current_context().command.params
+    spelled = {parameter.name: parameter.opts[-1] for parameter in parameters}
+    return ", ".join(spelled.get(name, f"--{name}") for name in options)
 
 
 def _show_progress(ctx: click.Context, option: click.Parameter, quiet: bool) -> None:
     if not quiet:
         ctx.find_root().with_resource(progress.shown())
+
+
+def _override(text: str) -> tuple[str, str | tuple[float, ...]]:
+    name, _, choice = text.rpartition("=")
+    if not name or not choice:
+        raise click.BadParameter(f"expected TENSOR=CALIBRATOR or TENSOR=LOW,HIGH, not {text!r}")
+    return name, choice if choice[0].isalpha() else values.numbers(choice)
 
 
 model = click.argument("model_path", metavar="MODEL", type=PATH)
@@ -68,6 +77,15 @@ method = together(
     ),
     click.option(
         "--exclude", multiple=True, metavar="NODE", help="Keep this node in float. Repeatable."
+    ),
+    click.option(
+        "--override",
+        "overrides",
+        multiple=True,
+        type=_override,
+        callback=lambda ctx, option, pairs: dict(pairs),
+        metavar="TENSOR=METHOD",
+        help="Another calibrator for a tensor, or a range, as in x=min-max or x=0,6. Repeatable.",
     ),
 )
 

@@ -79,3 +79,8 @@ def test_a_warning_is_one_plain_line_even_when_quiet(cli):
     assert result.status == 0
     assert line.startswith("Warning: ")
     assert "[red]<b>" in line
+
+
+def test_overrides(input_range):
+    assert input_range("--data x.npy --override x=-1,6") == (-1, 6)
+    assert input_range("--data x.npy --override '?=min-max'", calibrator="global:4") == (0, 1)
