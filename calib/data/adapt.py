@@ -27,7 +27,7 @@ def as_loader(
     transform: Callable[[Any], Any] | None = None,
     limit: int | None = None,
 ) -> DataLoader:
-    """Wrap arrays, a path, a torch dataset or loader, or any iterable of batches.
+    """Wrap arrays, a path, a framework's dataset or loader, or any iterable of batches.
 
     Args:
         data: Arrays, `.npy` and `.npz` files, image folders and datasets hold samples. Lists and
@@ -131,6 +131,6 @@ def _relabel(source: Source, labels: np.ndarray | None) -> Source:
                 "The loader shuffles, so a separate array of labels would not match its samples. "
                 "Put the labels in the dataset, or turn shuffling off."
             )
-        if source.num_samples not in (None, len(labels)):
+        if source.num_samples not in (None, len(labels)) and not source.by_model_rank:
             raise DataError(f"There are {len(labels)} labels for {source.num_samples} samples.")
     return replace(source, labels=labels)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from calib.data.batch import Batch, batch_dimension, holds_samples
+from calib.data.tensors import is_tensor, to_array
 from calib.errors import DataError, nearest
 from calib.signature import Shape, TensorSpec
 
@@ -46,7 +47,7 @@ def order_inputs(
             if spec.name not in inputs:
                 raise DataError(_missing_name(spec, inputs, specs))
         return [to_array(inputs[spec.name], f"Input {spec.name!r}") for spec in specs]
-    if hasattr(inputs, "shape"):
+    if is_tensor(inputs):
         inputs = [inputs]
     if len(inputs) != len(specs):
         expected = ", ".join(f"{spec.name!r} {spec}" for spec in specs)
@@ -56,20 +57,6 @@ def order_inputs(
             "Give a list with one array per input, or a dict by input name."
         )
     return [to_array(x, f"Input {spec.name!r}") for x, spec in zip(inputs, specs, strict=True)]
-
-
-def to_array(value: Any, what: str) -> np.ndarray:
-    """A NumPy view or copy of an array, a framework's tensor or nested lists."""
-    if type(value) is np.ndarray:
-        return value
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":
-            value = value.float()
-    try:
-        return np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise DataError(f"{what} is not a rectangular array: {error}") from error
 
 
 def _missing_name(spec: TensorSpec, given: Mapping[str, Any], specs: Sequence[TensorSpec]) -> str:

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from calib.data.batch import Batch, count_samples
-from calib.data.conform import order_inputs, to_array
+from calib.data.conform import order_inputs
+from calib.data.tensors import is_tensor, to_array
 from calib.errors import DataError
 from calib.signature import TensorSpec
 
 Key = str | int
 LABEL_KEYS = ("labels", "label")
+# DALI's classification iterator has these keys whatever the model calls its input.
+_STOCK_KEYS = {"data", "label"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Fields:
             values = inputs.values() if isinstance(inputs, Mapping) else inputs
             return _batch([to_array(value, "An input") for value in values], labels), []
         names = [spec.name for spec in specs]
+        if len(specs) == 1 and self.inputs is None and set(_fields(raw)) == _STOCK_KEYS:
+            inputs = list(_fields(inputs).values()) if len(inputs) == 1 else inputs
         if isinstance(inputs, Mapping):
             unused = [str(key) for key in inputs if key not in names]
             return _batch(order_inputs(inputs, specs), labels), unused
@@ -105,7 +110,7 @@ def _is_pair(raw: Any) -> bool:
     if _is_named(raw) or not isinstance(raw, list | tuple) or len(raw) != 2:
         return False
     return isinstance(raw[0], Mapping) or (
-        isinstance(raw[0], list | tuple) and all(hasattr(item, "shape") for item in raw[0])
+        isinstance(raw[0], list | tuple) and all(is_tensor(item) for item in raw[0])
     )
 
 

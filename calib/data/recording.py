@@ -34,6 +34,7 @@ class Recording:
     """
 
     def __init__(self, stream: Stream, specs: Sequence[TensorSpec]) -> None:
+        stream = stream.for_model(specs)
         self.num_batches = 0
         self.num_samples = 0
         self.batched = stream.batch_size is not None

@@ -47,6 +47,14 @@ class Stream:
             return math.ceil(self.num_samples / self.batch_size)
         return None if self.limit or self.regroup_to else self.source.num_batches
 
+    def for_model(self, specs: Sequence[TensorSpec]) -> "Stream":
+        """The stream, once the model has settled whether the source holds samples or batches."""
+        ranks = [len(spec.shape) for spec in specs if spec.shape is not None]
+        source = self.source.by_model_rank.get(max(ranks, default=-1))
+        if source is None or self.transforms:
+            return self
+        return replace(self, source=replace(source, labels=self.source.labels))
+
     def draw(self, specs: Sequence[TensorSpec] | None, *, quiet: bool = False) -> Iterator[Batch]:
         """One pass, bound to `specs` if those are given. Unless `quiet`, it reports unused keys."""
         batches = self._bound(specs, quiet)

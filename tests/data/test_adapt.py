@@ -136,6 +136,6 @@ def test_random_data_follows_specs():
 def test_no_framework_is_imported():
     script = (
         "import sys, calib.data; list(calib.data.as_loader({'x': [1]}));"
-        "assert not {'torch', 'PIL'} & set(sys.modules)"
+        "assert not {'torch', 'PIL', 'tensorflow', 'datasets', 'jax'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -3,21 +3,21 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from calib.data.conform import to_array
 from calib.data.fields import LABEL_KEYS
-from calib.data.sources.base import Request, Source
+from calib.data.sources.base import Request, Source, known_length
+from calib.data.tensors import is_tensor, to_array
 from calib.errors import DataError
 
 
 def is_arrays(data: Any) -> bool:
-    return isinstance(data, Mapping) or hasattr(data, "shape")
+    return isinstance(data, Mapping) or is_tensor(data)
 
 
 def open_arrays(data: Any, request: Request) -> Source:
     """Slices are taken as they are needed, so an array on disk is never read whole."""
     named = isinstance(data, Mapping)
-    columns = _columns(data, request) if named else {"data": data}
-    lengths = {key: column.shape[0] for key, column in columns.items() if column.shape}
+    columns = _columns(data, request) if named else {"data": _sliceable(data, "The data")}
+    lengths = {key: shape[0] for key, column in columns.items() if (shape := _shape(column))}
     if not lengths:
         raise DataError("The data holds no array with samples along axis 0.")
     if len(set(lengths.values())) > 1:
@@ -47,8 +47,22 @@ def wanted_keys(available: list[str], request: Request) -> list[str]:
 
 
 def _columns(data: Mapping[str, Any], request: Request) -> dict[str, Any]:
-    columns = {key: data[key] for key in wanted_keys(list(data), request)}
-    return {
-        key: column if hasattr(column, "shape") else to_array(column, f"Field {key!r}")
-        for key, column in columns.items()
-    }
+    keys = wanted_keys(list(data), request)
+    return {key: _sliceable(data[key], f"Field {key!r}") for key in keys}
+
+
+def _sliceable(column: Any, what: str) -> Any:
+    if hasattr(column, "shape") and hasattr(column, "__getitem__"):
+        return column
+    if isinstance(column, list) and _is_text_or_ragged(column):
+        return column  # As a tokenizer wants it, or its `pad`.
+    return to_array(column, what)
+
+
+def _is_text_or_ragged(rows: list[Any]) -> bool:
+    lengths = {known_length(row) for row in rows}
+    return len(lengths) > 1 or any(isinstance(row, str) for row in rows)
+
+
+def _shape(column: Any) -> tuple[int, ...]:
+    return (len(column),) if isinstance(column, list) else tuple(column.shape)

@@ -1,9 +1,11 @@
 """What a source is asked for, and what it gives."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,8 @@ class Source:
         repeatable: Whether every pass is cheap and the same, so that nothing needs spooling.
         shuffled: Whether the order of samples is known to be random.
         why_empty: The error to show if a pass gives no samples.
+        by_model_rank: For data that may hold samples or batches, how to read it, by the highest
+            rank among the model's inputs.
     """
 
     batches: Callable[[], Iterable[Any]]
@@ -51,10 +55,23 @@ class Source:
     repeatable: bool = False
     shuffled: bool = False
     why_empty: str = "The data is empty: it has no batches, or no samples in them."
+    by_model_rank: Mapping[int, "Source"] = field(default_factory=dict)
 
 
 def is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
+
+
+def is_instance(value: Any, module_name: str, *class_names: str) -> bool:
+    """`isinstance` without an import: whoever holds such a value has imported the module."""
+    for name in class_names:
+        try:
+            kind = attrgetter(name)(sys.modules.get(module_name))
+        except AttributeError:  # Not imported, or the user's own `datasets.py`.
+            continue
+        if isinstance(kind, type) and isinstance(value, kind):
+            return True
+    return False
 
 
 def known_length(data: Any) -> int | None:

@@ -5,6 +5,8 @@ from typing import Any
 
 from calib.data.loader import BatchedDataLoader, DataLoader
 from calib.data.sources.base import Request, Source, known_length
+from calib.data.sources.epochs import unpack
+from calib.data.tensors import is_tensor
 from calib.errors import DataError
 
 
@@ -16,7 +18,7 @@ def open_loader(loader: DataLoader, request: Request) -> Source:
     def batches() -> Iterable[Any]:
         if type(loader).labelled is DataLoader.labelled:
             return loader
-        return (([x] if hasattr(x, "shape") else x, labels) for x, labels in loader.labelled())
+        return (([x] if is_tensor(x) else x, labels) for x, labels in loader.labelled())
 
     if not isinstance(loader, BatchedDataLoader):
         return Source(batches, num_batches=loader.num_batches)
@@ -31,13 +33,13 @@ def is_iterable(data: Any) -> bool:
 def open_iterable(data: Any, request: Request) -> Source:
     if isinstance(data, Iterator):
         return Source(
-            lambda: data,
+            lambda: map(unpack, data),
             why_empty="The generator or iterator gave no batches: it is empty, or was already "
             "used up (exhausted) by an earlier pass. Make a new one.",
         )
     if isinstance(data, list | tuple):
         _refuse_columns(data)
-    return Source(lambda: data, num_batches=known_length(data))
+    return Source(lambda: map(unpack, data), num_batches=known_length(data))
 
 
 def _refuse_columns(items: list[Any] | tuple[Any, ...]) -> None:

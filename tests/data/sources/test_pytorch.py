@@ -60,3 +60,24 @@ def test_ragged_samples_need_batches_of_one():
     with pytest.raises(DataError, match="batch_size=1"):
         list(as_loader(ragged))
     assert [x.shape for [x] in as_loader(ragged, batch_size=1)] == [(1, 3), (1, 7)]
+
+
+def test_a_vendors_subclass_that_skips_torchs_constructor():
+    class HabanaDataLoader(data.DataLoader):
+        def __init__(self):
+            self.dataset, self.batch_size, self.shuffle = PAIRS, 5, True
+
+        def __iter__(self):
+            return iter([PAIRS[:5], PAIRS[5:]])
+
+    loader = as_loader(HabanaDataLoader())
+    assert np.array_equal(joined(loader), X)
+    assert (loader.batch_size, all_labels(loader)) == (5, list(range(10)))
+    with pytest.raises(DataError, match="shuffles"):
+        as_loader(HabanaDataLoader(), labels=np.arange(10))
+
+
+def test_a_shuffling_batch_sampler_refuses_separate_labels():
+    sampler = data.BatchSampler(data.RandomSampler(PAIRS), 5, drop_last=False)
+    with pytest.raises(DataError, match="shuffles"):
+        as_loader(data.DataLoader(PAIRS, batch_sampler=sampler), labels=np.arange(10))
