@@ -1,5 +1,6 @@
 """ONNX Runtime, on the CPU."""
 
+import shutil
 import warnings
 from functools import cache
 from pathlib import Path
@@ -48,7 +49,10 @@ class OnnxRuntimeBackend(Backend):
                 CalibWarning,
                 stacklevel=3,
             )
-        write_onnx(read_onnx(program.graph), path)
+        if Path(f"{program.graph}.data").exists():  # The model holds that file's name.
+            write_onnx(read_onnx(program.graph), path)
+        else:
+            shutil.copyfile(program.graph, path)
 
 
 class OnnxRuntimeRunner(Runner):

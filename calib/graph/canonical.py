@@ -36,7 +36,7 @@ def name_global_pooling(graph: ir.Graph) -> None:
             continue
         axes = node.attributes.get_ints("axes", constant(input_at(node, 1)))
         over_image = axes is not None and sorted(axis % 4 for axis in axes) == [2, 3]
-        if over_image and node.attributes.get_int("keepdims", 1):
+        if over_image and node.attributes.get_int("keepdims", 1) == 1:
             node.op_type = "GlobalAveragePool"
             node.attributes.clear()
             node.resize_inputs(1)

@@ -52,7 +52,7 @@ class Editor:
     def constant(self, name: str, array: np.ndarray) -> ir.Value:
         name = self.name(name)
         tensor = ir.tensor(array, name=name)
-        value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -47,12 +47,15 @@ def write_onnx(model: ir.Model, path: Path, *, split: bool = False) -> None:
 
     With `split` it is always two, which are quicker to write.
     """
+    weights = _weights(model)
     try:
-        if split or sum(tensor.nbytes for tensor in _weights(model)) > _INLINE_BYTES:
+        if split or sum(tensor.nbytes for tensor in weights) > _INLINE_BYTES:
             data = f"{path.name}.data"
             ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=4096)
-        else:
+        elif any(isinstance(tensor, ir.ExternalTensor) for tensor in weights):
             ir.save(ir.external_data.load_to_model(model.clone()), path, format="protobuf")
+        else:
+            ir.save(model, path, format="protobuf")
     except OSError as error:
         raise CalibError(f"cannot write {path}: {error.strerror or error}") from error
 
