@@ -8,21 +8,8 @@ import calib
 from tests.backends.checks import assert_close, quantized_run
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
-
-def assert_close_or_named(backend, operator, model, *inputs):
-    """ONNX Runtime runs everything. Another backend may lack the operator, and must say so."""
-    calibration = calib.calibrate(model, [list(inputs)], calibrator="min-max", refine="none")
-    quantized = calib.quantize(model, calibration, backend)
-    try:
-        with quantized.open(threads=2) as runner:
-            outputs = runner(list(inputs))
-    except calib.BackendError as error:
-        if backend.name == "onnxruntime" or operator not in str(error):
-            raise
-    else:
-        for wanted, got in zip(run(model, *inputs), outputs, strict=True):
-            assert sqnr(wanted, got) > 28
-    return quantized
+# What a backend cannot build, and must name.
+LACKS = {"relay": ("If", "Loop"), "tvm": ("Loop", "LSTM")}
 
 
 def test_a_model_from_an_old_exporter(backend):
@@ -103,8 +90,12 @@ def test_what_has_no_rule_stays_float_between_layers(backend, operator, text, re
         twice=np.int64(2),
         second=np.int64([1]),
     )
-    quantized = assert_close_or_named(backend, operator, model, normal(3, 1, 4), np.array(True))
-    assert quantized.float_ops == {"odd": reason}
+    inputs = normal(3, 1, 4), np.array(True)
+    if operator in LACKS.get(backend.name, ()):
+        with pytest.raises(calib.BackendError, match=rf"{operator} \(?node 'odd'"):
+            quantized_run(backend, model, *inputs)
+    else:
+        assert assert_close(backend, model, *inputs).float_ops == {"odd": reason}
 
 
 def test_external_data_from_another_folder(backend, tmp_path):
