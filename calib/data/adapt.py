@@ -11,6 +11,7 @@ from calib.data.fields import Fields, Key, label_array
 from calib.data.loader import BatchedDataLoader, DataLoader
 from calib.data.sources import numpy_files, open_source, synthetic
 from calib.data.sources.base import DEFAULT_BATCH_SIZE, Request, Source, check_count, is_path
+from calib.data.sources.sampling import limited
 from calib.data.stream import BatchedStreamLoader, Stream, StreamLoader
 from calib.errors import DataError, OptionError
 from calib.signature import TensorSpec
@@ -37,7 +38,8 @@ def as_loader(
             file of them, or an image folder's label list.
         inputs: The keys or positions of the inputs in a batch, or `{input name: key}`.
         transform: Applied to each batch as the source gives it, before its fields are picked.
-        limit: The most samples to draw.
+        limit: The most samples to draw: the first, or from a folder or a data set's own files, a
+            seeded sample that is spread over the classes.
     """
     options = (batch_size, labels, inputs, transform, limit)
     if isinstance(data, DataLoader) and all(option is None for option in options):
@@ -99,7 +101,7 @@ def open_stream(
     if labels is not None:
         source = _relabel(source, None if label_key is not None else label_array(labels))
     return Stream(
-        source,
+        limited(source, limit),
         transforms=(*stream.transforms, transform) if transform else stream.transforms,
         fields=Fields(
             stream.fields.inputs if picked is None else picked,
