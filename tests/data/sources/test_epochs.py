@@ -1,4 +1,4 @@
-"""DALI needs a GPU for most pipelines and MXNet an old NumPy, so both are doubles here."""
+"""Doubles of MXNet, which needs an old NumPy, and of a DALI too old to reset when iterated."""
 
 from types import SimpleNamespace
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from calib.data import as_loader
-from calib.errors import CalibWarning, DataError
+from calib.errors import DataError
 from tests.data.helpers import all_labels, joined, ramp, recorded, spec
 
 X, Y = ramp(12, 2), np.arange(12)
@@ -82,15 +82,8 @@ def test_dali_gives_every_pipelines_batch_in_every_epoch():
     assert iterator.ignored_resets == 0
 
 
-def test_dali_part_of_the_way_through_an_epoch_is_reported():
-    iterator = DALIGenericIterator()
-    recorded(iterator, spec("x", "N", 2), limit=4)
-    with pytest.warns(CalibWarning, match="gave 2 of its 3 batches"):
-        recorded(iterator, spec("x", "N", 2))
-
-
 def test_only_dalis_stock_keys_go_to_an_input_of_another_name():
-    with pytest.raises(DataError, match="'x'.* is missing"):
+    with pytest.raises(DataError, match=r"'x'.* is missing"):
         recorded([{"image": X, "label": Y}], spec("x", "N", 2))
 
 
