@@ -7,6 +7,7 @@ from onnxscript import optimizer, rewriter, version_converter
 from onnxscript.rewriter.rules import common as rules
 
 from calib.errors import ModelError
+from calib.graph.bias import MATMUL_AND_BIAS_TO_GEMM
 from calib.graph.canonical import name_global_pooling, simplify_gemms
 from calib.graph.editing import name_of
 from calib.graph.external import in_memory
@@ -32,7 +33,7 @@ _REWRITES = (
     rules.successive_relu_clip_rule,
     rules.normalize_pad_format_conv_rule,
     rules.fuse_pad_into_conv_rule,
-    rules.matmul_add_to_gemm_rule,
+    MATMUL_AND_BIAS_TO_GEMM,
     rules.fuse_batchnorm_into_conv_rule,
     rules.fuse_batchnorm_into_conv_transpose_rule,
     rules.fuse_batchnorm_into_gemm_rule,
