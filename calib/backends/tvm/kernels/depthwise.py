@@ -1,5 +1,7 @@
 """Convolution in which each channel has its own filter, a vector of channels at a time."""
 
+from dataclasses import replace
+
 from tvm import tirx
 
 from calib.backends.tvm.kernels.epilogue import Epilogue
@@ -23,7 +25,7 @@ def build_depthwise(layer: Layer, dot: Dot) -> Kernel:
     rows, columns = layer.weights.shape[2:]
     lanes, dtype = dot.lanes, element_type(layer.input_grid)
     line = (layer.pads[1] + layer.input_shape[2] + layer.pads[3]) * channels
-    tiling = Tiling.choose(width, _MAX_PIXELS, width)
+    tiling = replace(Tiling.choose(width, _MAX_PIXELS, width), chunks=1)  # A task is a whole row.
     # [vector, row, column, lane]
     packed = pad_to_multiple(layer.weights, 0, lanes).reshape(-1, lanes, rows, columns)
 

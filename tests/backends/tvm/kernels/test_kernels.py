@@ -22,6 +22,7 @@ SHAPES = [
     case("first-layer", (1, 23, 21, 3), 33, (7, 7), strides=(2, 2), pads=(3, 3, 3, 3)),
     case("groups", (2, 9, 8, 15), 9, (2, 3), groups=3, dilations=(3, 2), pads=(4, 0, 1, 2)),
     case("depthwise", (2, 9, 19, 21), 21, (3, 3), groups=21, strides=(1, 2), pads=(0, 1, 2, 1)),
+    case("ragged-depthwise", (1, 2, 11, 3), 3, groups=3),
     case("dense", (1, 1, 197, 70), 130),
     case("one-pixel", (1, 1, 1, 2048), 1000, marks=SLOW),
     case("one-value", (1, 1, 1, 1), 1, marks=SLOW),
