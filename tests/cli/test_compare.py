@@ -40,10 +40,10 @@ def test_a_failed_gate_gives_status_1_and_still_reports(cli):
 
 @pytest.mark.parametrize("labels", ["other.txt", "other.npy"])
 def test_given_labels_replace_those_of_a_folder(folder, labels):
-    np.save("other.npy", np.arange(12))
-    Path("other.txt").write_text("".join(f"{index}.png {index}\n" for index in range(12)))
+    np.save("other.npy", np.full(12, 7))
+    Path("other.txt").write_text("".join(f"{index}.png 7\n" for index in range(12)))
     loader = Reader((), {}).open("images", calib.load_model("model.onnx"), limit=5, labels=labels)
-    assert [found.tolist() for _, found in loader.labelled()] == [[0, 1, 2, 3, 4]]
+    assert [found.tolist() for _, found in loader.labelled()] == [[7] * 5]
 
 
 def test_only_some_samples_and_precisions(cli):
