@@ -5,10 +5,11 @@ import re
 import shutil
 import struct
 import tempfile
+import tokenize
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,11 +19,15 @@ import numpy as np
 from numpy.lib import format as npy
 
 from calib.data.sources.arrays import open_arrays, wanted_keys
-from calib.data.sources.base import Request, Source, is_path
+from calib.data.sources.base import Request, Source
+from calib.data.sources.unpacking import check_expansion, check_space
 from calib.errors import DataError
 
 # A zip member's own header ends with the lengths of the name and the extra field that follow it.
 _MEMBER_HEADER = struct.Struct("<26xHH")
+_DAMAGE = (ValueError, EOFError, struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+_ENCRYPTED = 1
+_NUMPY_COMPRESSIONS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 
 class StoredArray:
@@ -51,25 +56,19 @@ class StoredArray:
         return np.array(flat.reshape(self.shape, order="F" if self._fortran else "C")[rows])
 
 
-def is_file(data: Any) -> bool:
-    """Every path that no earlier source took, so that a wrong one is explained here."""
-    return is_path(data)
-
-
-def open_file(data: Any, request: Request) -> Source:
-    path = Path(data)
-    if not path.exists():
-        raise DataError(f"There is no file or folder {path}.")
+def open_file(path: Path, request: Request) -> Source:
     if path.suffix.lower() == ".npy":
         return open_arrays(open_npy(path), request)
-    if path.suffix.lower() != ".npz":
-        raise DataError(f"Cannot read {path}: expected a .npy or .npz file, or an image folder.")
-    arrays = _open_npz(path, request)
+    arrays = open_npz(path, request)
     source = open_arrays(arrays, request)
-    if request.keys is None and all(re.fullmatch(r"arr_\d+", name) for name in arrays):
-        # np.savez made these names up, so only their order means anything.
+    if request.keys is None and is_unnamed(arrays):
         return replace(source, batches=lambda: (list(b.values()) for b in source.batches()))
     return source
+
+
+def is_unnamed(names: Iterable[str]) -> bool:
+    """Whether np.savez made these names up, so that only their order means anything."""
+    return all(re.fullmatch(r"arr_\d+", name) for name in names)
 
 
 def open_npy(path: Path) -> StoredArray:
@@ -77,15 +76,22 @@ def open_npy(path: Path) -> StoredArray:
         return StoredArray(path.open("rb"), 0, str(path))
 
 
-def _open_npz(path: Path, request: Request) -> dict[str, StoredArray]:
+def open_npz(path: Path, request: Request) -> dict[str, StoredArray]:
     with _reading(path), zipfile.ZipFile(path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
         names = wanted_keys(list(members), request)
+        packed = [members[name] for name in names if members[name].compress_type]
+        # zipfile reads no more than a member declares.
+        unpacked_size = sum(member.file_size for member in packed)
+        check_expansion(path, unpacked_size)
+        check_space(path, unpacked_size)
         return {name: _open_member(path, archive, members[name]) for name in names}
 
 
 def _open_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> StoredArray:
     name = f"{member.filename} in {path}"
+    if member.flag_bits & _ENCRYPTED or member.compress_type not in _NUMPY_COMPRESSIONS:
+        raise DataError(f"{name} is encrypted, or not compressed as np.savez_compressed does it.")
     if member.compress_type != zipfile.ZIP_STORED:
         unpacked = tempfile.TemporaryFile(prefix="calib-")  # noqa: SIM115
         with archive.open(member) as packed:
@@ -103,5 +109,5 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, EOFError, struct.error, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGE as error:
         raise DataError(f"{path} is damaged, or is not a {path.suffix} file: {error}") from error

@@ -1,0 +1,1 @@
+"""Images in folders, TFRecords and idx files, and the pipeline that decodes them."""
