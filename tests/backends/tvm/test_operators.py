@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, parser
 
 from calib.backends.tvm import TvmBackend
 from calib.errors import BackendError
@@ -144,3 +144,32 @@ def test_a_converter_that_fails_is_named_and_prints_nothing(floating, capsys):
     with pytest.raises(BackendError, match="cannot import Add"):
         TvmBackend().open(program, threads=1)
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("name", ["LSTM", "Loop"])
+def test_recurrence_and_loops_are_named(floating, name):
+    g = floating
+    x = g.input(3, 1, 4)
+    if name == "LSTM":
+        y = g("LSTM", x, g.normal(1, 8, 4), g.normal(1, 8, 2), hidden_size=2)
+    else:
+        body = parser.parse_graph(
+            "body (int64 i, bool go, float[3, 1, 4] a) => (bool on, float[3, 1, 4] b)"
+            "{ on = Identity(go) b = Tanh(a) }"
+        )
+        y = g("Loop", np.int64(2), True, x, body=body)
+    with pytest.raises(BackendError, match=f"no operator {name} "):
+        TvmBackend().open(g.program(y), threads=1)
+
+
+def test_a_layer_whose_input_follows_from_shapes_alone(quantized):
+    g = quantized
+    x = g.input(2, 4)
+    ones = g("Expand", 1.0, g("Shape", x))
+    g.check(g("Add", x, g.linear(g.grid(ones), 4, 4)))
+
+
+def test_same_padding_where_the_stride_does_not_divide_the_size(floating):
+    x, window = floating.input(1, 2, 7, 5), {"kernel_shape": [2, 3], "strides": [2, 2]}
+    pools, sides = ("MaxPool", "AveragePool"), ("SAME_UPPER", "SAME_LOWER")
+    floating.check(*(floating(op, x, auto_pad=side, **window) for op in pools for side in sides))

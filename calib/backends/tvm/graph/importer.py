@@ -15,6 +15,7 @@ from calib.backends.tvm.graph.converters import Converters, captured_values, des
 from calib.backends.tvm.graph.deconvolution import emit_deconvolution
 from calib.backends.tvm.graph.layers import OpenLayer, Weights, open_layer
 from calib.backends.tvm.graph.operators import Operand, as_expr, emit_operator
+from calib.backends.tvm.graph.resize import emit_resize
 from calib.backends.tvm.graph.tensors import Tensor, reshape
 from calib.backends.tvm.kernels.layer import Grid
 from calib.errors import BackendError, CalibError
@@ -66,6 +67,7 @@ class _Walk:
             "MatMul": self._layer,
             "QuantizeLinear": self._quantize,
             "Relu": self._clamp,
+            "Resize": self._resize,
             "Shape": self._measure,
             "Size": self._measure,
         }
@@ -155,6 +157,13 @@ class _Walk:
         if not isinstance(bias, np.ndarray | None):
             return None
         return emit_deconvolution(node, x, weights, bias, self.cpu)
+
+    def _resize(self, node: ir.Node) -> Result | None:
+        x = self.operand(node.inputs[0])
+        scales, sizes = (self._result(_optional(node, index)) for index in (2, 3))
+        if isinstance(scales, np.ndarray | None) and isinstance(sizes, np.ndarray | None):
+            return emit_resize(node, x, scales, sizes) if isinstance(x, Tensor) else None
+        return None
 
     def _add(self, node: ir.Node) -> Result | None:
         for value, other in (node.inputs, node.inputs[::-1]):

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from tvm import relax
 
 from calib.backends.tvm.cpu import Cpu
+from calib.backends.tvm.graph.padding import same_pads
 from calib.backends.tvm.graph.tensors import (
     Order,
     Tensor,
@@ -110,8 +111,9 @@ def _convolution(node: ir.Node, x: Tensor, weights: np.ndarray | Weights) -> Ope
         return pair(tuple(node.attributes.get_ints(name, [1] * (x.rank - 2))), 1)
 
     x, values, scales = _operands(x, weights, output_axis=0)
+    given = node.attributes.get_ints("pads", [0] * 2 * (x.rank - 2))
+    pads = tuple(same_pads(node, x.shape[2:], values.shape[2:]) or given)
     values = values.reshape(*values.shape[:2], *pair(values.shape[2:], 1))
-    pads = tuple(node.attributes.get_ints("pads", [0] * 2 * (x.rank - 2)))
     layer = Layer(
         input_shape=(x.shape[0], *pair(x.shape[2:], 1), x.shape[1]),
         weights=values,
@@ -123,23 +125,8 @@ def _convolution(node: ir.Node, x: Tensor, weights: np.ndarray | Weights) -> Ope
         input_grid=x.grid,
         weight_scales=scales,
     )
-    auto_pad = node.attributes.get_string("auto_pad", "NOTSET")
-    if auto_pad.startswith("SAME"):
-        layer = replace(layer, pads=_same_pads(layer, extra_first=auto_pad == "SAME_LOWER"))
     batch, *extents, channels = layer.output_shape
     return OpenLayer(layer, x, channels_last(x.rank), (batch, channels, *extents[missing:]))
-
-
-def _same_pads(layer: Layer, extra_first: bool) -> tuple[int, int, int, int]:
-    def pads(axis: int) -> tuple[int, int]:
-        extent, stride = layer.input_shape[1 + axis], layer.strides[axis]
-        window = (layer.weights.shape[2 + axis] - 1) * layer.dilations[axis] + 1
-        total = max((extent - 1) // stride * stride + window - extent, 0)
-        before = (total + extra_first) // 2
-        return before, total - before
-
-    (top, bottom), (left, right) = pads(0), pads(1)
-    return top, left, bottom, right
 
 
 def _dense(node: ir.Node, x: Tensor, weights: np.ndarray | Weights) -> OpenLayer:
