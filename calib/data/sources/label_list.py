@@ -103,7 +103,7 @@ def _readings(text: str) -> list[tuple[str, int]]:
 
 
 def _folded(parts: tuple[str, ...]) -> str:
-    return unicodedata.normalize("NFC", "/".join(parts)).casefold()
+    return unicodedata.normalize("NFKC", "/".join(parts)).casefold()
 
 
 def _unquoted(name: str) -> str:

@@ -35,6 +35,7 @@ def test_sixteen_bit_images_are_scaled(tmp_path):
         "# classes\nb 2.png ; 7.0;\n.\\a.png;003;\n",
         "B 2.PNG,7\nA.png,3",
         "id,label\nb 2,7\na,3",
+        "b\u00a02.png,7\na.png,3",
     ],
 )
 def test_a_label_list_gives_order_and_classes(tmp_path, text):
