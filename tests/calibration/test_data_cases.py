@@ -16,8 +16,7 @@ MODEL = parse("(float[N, T, 8] x) => (float[N, T, 4] y) { y = MatMul(x, w) }", w
 METHODS = [name for name in CALIBRATORS if name != "global"]
 
 PEAK_MEMORY = """
-import resource, sys
-import numpy as np
+from pathlib import Path
 import calib
 from tests.graphs import normal, parse
 
@@ -25,7 +24,8 @@ from tests.graphs import normal, parse
 model = parse("(float[1, 16384, 1] x) => (float[1, 16384, 256] y) { y = MatMul(x, w) }", w=(1, 256))
 for samples in (8, 512):
     calib.calibrate(model, (normal(1, 16384, 1, seed=seed) for seed in range(samples)))
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    # Unlike ru_maxrss, this peak is not inherited from the parent process.
+    print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """
 
 
