@@ -38,7 +38,7 @@ The `tvm` backend imports these standard operators:
 
 {imported}
 
-It has none of the following, unless their inputs are constant or follow from shapes. One of them
+It lacks those below. Unless its inputs are constant or follow from shapes, one of them
 raises `BackendError` with its name; in a comparison, that costs only the TVM rows.
 
 {missing}
