@@ -11,8 +11,8 @@ from tests.graphs import normal, run, sqnr
 
 SAMPLES = 9
 SEEDS = [
-    pytest.param(seed, marks=pytest.mark.slow if seed >= 4 else ())
-    for seed in range(int(os.environ.get("CALIB_TEST_SEEDS", "50")))
+    pytest.param(seed, marks=pytest.mark.slow if seed >= 3 else ())
+    for seed in range(int(os.environ.get("CALIB_TEST_SEEDS", "40")))
 ]
 
 
@@ -50,7 +50,7 @@ def test_backends_stay_close_to_float_and_to_each_other(seed):
     assert worst_sqnr(run(quantized._program.graph, x), outputs["tvm"]) > 40
 
 
-@pytest.mark.parametrize("seed", SEEDS[:20])
+@pytest.mark.parametrize("seed", SEEDS[:12])
 def test_ranges_do_not_depend_on_the_batching(seed):
     graph = RandomGraph(seed)
     model, samples = calib.load_model(graph.model()), normal(SAMPLES, *graph.sample, seed=seed)

@@ -6,6 +6,7 @@ TVM's own takes the ratio of the sizes for the scale, which is wrong once a size
 import functools
 import math
 import operator
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +15,7 @@ from tvm import te, tirx
 from calib.backends.tvm.graph.tensors import Tensor, constant
 
 _TIE = 1e-6  # A position this near to a half is one, but for float32 rounding.
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ceil": np.ceil,
     "floor": np.floor,
     "round_prefer_ceil": lambda position: np.floor(position + 0.5 + _TIE),
