@@ -12,6 +12,9 @@ from calib.files import check_writable
 if TYPE_CHECKING:
     from calib.graph import Model
 
+# Data files go by many names, and shards by none in particular.
+_NEVER_DATA = (".calib", ".json")
+
 
 def check_output(output: Path, model: Model | None, *inputs: Path | str | None) -> None:
     """Refuse an output that cannot be written, or that is a file the command reads."""
@@ -24,13 +27,10 @@ def check_output(output: Path, model: Model | None, *inputs: Path | str | None) 
 
 
 def _files(inputs: tuple[Path | str | None, ...]) -> Iterator[Path]:
-    from calib.data.sources.label_list import IMAGE_SUFFIXES
-
     for path in map(Path, filter(None, inputs)):
         yield path
         if path.is_dir():
-            yield path / "labels.txt"
-            yield from (file for file in path.rglob("*") if file.suffix.lower() in IMAGE_SUFFIXES)
+            yield from (file for file in path.rglob("*") if file.suffix not in _NEVER_DATA)
 
 
 def _weight_files(model: Model) -> set[Path]:

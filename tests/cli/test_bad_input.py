@@ -73,6 +73,7 @@ def test_the_message_names_the_cause(cli, folder, command, cause):
         ("calibrate other.onnx --data x.npy -o weights.bin", "also an input"),
         ("calibrate model.onnx --data images -o images/0.png", "also an input"),
         ("calibrate model.onnx --data images -o images/labels.txt", "also an input"),
+        ("calibrate model.onnx --data . -o y.npy", "also an input"),
         (f"{QUANTIZE} -o model.onnx", "also an input"),
         (f"{QUANTIZE} -o model.calib", "also an input"),
         (f"{COMPARE} --calibration-data x.npy --labels y.npy --json y.npy", "also an input"),
