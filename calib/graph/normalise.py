@@ -1,5 +1,7 @@
 """Bringing any exporter's graph to the one form that the rest of calib reads."""
 
+import logging
+
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -114,12 +116,22 @@ def _convert_opset(model: ir.Model) -> None:
     opset = model.opset_imports.setdefault("", OPSET)
     if opset < OPSET:
         model.ir_version = max(model.ir_version, 4)  # Before 4, weights had to be inputs.
-        version_converter.convert_version(model, OPSET, fallback=True)
+        _convert_version(model, OPSET)
         if model.opset_imports[""] != OPSET:
             raise ModelError(f"cannot convert the model from opset {opset}; export it at {OPSET}")
     elif opset > _SETTLED_OPSET:
         # Where an operator has no older form, this leaves the model as it is.
-        version_converter.convert_version(model, _SETTLED_OPSET, fallback=True)
+        _convert_version(model, _SETTLED_OPSET)
+
+
+def _convert_version(model: ir.Model, opset: int) -> None:
+    """The converter would log a warning each time it hands over to ONNX's own."""
+    logger = logging.getLogger(version_converter.__name__)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        version_converter.convert_version(model, opset, fallback=True)
+    finally:
+        logger.disabled = disabled
 
 
 def _identities(node: ir.Node) -> list[tuple[str, str | None]]:
