@@ -6,7 +6,7 @@ import calib
 from calib.backends import BACKEND_NAMES
 from tests.backends.tensorrt import double
 
-_MARKS = {"relay": pytest.mark.slow}
+_MARKS = {"relay": (pytest.mark.slow, pytest.mark.relay_case)}
 
 
 @pytest.fixture(params=[pytest.param(name, marks=_MARKS.get(name, ())) for name in BACKEND_NAMES])
