@@ -31,7 +31,7 @@ _PUBLIC = {
     "DataError ModelError OptionError",
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
-_SUBMODULES = ("progress", "relay", "tensorrt")
+_SUBMODULES = ("progress", "refine", "relay", "tensorrt")
 __all__ = sorted(_HOMES)
 
 

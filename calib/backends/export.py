@@ -64,6 +64,7 @@ def export(
             f"choose from {', '.join(backend.schemes)}"
         )
     quantized, placement = model.onnx.clone(), backend.placement(target)
+    calibration.adjustments.rescale(quantized.graph)
     qparams = {
         name: calibration.qparams(name, scheme) for name in _roundable(quantized, calibration)
     }
@@ -72,6 +73,7 @@ def export(
     if not sites.layers:
         raise ModelError(_nothing_to_quantize(model, sites))
     share = _integer_share(quantized.graph, sites, calibration)
+    sites.layers = calibration.adjustments.round(quantized.graph, sites.layers)
     write_qdq(quantized, sites, placement)
     write_onnx(quantized, path)
     exported = Export(program, scheme, sites.float_ops, share)

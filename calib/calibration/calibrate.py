@@ -7,8 +7,8 @@ from typing import Any
 from calib.calibration import checks
 from calib.calibration.native import NativeModel, as_native
 from calib.calibration.overrides import Override, calibrators_by_tensor
-from calib.calibration.result import Calibration, choose_ranges
-from calib.calibrators import Calibrator, as_calibrator
+from calib.calibration.result import Calibration
+from calib.calibrators import Calibrator, as_calibrator, choose_ranges
 from calib.data import Recording, record
 from calib.data.adapt import open_stream
 from calib.data.peek import peek
@@ -17,10 +17,9 @@ from calib.graph import Model, ModelSource, load_model, torch_export
 from calib.graph.model import load_module
 from calib.graph.selection import select_nodes
 from calib.plan.fragile import fragile_tensors
+from calib.refine import Refine, as_passes
+from calib.refine.workspace import Workspace
 from calib.signature import TensorSpec
-from calib.stats.collect import collect
-
-REFINEMENTS = ("none", "fast", "best")
 
 
 def calibrate(
@@ -28,7 +27,7 @@ def calibrate(
     data: Any,
     *,
     calibrator: Calibrator | str | None = None,
-    refine: str = "fast",
+    refine: Refine = "fast",
     exclude: str | Iterable[str] = (),
     overrides: Mapping[str, Override] | None = None,
     limit: int | None = None,
@@ -39,28 +38,33 @@ def calibrate(
         model: An ONNX path or proto, a `torch.nn.Module`, a `Model` or a Relay `(mod, params)`.
         data: A loader, or anything that `as_loader` takes. It is drawn once.
         calibrator: A method or its name; by default `MSE()`.
-        refine: The preset for accuracy recovery. `"none"` is the calibrator and nothing else.
+        refine: How to recover accuracy: `"none"`, `"fast"`, `"best"` or a list of passes.
         exclude: Nodes to keep in float, by name, glob or operator type.
         overrides: For tensors by name or glob, another calibrator or a fixed `(low, high)`.
         limit: The most samples to draw.
     """
-    calibrator = as_calibrator(calibrator)
-    if refine not in REFINEMENTS:
-        raise OptionError(f"unknown refine={refine!r}; choose from {', '.join(REFINEMENTS)}")
+    calibrator, passes = as_calibrator(calibrator), as_passes(refine)
     if native := as_native(model):
-        if exclude or overrides:
-            raise OptionError(f"exclude and overrides need an ONNX graph; {native.name} has none")
+        if exclude or overrides or (passes and refine != "fast"):
+            raise OptionError(
+                f"exclude, overrides and refine need an ONNX graph; {native.name} has none"
+            )
         return _calibrate_native(native, data, calibrator, limit)
     with _load_and_record(model, data, limit) as (model, recording):
         excluded = select_nodes(model.onnx.graph, exclude)
         methods = calibrators_by_tensor(model.onnx.graph, overrides or {})
         checks.warn_if_normalising_changed_outputs(model, recording)
-        statistics = collect(model, recording)
+        workspace = Workspace(model, recording, calibrator, methods)
+        for refinement in passes:
+            refinement.refine(workspace)
+        statistics = workspace.statistics
     checks.warn_of_dead_tensors(model, statistics)
     return Calibration(
         method=repr(calibrator),
         samples=recording.num_samples,
-        ranges=choose_ranges(statistics, calibrator, methods),
+        refinements=tuple(map(repr, passes)),
+        adjustments=workspace.adjustments,
+        ranges=workspace.ranges,
         statistics=statistics,
         overridden=tuple(name for name in methods if name in statistics),
         excluded=excluded,

@@ -14,6 +14,7 @@ import numpy as np
 from calib import __version__
 from calib.errors import CalibrationError
 from calib.files import PathLike, atomic_write
+from calib.refine.adjustments import Adjustments, Multiplier, Rounding, Scaling
 from calib.signature import ShapeRange, TensorSpec
 from calib.stats import Histogram, TensorStatistics
 
@@ -26,12 +27,19 @@ _MANIFEST = "calibration.json"
 
 
 def write(calibration: Calibration, path: PathLike) -> None:
+    adjustments = calibration.adjustments
     manifest = {
         "format": FORMAT,
         "version": VERSION,
         "written_by": __version__,
         "method": calibration.method,
         "samples": calibration.samples,
+        "refinements": calibration.refinements,
+        "rescalings": [_describe(each) for each in adjustments.rescalings],
+        "roundings": [
+            {"node": node, "arrays": list(_held(rounding))}
+            for node, rounding in adjustments.roundings.items()
+        ],
         "fingerprint": calibration.fingerprint,
         "inputs": [
             {
@@ -59,6 +67,11 @@ def write(calibration: Calibration, path: PathLike) -> None:
             _write_array(archive, f"statistics/{index}/batches", np.array(batches, np.float32))
             _write_array(archive, f"statistics/{index}/keys", tensor.histogram.keys)
             _write_array(archive, f"statistics/{index}/counts", tensor.histogram.counts)
+        for index, rescaling in enumerate(adjustments.rescalings):
+            _write_array(archive, f"rescalings/{index}/factors", rescaling.factors)
+        for index, rounding in enumerate(adjustments.roundings.values()):
+            for name, values in _held(rounding).items():
+                _write_array(archive, f"roundings/{index}/{name}", values)
 
 
 def read(path: PathLike) -> dict[str, Any]:
@@ -92,6 +105,8 @@ def _fields(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[str, Any
     return {
         "method": manifest["method"],
         "samples": manifest["samples"],
+        "refinements": tuple(manifest["refinements"]),
+        "adjustments": _adjustments(archive, manifest),
         "fingerprint": manifest["fingerprint"],
         "inputs": tuple(map(_spec, inputs)),
         "shapes": {
@@ -123,15 +138,43 @@ def _statistics(archive: zipfile.ZipFile, folder: str, entry: dict[str, Any]) ->
     return TensorStatistics(lows, highs, weights, histogram, entry["size"], entry["has_infinity"])
 
 
-def _member(name: str) -> zipfile.ZipInfo:
+def _describe(rescaling: Scaling | Multiplier) -> dict[str, Any]:
+    if isinstance(rescaling, Scaling):
+        return {"node": rescaling.node, "input": rescaling.input}
+    return {"layers": rescaling.layers, "output": rescaling.output}
+
+
+def _held(rounding: Rounding) -> dict[str, np.ndarray]:
+    return {name: values for name, values in vars(rounding).items() if values is not None}
+
+
+def _adjustments(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Adjustments:
+    rescalings: list[Scaling | Multiplier] = []
+    for index, entry in enumerate(manifest["rescalings"]):
+        factors = _read_array(archive, f"rescalings/{index}/factors")
+        if "node" in entry:
+            rescalings.append(Scaling(entry["node"], entry["input"], factors))
+        else:
+            rescalings.append(Multiplier(tuple(entry["layers"]), entry["output"], factors))
+    roundings = {
+        entry["node"]: Rounding(
+            **{name: _read_array(archive, f"roundings/{index}/{name}") for name in entry["arrays"]}
+        )
+        for index, entry in enumerate(manifest["roundings"])
+    }
+    return Adjustments(tuple(rescalings), roundings)
+
+
+def _member(name: str, compress: bool = True) -> zipfile.ZipInfo:
     """With no timestamp, so that equal calibrations are equal files."""
     info = zipfile.ZipInfo(name)
-    info.compress_type = zipfile.ZIP_DEFLATED
+    info.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
     return info
 
 
 def _write_array(archive: zipfile.ZipFile, name: str, values: np.ndarray) -> None:
-    with archive.open(_member(f"{name}.npy"), "w", force_zip64=True) as member:
+    compress = values.dtype != np.int8  # Weights would take seconds, and hardly shrink.
+    with archive.open(_member(f"{name}.npy", compress), "w", force_zip64=True) as member:
         np.lib.format.write_array(member, values, allow_pickle=False)
 
 

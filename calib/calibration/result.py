@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -10,12 +9,14 @@ import numpy as np
 
 from calib.calibration import file
 from calib.calibration.native import NativeModel, as_native
-from calib.calibrators import Calibrator, Range, as_calibrator
+from calib.calibrators import Calibrator, Range, as_calibrator, choose_ranges
 from calib.errors import CalibrationError, OptionError, nearest
 from calib.files import PathLike
-from calib.graph import Model, ModelSource, load_model, torch_export
+from calib.graph import Model, ModelSource, load_model, storage, torch_export
 from calib.graph.model import load_module
+from calib.graph.rules import as_layer
 from calib.plan.schemes import QParams, activation_qparams
+from calib.refine.adjustments import Adjustments
 from calib.signature import ShapeRange, TensorSpec
 from calib.stats import TensorStatistics
 
@@ -26,8 +27,10 @@ class Calibration:
 
     method: str
     samples: int
-    ranges: Mapping[str, Range] = field(repr=False)  # For each float tensor.
-    statistics: Mapping[str, TensorStatistics] = field(repr=False)
+    refinements: tuple[str, ...] = ()
+    adjustments: Adjustments = field(default_factory=Adjustments, repr=False)
+    ranges: Mapping[str, Range] = field(repr=False)  # For each float tensor of the adjusted model.
+    statistics: Mapping[str, TensorStatistics] = field(repr=False)  # Of the model as it came.
     overridden: tuple[str, ...] = field(default=(), repr=False)  # Ranges that the user chose.
     excluded: tuple[str, ...] = field(repr=False)  # Nodes that the user keeps in float.
     # Tensors that get no scale where a backend is handed scales, and places them by itself.
@@ -45,13 +48,33 @@ class Calibration:
         return activation_qparams(*self.ranges[tensor], scheme)
 
     def with_calibrator(self, calibrator: Calibrator | str) -> Calibration:
-        """Another method's ranges from the same statistics, without running the model."""
+        """Another method's ranges, unrefined, from the same statistics. The model does not run."""
         if not self.statistics:
             raise CalibrationError(f"a calibration by {self.method} has no statistics to reuse")
         calibrator = as_calibrator(calibrator)
         ranges = choose_ranges(self.statistics, calibrator)
         ranges |= {name: self.ranges[name] for name in self.overridden}
-        return replace(self, method=repr(calibrator), ranges=ranges)
+        return replace(
+            self, method=repr(calibrator), ranges=ranges, refinements=(), adjustments=Adjustments()
+        )
+
+    def adjusted(self, model: ModelSource, *, rounded: bool = False) -> Model:
+        """The float model that `ranges` describe: the same function, with tensors rescaled.
+
+        With `rounded`, every layer that is not excluded also has its refined weights and bias.
+        That is the model for a tool that rounds weights by itself.
+        """
+        loaded = self.model_for(model)
+        if isinstance(loaded, NativeModel):
+            raise OptionError(f"{loaded.name} has no ONNX graph, and is never adjusted")
+        if not self.adjustments.rescalings and not (rounded and self.adjustments.roundings):
+            return loaded
+        copy = loaded.onnx.clone()
+        self.adjustments.rescale(copy.graph)
+        if rounded:
+            nodes = [node for node in copy.graph if node.name not in self.excluded]
+            self.adjustments.round(copy.graph, filter(None, map(as_layer, nodes)))
+        return Model(loaded.name, storage.fingerprint(copy), copy, copy)
 
     def model_for(self, source: ModelSource) -> Model | NativeModel:
         """Load a model, and refuse it unless it is the one that was calibrated."""
@@ -74,7 +97,8 @@ class Calibration:
 
     def __str__(self) -> str:
         data = f" from {self.samples} samples" if self.samples else ""
-        return f"{len(self.ranges)} ranges by {self.method}{data}"
+        refined = f", refined by {', '.join(self.refinements)}" if self.refinements else ""
+        return f"{len(self.ranges)} ranges by {self.method}{data}{refined}"
 
     def _check(self, fingerprint: str, name: str) -> None:
         if fingerprint != self.fingerprint:
@@ -82,19 +106,3 @@ class Calibration:
                 f"the calibration was made for another model: the weights or the graph of {name} "
                 "have changed since. Calibrate it again"
             )
-
-
-def choose_ranges(
-    statistics: Mapping[str, TensorStatistics],
-    default: Calibrator,
-    overrides: Mapping[str, Calibrator] | None = None,
-) -> dict[str, Range]:
-    """Apply a calibrator, which may be the user's own, to every tensor."""
-    ranges = {}
-    for name, tensor in statistics.items():
-        calibrator = (overrides or {}).get(name, default)
-        low, high = map(float, calibrator.range(tensor))
-        if not -math.inf < low <= high < math.inf:
-            raise OptionError(f"{calibrator!r} gave tensor {name!r} the range {low} to {high}")
-        ranges[name] = (low, high)
-    return ranges

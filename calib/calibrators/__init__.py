@@ -1,6 +1,6 @@
 """Methods that choose a tensor's range from its statistics."""
 
-from calib.calibrators.base import Calibrator, Range
+from calib.calibrators.base import Calibrator, Range, choose_ranges
 from calib.calibrators.entropy import Entropy
 from calib.calibrators.extremes import AverageMax, Global, MinMax, MovingAverage
 from calib.calibrators.mse import MSE
@@ -18,6 +18,7 @@ __all__ = [
     "Percentile",
     "Range",
     "as_calibrator",
+    "choose_ranges",
 ]
 
 CALIBRATORS: dict[str, type[Calibrator]] = {

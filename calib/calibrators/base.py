@@ -1,7 +1,10 @@
 """What every calibrator is."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
+from calib.errors import OptionError
 from calib.stats import TensorStatistics
 
 Range = tuple[float, float]
@@ -17,3 +20,19 @@ class Calibrator(ABC):
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({settings})"
+
+
+def choose_ranges(
+    statistics: Mapping[str, TensorStatistics],
+    default: Calibrator,
+    overrides: Mapping[str, Calibrator] | None = None,
+) -> dict[str, Range]:
+    """Apply a calibrator, which may be the user's own, to every tensor."""
+    ranges = {}
+    for name, tensor in statistics.items():
+        calibrator = (overrides or {}).get(name, default)
+        low, high = map(float, calibrator.range(tensor))
+        if not -math.inf < low <= high < math.inf:
+            raise OptionError(f"{calibrator!r} gave tensor {name!r} the range {low} to {high}")
+        ranges[name] = (low, high)
+    return ranges

@@ -72,8 +72,10 @@ method = together(
     ),
     click.option(
         "--refine",
-        type=click.Choice(["none", "fast", "best"]),
-        help="How hard to work at recovering accuracy.  [default: fast]",
+        callback=lambda ctx, option, text: text and text.split(","),
+        metavar="PRESET",
+        help="How hard to work at recovering accuracy: none, fast or best, or passes joined by "
+        "commas.  [default: fast]",
     ),
     click.option(
         "--exclude", multiple=True, metavar="NODE", help="Keep this node in float. Repeatable."

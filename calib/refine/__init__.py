@@ -1,0 +1,50 @@
+"""Accuracy recovery: passes that adjust weights, biases and ranges, without labels."""
+
+from collections.abc import Iterable
+
+from calib.errors import OptionError
+from calib.refine.base import Refinement
+from calib.refine.bias import BiasCorrection
+from calib.refine.ranges import DownstreamRanges
+from calib.refine.rescaling import Equalization, Smoothing
+from calib.refine.rounding import CompensatedRounding
+
+__all__ = [
+    "BiasCorrection",
+    "CompensatedRounding",
+    "DownstreamRanges",
+    "Equalization",
+    "Refinement",
+    "Smoothing",
+]
+
+PASSES: dict[str, type[Refinement]] = {
+    "equalization": Equalization,
+    "smoothing": Smoothing,
+    "compensated-rounding": CompensatedRounding,
+    "bias-correction": BiasCorrection,
+    "downstream-ranges": DownstreamRanges,
+}
+PRESETS = {
+    "none": (),
+    "fast": ("equalization", "smoothing", "bias-correction", "downstream-ranges"),
+    "best": tuple(PASSES),
+}
+Refine = str | Refinement | Iterable[str | Refinement]
+
+
+def as_passes(refine: Refine) -> list[Refinement]:
+    """The passes that a preset, a pass, a name or a list of any of these stands for."""
+    if isinstance(refine, Refinement):
+        return [refine]
+    if isinstance(refine, str):
+        if refine in PASSES:
+            return [PASSES[refine]()]
+        if refine in PRESETS:
+            return as_passes(PRESETS[refine])
+    elif isinstance(refine, Iterable):
+        return [each for item in refine for each in as_passes(item)]
+    raise OptionError(
+        f"unknown refine={refine!r}; choose from {', '.join(PRESETS)}, "
+        f"or give a list of the passes {', '.join(PASSES)}"
+    )

@@ -1,0 +1,137 @@
+"""What refinement changes in a model, as plain data that a file can hold and any backend apply."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.errors import CalibrationError
+from calib.graph.editing import Editor, constant, input_at, name_of
+from calib.graph.rules import Layer, as_layer
+from calib.plan.schemes import weight_scales
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """Multiplies one constant input of a node."""
+
+    node: str
+    input: int
+    factors: np.ndarray
+
+    def apply(self, nodes: Mapping[str, ir.Node], editor: Editor) -> None:
+        node = _find(nodes, self.node)
+        array = constant(input_at(node, self.input))
+        if array is None or not _broadcasts(self.factors.shape, array.shape):
+            raise _misfit(self.node)
+        _set_constant(editor, node, self.input, array * self.factors)
+
+
+@dataclass(frozen=True, eq=False)
+class Multiplier:
+    """Puts a Mul between some layers and the input that they share."""
+
+    layers: tuple[str, ...]
+    output: str
+    factors: np.ndarray
+
+    def apply(self, nodes: Mapping[str, ir.Node], editor: Editor) -> None:
+        readers = [_find(nodes, name) for name in self.layers]
+        source = readers[0].inputs[0]
+        if source is None or any(node.inputs[0] is not source for node in readers):
+            raise _misfit(self.layers[0])
+        factors = editor.constant(f"{self.output}_factors", self.factors)
+        product = editor.node("Mul", self.output, [source, factors])
+        product.type, product.shape = source.type, source.shape
+        for node in readers:
+            node.replace_input_with(0, product)
+
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    """A layer's int8 weights, unless they are the nearest ones, and the shift of its bias.
+
+    Each channel's largest weight is 127 in size. So the same integers come out of any tool that
+    rounds the float weights made from them.
+    """
+
+    integers: np.ndarray | None = None
+    bias_shift: np.ndarray | None = None
+
+    def apply(self, layer: Layer, editor: Editor) -> None:
+        if self.integers is not None:
+            if self.integers.shape != layer.weights.shape:
+                raise _misfit(name_of(layer.node))
+            scales = weight_scales(layer.weights, layer.channel_axis)
+            later_axes = layer.weights.ndim - 1 - layer.channel_axis
+            weights = self.integers * scales.reshape(-1, *[1] * later_axes)
+            _set_constant(editor, layer.node, 1, weights)
+        if self.bias_shift is not None:
+            slot = bias_slot(layer)
+            if slot is None or len(self.bias_shift) != layer.channels:
+                raise _misfit(name_of(layer.node))
+            bias = constant(input_at(*slot))
+            _set_constant(editor, *slot, self.bias_shift + (0 if bias is None else bias))
+
+
+@dataclass(frozen=True, eq=False)
+class Adjustments:
+    """Rescalings leave the float model's outputs as they were. Roundings are by layer name."""
+
+    rescalings: tuple[Scaling | Multiplier, ...] = ()
+    roundings: Mapping[str, Rounding] = field(default_factory=dict)
+
+    def rescale(self, graph: ir.Graph) -> None:
+        if self.rescalings:
+            nodes, editor = {name_of(node): node for node in graph}, Editor(graph)
+            for rescaling in self.rescalings:
+                rescaling.apply(nodes, editor)
+            graph.sort()
+
+    def round(self, graph: ir.Graph, layers: Iterable[Layer]) -> list[Layer]:
+        """Prepare the layers of a rescaled graph that will run in INT8, and return them anew."""
+        editor, rounded = Editor(graph), []
+        for layer in layers:
+            if rounding := self.roundings.get(name_of(layer.node)):
+                rounding.apply(layer, editor)
+            rounded.append(as_layer(layer.node) or layer)
+        return rounded
+
+
+def bias_slot(layer: Layer) -> tuple[ir.Node, int] | None:
+    """The node and input that hold the layer's bias, or could at no cost."""
+    if layer.node.op_type != "MatMul":
+        bias = constant(layer.bias)
+        return (layer.node, 2) if layer.bias is None or np.ndim(bias) == 1 else None
+    add = layer.bias_add
+    return None if add is None else (add, int(add.inputs[0] is layer.output))
+
+
+def _set_constant(editor: Editor, node: ir.Node, index: int, array: np.ndarray) -> None:
+    old = input_at(node, index)
+    if old is not None and len(old.uses()) == 1 and not old.is_graph_output():
+        old.const_value = ir.tensor(array, name=old.name)
+        return
+    node.resize_inputs(max(len(node.inputs), index + 1))
+    node.replace_input_with(index, editor.constant(f"{node.name}_adjusted", array))
+    if old is not None and not old.uses() and not old.is_graph_output():
+        editor.graph.initializers.pop(name_of(old))
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _find(nodes: Mapping[str, ir.Node], name: str) -> ir.Node:
+    if name not in nodes:
+        raise _misfit(name)
+    return nodes[name]
+
+
+def _misfit(node: str) -> CalibrationError:
+    return CalibrationError(
+        f"the calibration's refinement does not fit node {node!r}; calibrate again, or drop the "
+        "refinement with `with_calibrator`"
+    )

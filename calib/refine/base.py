@@ -1,0 +1,17 @@
+"""What every refinement pass is."""
+
+from abc import ABC, abstractmethod
+
+from calib.refine.workspace import Workspace
+
+
+class Refinement(ABC):
+    """One way to recover accuracy. Its `repr` is recorded in the calibration."""
+
+    @abstractmethod
+    def refine(self, workspace: Workspace) -> None:
+        """Look at the model and its data, and record changes in the workspace."""
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({settings})"

@@ -1,0 +1,72 @@
+"""How much to amplify each channel of a stream.
+
+One scale serves a whole activation, so its quiet channels get few steps. Amplifying them shrinks
+the weights that read them, and those get few steps instead. The gains balance the two errors.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from calib.graph.rules import Layer
+from calib.refine import matrices
+from calib.refine.survey import Survey
+
+_STRENGTHS = (0.25, 0.5, 0.65, 0.8)
+# A channel that was quiet in the survey may not be on other data. So none counts as quieter than
+# this quantile of them, or is amplified beyond this.
+_QUIETEST = 0.5
+_LARGEST_GAIN = 64.0
+# Correcting biases removes a part of the weights' error.
+_WEIGHT_ERROR_SHARE = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Gains:
+    values: np.ndarray  # At least 1 for each channel.
+    error: float  # The predicted error of the layers, as a share of what it is now.
+
+
+def choose_gains(readers: Sequence[tuple[Layer, Survey]]) -> Gains:
+    """The best of several strengths, for layers that read the same channels."""
+    models = [_ErrorModel(layer, survey) for layer, survey in readers]
+    best = Gains(np.ones(len(readers[0][1].peak), np.float32), 1.0)
+    present = np.array([model.error(best.values) for model in models])
+    if not present.all():
+        return best
+    loudness = np.max([survey.peak / survey.peak.max() for _, survey in readers], axis=0)
+    weight = np.max([model.weight_peak / model.weight_peak.max() for model in models], axis=0)
+    loudness = np.maximum(loudness, np.quantile(loudness[loudness > 0], _QUIETEST))
+    weight = np.maximum(weight, 1e-6)
+    for strength in _STRENGTHS:
+        for wanted in (loudness**-strength, weight ** (1 - strength) * loudness**-strength):
+            # The loudest channel sets the range, and stays as it is.
+            gains = np.clip(wanted / (wanted * loudness).max(), 1, _LARGEST_GAIN).astype(np.float32)
+            error = float(np.mean([model.error(gains) for model in models] / present))
+            if error < best.error:
+                best = Gains(gains, error)
+    return best
+
+
+class _ErrorModel:
+    """The power that rounding adds to a layer's output, if errors are uniform and independent."""
+
+    def __init__(self, layer: Layer, survey: Survey) -> None:
+        self._survey, self._window = survey, matrices.window_size(layer)
+        weights = matrices.as_matrices(layer, layer.weights)
+        weights = weights.reshape(*weights.shape[:2], -1, self._window)
+        self._peaks = np.abs(weights).max(axis=3)  # [groups, outputs, channels]
+        self._importance = np.einsum("gocw,gocw->gc", weights, weights).ravel().astype(np.float64)
+        self.weight_peak = self._peaks.max(axis=1).ravel()
+        mean = survey.mean_patch.reshape(-1, self._window).mean(axis=1)
+        self._variance = np.maximum(survey.power - mean**2, 0)
+
+    def error(self, gains: np.ndarray) -> float:
+        survey, groups = self._survey, len(self._peaks)
+        span = float(max((survey.high * gains).max(), 0) - min((survey.low * gains).min(), 0))
+        input_noise = np.minimum((span / 255 / gains.astype(np.float64)) ** 2 / 12, survey.power)
+        steps = (self._peaks / gains.reshape(groups, 1, -1)).max(axis=2).astype(np.float64) / 127
+        signal = (self._variance * gains**2).reshape(groups, -1).sum(axis=1) * self._window
+        weight_noise = (steps**2 / 12).sum(axis=1) @ signal
+        return float(input_noise @ self._importance + _WEIGHT_ERROR_SHARE * weight_noise)

@@ -1,0 +1,112 @@
+"""A layer as a matrix product, so that passes need not tell a convolution from a dense layer.
+
+Weights are [groups, outputs, terms]. Inputs are patches, [groups, rows, terms]. A term is one input
+channel at one place in the window.
+"""
+
+import math
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from calib.graph.rules import Layer
+
+
+def is_product(layer: Layer) -> bool:
+    """Whether this module can describe the layer."""
+    return (
+        layer.node.op_type != "ConvTranspose"
+        and not layer.node.attributes.get_int("transA", 0)
+        and layer.weights.dtype == np.float32
+        and bool(np.isfinite(layer.weights).all())
+    )
+
+
+def spatial_axes(layer: Layer) -> int:
+    """How many axes follow the channels, in the layer's input and output."""
+    return layer.weights.ndim - 2
+
+
+def groups(layer: Layer) -> int:
+    return layer.node.attributes.get_int("group", 1)
+
+
+def window_size(layer: Layer) -> int:
+    return math.prod(layer.weights.shape[2:])
+
+
+def input_channels(layer: Layer) -> int:
+    return groups(layer) * layer.weights.shape[1 - layer.channel_axis]
+
+
+def as_matrices(layer: Layer, weights: np.ndarray) -> np.ndarray:
+    """An array shaped like the layer's weights, as [groups, outputs, terms]."""
+    outputs_first = weights.T if layer.channel_axis else weights
+    return outputs_first.reshape(groups(layer), layer.channels // groups(layer), -1)
+
+
+def from_matrices(layer: Layer, matrices: np.ndarray) -> np.ndarray:
+    weights = matrices[0].T if layer.channel_axis else matrices.reshape(layer.weights.shape)
+    return np.ascontiguousarray(weights)
+
+
+def by_term(layer: Layer, by_channel: np.ndarray) -> np.ndarray:
+    """One value for each input channel, as [groups, 1, terms]."""
+    return by_channel.repeat(window_size(layer)).reshape(groups(layer), 1, -1)
+
+
+def along_inputs(layer: Layer, by_channel: np.ndarray) -> np.ndarray:
+    """One value for each input channel, shaped to multiply the weights."""
+    if layer.channel_axis:
+        return by_channel[:, None]
+    rows = by_channel.reshape(groups(layer), -1, *[1] * spatial_axes(layer))
+    return rows if len(rows) == 1 else rows.repeat(layer.channels // len(rows), axis=0)
+
+
+def along_outputs(layer: Layer, by_channel: np.ndarray) -> np.ndarray:
+    """One value for each output channel, shaped to multiply the weights."""
+    return by_channel.reshape(-1, *[1] * (layer.weights.ndim - 1 - layer.channel_axis))
+
+
+def patches(layer: Layer, x: np.ndarray, most: int, random: np.random.Generator) -> np.ndarray:
+    """What the weights meet in an input, at up to `most` places: [groups, rows, terms]."""
+    windows = _windows(layer, x)
+    places = windows.shape[: 1 + spatial_axes(layer)]
+    count = math.prod(places)
+    chosen = np.arange(count) if count <= most else np.sort(random.choice(count, most, False))
+    rows = windows[np.unravel_index(chosen, places)]
+    return rows.reshape(len(chosen), groups(layer), -1).swapaxes(0, 1)
+
+
+def patch_sum(layer: Layer, x: np.ndarray) -> tuple[np.ndarray, int]:
+    """The sum of all patches, as [groups, 1, terms], and their number."""
+    if not spatial_axes(layer):
+        rows = x.reshape(-1, x.shape[-1])
+        return rows.sum(axis=0, dtype=np.float64).reshape(1, 1, -1), len(rows)
+    windows = _windows(layer, x.sum(axis=0, keepdims=True))[0]
+    places = windows.shape[: spatial_axes(layer)]
+    for _ in places:
+        windows = windows.sum(axis=0)
+    return windows.astype(np.float64).reshape(groups(layer), 1, -1), len(x) * math.prod(places)
+
+
+def _windows(layer: Layer, x: np.ndarray) -> np.ndarray:
+    """A view of [samples, *places, channels, *window]."""
+    rank, attributes = spatial_axes(layer), layer.node.attributes
+    if not rank:
+        return x.reshape(-1, x.shape[-1])
+    strides = attributes.get_ints("strides", [1] * rank)
+    dilations = attributes.get_ints("dilations", [1] * rank)
+    spans = [(size - 1) * d + 1 for size, d in zip(layer.weights.shape[2:], dilations, strict=True)]
+    pads = attributes.get_ints("pads", [0] * 2 * rank)
+    padding = list(zip(pads[:rank], pads[rank:], strict=True))
+    if (mode := attributes.get_string("auto_pad", "")).startswith("SAME"):
+        for axis, (size, stride, span) in enumerate(zip(x.shape[2:], strides, spans, strict=True)):
+            total = max((size - 1) // stride * stride + span - size, 0)
+            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+            padding[axis] = (before, total - before)
+    if np.any(padding):
+        x = np.pad(x, [(0, 0), (0, 0), *padding])
+    windows = sliding_window_view(x, spans, tuple(range(2, 2 + rank)))  # type: ignore[call-overload]
+    steps = (slice(None, None, step) for step in (1, 1, *strides, *dilations))
+    return np.moveaxis(windows[tuple(steps)], 1, 1 + rank)

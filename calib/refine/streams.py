@@ -1,0 +1,122 @@
+"""Tensors whose channels can be amplified together without changing what the model computes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.graph.editing import constant, input_at, name_of, operator
+from calib.graph.rules import Layer, as_layer
+from calib.refine import matrices
+from calib.refine.adjustments import Scaling
+
+# For these, f(gain * x) = gain * f(x) in each channel.
+_ELEMENTWISE = ("Relu", "LeakyRelu", "Identity")
+_POOLING = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
+_RESHAPING = ("Flatten", "Reshape", "Squeeze")
+
+
+@dataclass(eq=False)
+class Stream:
+    """One set of channels, from all the nodes that write it to all the layers that read it."""
+
+    channels: int
+    tensors: dict[ir.Value, int] = field(default_factory=dict)  # The axes after the channels.
+    writers: list[Layer] = field(default_factory=list)
+    constants: list[tuple[ir.Node, int]] = field(default_factory=list)  # One value a channel.
+    readers: list[Layer] = field(default_factory=list)
+
+    def scalings(self, gains: np.ndarray) -> Iterator[Scaling]:
+        """The changes to constants that amplify the stream."""
+        for layer in self.writers:
+            yield Scaling(name_of(layer.node), 1, matrices.along_outputs(layer, gains))
+        for node, index in self.constants:
+            shape = np.shape(constant(node.inputs[index]))
+            yield Scaling(name_of(node), index, gains.reshape(shape))
+        for layer in self.readers:
+            yield Scaling(name_of(layer.node), 1, matrices.along_inputs(layer, 1 / gains))
+
+
+def find_stream(layer: Layer) -> Stream | None:
+    """The stream that a layer reads, unless some of it comes from or goes to anything else."""
+    stream = Stream(matrices.input_channels(layer))
+    pending = [(layer.input, matrices.spatial_axes(layer))]
+    while pending:
+        value, axes = pending.pop()
+        if value in stream.tensors and stream.tensors[value] == axes:
+            continue
+        producer = value.producer()
+        if value in stream.tensors or producer is None or value.is_graph_output():
+            return None
+        stream.tensors[value] = axes
+        sources = _follow_up(stream, producer, axes) if value.index() == 0 else None
+        if sources is None:
+            return None
+        pending += sources
+        for node, index in value.uses():
+            results = _follow_down(stream, node, index, axes) if node.graph is value.graph else None
+            if results is None:
+                return None
+            pending += results
+    return stream
+
+
+def _follow_down(
+    stream: Stream, node: ir.Node, index: int, axes: int
+) -> list[tuple[ir.Value, int]] | None:
+    """The tensors that a reader adds to the stream. Each is checked when it is followed back up."""
+    if layer := as_layer(node):
+        fits = matrices.is_product(layer) and matrices.spatial_axes(layer) == axes
+        stream.readers.append(layer)
+        return [] if index == 0 and fits else None
+    if operator(node) == "Shape":
+        return []
+    if operator(node) in _RESHAPING:
+        return [(node.outputs[0], 0)]
+    passes_on = operator(node) in (*_ELEMENTWISE, *_POOLING, "Add")
+    return [(node.outputs[0], axes)] if passes_on else None
+
+
+def _follow_up(stream: Stream, node: ir.Node, axes: int) -> list[tuple[ir.Value, int]] | None:
+    """The tensors that a producer adds to the stream; none if the stream starts there."""
+    kind, source = operator(node), input_at(node, 0)
+    if source is None:
+        return None
+    if layer := as_layer(node):
+        stream.writers.append(layer)
+        fits = (layer.channels, matrices.spatial_axes(layer)) == (stream.channels, axes)
+        return [] if fits and matrices.is_product(layer) and _take(stream, node, [2], 0) else None
+    if kind == "LayerNormalization" and axes == 0:
+        return [] if _take(stream, node, [1, 2], 0) else None
+    if kind == "BatchNormalization" and source.shape is not None and len(source.shape) == axes + 2:
+        return [] if _take(stream, node, [1, 2], 0) else None
+    if kind in ("Add", "Mul"):
+        fixed = [index for index, value in enumerate(node.inputs) if constant(value) is not None]
+        if not _take(stream, node, fixed, axes):
+            return None
+        if kind == "Mul":
+            return [] if len(fixed) == 1 else None
+        return [(value, axes) for value in node.inputs if value and constant(value) is None]
+    if kind in _RESHAPING and axes == 0 and source.shape is not None:
+        sizes, result = tuple(source.shape)[1:], node.outputs[0].shape
+        only_channels = sizes[:1] == (stream.channels,) and set(sizes[1:]) <= {1}
+        keeps_them = result is not None and tuple(result)[-1:] == (stream.channels,)
+        return [(source, len(sizes) - 1)] if only_channels and keeps_them else None
+    if kind in _POOLING:
+        return [(source, axes)] if len(source.shape or ()) == axes + 2 else None
+    return [(source, axes)] if kind in _ELEMENTWISE else None
+
+
+def _take(stream: Stream, node: ir.Node, inputs: list[int], axes: int) -> bool:
+    """Add the node's inputs, where present, to the constants. False unless each is by channel."""
+    for index in inputs:
+        if input_at(node, index) is None:
+            continue
+        array = constant(node.inputs[index])
+        if array is None or array.size != stream.channels or array.dtype != np.float32:
+            return False
+        if array.shape[-1 - axes :] != (stream.channels, *[1] * axes):
+            return False
+        stream.constants.append((node, index))
+    return True

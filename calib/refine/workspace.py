@@ -1,0 +1,171 @@
+"""The model, its data and the changes so far, as each refinement pass finds them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+import onnx_ir as ir
+
+from calib import progress
+from calib.calibrators import Calibrator, Range, choose_ranges
+from calib.data import Recording
+from calib.data.batch import batch_dimension
+from calib.data.rebatch import fit_batch
+from calib.errors import OptionError
+from calib.graph import Model
+from calib.graph.editing import Editor, name_of
+from calib.graph.rules import Layer, as_layer
+from calib.graph.session import Session
+from calib.refine import matrices
+from calib.refine.adjustments import Adjustments, Multiplier, Rounding, Scaling
+from calib.refine.streams import Stream
+from calib.refine.survey import Survey
+from calib.stats import TensorStatistics
+from calib.stats.collect import collect
+
+SURVEYED_SAMPLES = 64
+
+
+class Workspace:
+    """What a `Refinement` works on. Nothing is measured until a pass asks for it.
+
+    Attributes:
+        graph: The model's graph, rescaled as far as passes have come. Only read it.
+        roundings: How each layer is to be rounded, by node name.
+        overridden: The tensors whose ranges the user chose, which must be left alone.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        recording: Recording,
+        calibrator: Calibrator,
+        overrides: Mapping[str, Calibrator],
+    ) -> None:
+        self._source, self._recording = model, recording
+        self._calibrator, self._overrides = calibrator, overrides
+        self._rescaled = model.onnx.clone()
+        self.graph = self._rescaled.graph
+        self.roundings: dict[str, Rounding] = {}
+        self.overridden = frozenset(overrides)
+        self._nodes, self._editor = {name_of(node): node for node in self.graph}, Editor(self.graph)
+        self._rescalings: list[Scaling | Multiplier] = []
+        # Each rescaled tensor, as a tensor of the source model times a gain for each channel.
+        self._amplified: dict[str, tuple[str, np.ndarray]] = {}
+
+    @property
+    def batches(self) -> int:
+        return self._recording.num_batches
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The convolutions and dense layers with finite inputs, as they are now."""
+        return list(filter(None, map(as_layer, self._surveys)))
+
+    def survey(self, layer: Layer) -> Survey:
+        return self._surveys[layer.node]
+
+    @cached_property
+    def ranges(self) -> dict[str, Range]:
+        """The range of each tensor of `graph`. A pass may change them."""
+        return choose_ranges({**self.statistics, **self._measured[1]}, *self._methods)
+
+    @property
+    def statistics(self) -> dict[str, TensorStatistics]:
+        """Those of the source model."""
+        return self._measured[0]
+
+    @property
+    def adjustments(self) -> Adjustments:
+        return Adjustments(tuple(self._rescalings), dict(self.roundings))
+
+    def run(
+        self, tensors: Sequence[str], activity: str, samples: int | None = None
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """The named tensors of `graph` for one batch at a time, over about `samples` or all."""
+        recording, names = self._recording, list(dict.fromkeys(tensors))
+        stride = max(recording.num_samples // samples, 1) if samples else 1
+        padded_to = batch_dimension(self._source.inputs)
+        self.graph.sort()  # A Mul is added at the end.
+        with (
+            Session(self._rescaled, names) as session,
+            progress.task(activity, -(-self.batches // stride)) as task,
+        ):
+            for batch in islice(recording, 0, None, stride):
+                for piece in fit_batch(batch, self._source.inputs):
+                    yield {
+                        name: array[: piece.samples] if array.shape[:1] == (padded_to,) else array
+                        for name, array in zip(names, session(piece.inputs), strict=True)
+                    }
+                task.advance()
+
+    def amplify_stream(self, stream: Stream, gains: np.ndarray) -> None:
+        """Multiply a stream's channels where they are written, and divide where they are read."""
+        self._rescale(list(stream.scalings(gains)), stream.readers, gains)
+        for value, axes in stream.tensors.items():
+            self._note(name_of(value), name_of(value), gains.reshape(-1, *[1] * axes))
+
+    def amplify_input(self, layers: Sequence[Layer], gains: np.ndarray) -> None:
+        """Multiply the channels that dense layers share in a Mul, and divide their weights."""
+        source, names = name_of(layers[0].input), tuple(name_of(layer.node) for layer in layers)
+        edits: list[Scaling | Multiplier] = [
+            Scaling(name, 1, matrices.along_inputs(layer, 1 / gains))
+            for name, layer in zip(names, layers, strict=True)
+        ]
+        multiplier = Multiplier(names, f"{source}_smoothed", gains)
+        self._rescale([*edits, multiplier], layers, gains)
+        product = layers[0].node.inputs[0]
+        assert product is not None
+        self._note(name_of(product), source, gains)
+
+    def _rescale(
+        self, edits: list[Scaling | Multiplier], readers: Sequence[Layer], gains: np.ndarray
+    ) -> None:
+        if self.roundings or "_measured" in vars(self):
+            raise OptionError("refine: equalization and smoothing must come before other passes")
+        for layer in readers:
+            self._surveys[layer.node] = self.survey(layer).amplified(layer, gains)
+        for edit in edits:
+            edit.apply(self._nodes, self._editor)
+        self._rescalings += edits
+
+    def _note(self, name: str, source: str, gains: np.ndarray) -> None:
+        source, earlier = self._amplified.get(source, (source, np.float32(1)))
+        self._amplified[name] = (source, earlier * gains)
+
+    @property
+    def _methods(self) -> tuple[Calibrator, Mapping[str, Calibrator]]:
+        return self._calibrator, self._overrides
+
+    @cached_property
+    def _surveys(self) -> dict[ir.Node, Survey]:
+        layers = [x for x in map(as_layer, self.graph) if x and matrices.is_product(x)]
+        layers = [layer for layer in layers if not layer.input.is_initializer()]
+        inputs = [name_of(layer.input) for layer in layers]
+        surveys: dict[ir.Node, Survey] = {}
+        for tensors in self.run(inputs, "Surveying channels", SURVEYED_SAMPLES) if layers else ():
+            for layer, name in zip(layers, inputs, strict=True):
+                if tensors[name].size:
+                    with np.errstate(all="ignore"):
+                        survey = Survey.of(layer, tensors[name])
+                        earlier = surveys.get(layer.node)
+                        surveys[layer.node] = earlier + survey if earlier else survey
+        return {node: each for node, each in surveys.items() if np.isfinite(each.squares).all()}
+
+    @cached_property
+    def _measured(self) -> tuple[dict[str, TensorStatistics], dict[str, TensorStatistics]]:
+        """Statistics of the source's tensors and of the rescaled ones, from one run of the data."""
+        probed = self._source.onnx.clone()
+        editor = Editor(probed.graph)
+        values = ir.convenience.create_value_mapping(probed.graph, include_subgraphs=False)
+        probes = {}
+        for name, (source, gains) in self._amplified.items():
+            factors = editor.constant(f"{name}_gains", gains)
+            product = editor.node("Mul", f"{name}_probe", [values[source], factors])
+            probed.graph.outputs.append(product)
+            probes[name] = name_of(product)
+        statistics = collect(replace(self._source, onnx=probed), self._recording)
+        rescaled = {name: statistics.pop(probe) for name, probe in probes.items()}
+        return statistics, rescaled

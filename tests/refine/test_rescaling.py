@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+
+import calib
+from tests.graphs import normal, parse, run, sqnr
+from tests.refine.models import (
+    adjusted_output,
+    int8_sqnr,
+    uneven,
+    uneven_resnet,
+    uneven_transformer,
+)
+
+CASES = [("equalization", uneven_resnet, (3, 8, 8)), ("smoothing", uneven_transformer, (6, 32))]
+
+
+@pytest.mark.parametrize(("refine", "make", "shape"), CASES)
+def test_rescaling_keeps_the_float_outputs_and_mends_int8(refine, make, shape, tmp_path):
+    model, x, unseen = make(), normal(64, *shape), normal(16, *shape, seed=1)
+    refined = calib.calibrate(model, x, refine=refine, calibrator="min-max")
+    assert sqnr(run(model, unseen)[0], adjusted_output(model, refined, unseen, tmp_path)) > 100
+    plain = refined.with_calibrator("min-max")
+    assert int8_sqnr(model, refined, unseen) > int8_sqnr(model, plain, unseen) + 5
+
+
+@pytest.mark.parametrize(("refine", "make", "shape"), CASES)
+def test_ranges_describe_the_adjusted_model(refine, make, shape):
+    model, x = make(), normal(24, *shape)
+    refined = calib.calibrate(model, x, refine=refine, calibrator="average-max")
+    measured = calib.calibrate(refined.adjusted(model), x, refine="none", calibrator="average-max")
+    assert refined.ranges.keys() == measured.ranges.keys()
+    for name, wanted in measured.ranges.items():
+        np.testing.assert_allclose(refined.ranges[name], wanted, rtol=1e-4, err_msg=name)
+    plain = calib.calibrate(model, x, refine="none")
+    assert refined.with_calibrator("mse").ranges == plain.ranges
+
+
+def test_only_a_norm_that_others_read_costs_a_mul():
+    model = uneven_transformer()
+    graph = calib.calibrate(model, normal(16, 6, 32)).adjusted(model).onnx.graph
+    assert [node.outputs[0].name for node in graph if node.op_type == "Mul"] == ["second_smoothed"]
+
+
+def test_an_overridden_tensor_is_not_rescaled():
+    refined = calib.calibrate(uneven_resnet(), normal(16, 3, 8, 8), overrides={"h": (0, 50)})
+    assert {each.node for each in refined.adjustments.rescalings} == {"inner", "outer"}
+    assert refined.ranges["h"] == (0, 50)
+
+
+@pytest.mark.parametrize(
+    ("between", "outputs"),
+    [
+        ("b = Relu(a)", ""),
+        ("b = Clip(a, zero, six)", ""),
+        ("b = Sigmoid(a)", ""),
+        ("b = Add(a, six)", ""),
+        ("b = Add(a, x)", ""),
+        ("b = Mul(a, a)", ""),
+        ("b = Transpose<perm = [0, 2, 1, 3]>(a)", ""),
+        ("b = Relu(a)", ", float[N, 8, 8, 8] b"),
+        ("one = Conv(x, single) b = Add(a, one)", ""),
+        ("b = Add(a, by_column)", ""),
+    ],
+)
+def test_gains_cross_only_what_carries_them(between, outputs):
+    model = parse(
+        f"""(float[N, 8, 8, 8] x) => (float[N, 8, 8, 8] y{outputs}) {{
+            a = Conv(x, loud)
+            {between}
+            y = Conv(b, quiet)
+        }}""",
+        loud=normal(8, 8, 1, 1, scale=0.01) * uneven(8, 1, 1, 1),
+        quiet=normal(8, 8, 1, 1) / uneven(8, 1, 1),
+        single=normal(1, 8, 1, 1, scale=0.01),
+        by_column=normal(8, scale=0.01),
+        zero=np.float32(0),
+        six=np.float32(6),
+    )
+    rescalings = calib.calibrate(model, normal(8, 8, 8, 8)).adjustments.rescalings
+    assert bool(rescalings) == ((between, outputs) == ("b = Relu(a)", ""))
