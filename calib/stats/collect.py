@@ -11,14 +11,18 @@ import onnx_ir as ir
 from calib import progress
 from calib.data import Batch, Recording
 from calib.data.batch import batch_dimension, holds_samples
-from calib.data.rebatch import fit_batch
-from calib.errors import DataError
+from calib.data.rebatch import first_samples, fit_batch, rebatch
+from calib.errors import DataError, ModelError
 from calib.graph import Model
 from calib.graph.editing import name_of, operator
 from calib.graph.session import Session
 from calib.signature import TensorSpec
 from calib.stats.reduction import BatchReduction
 from calib.stats.tensor import TensorStatistics
+
+_BYTES_PER_RUN = 3 * 2**29  # Of activations. A batch that has more is run in pieces.
+
+Run = Callable[[list[np.ndarray]], dict[str, np.ndarray]]
 
 
 def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
@@ -39,19 +43,18 @@ def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
 
 
 def measure(
-    run: Callable[[list[np.ndarray]], dict[str, np.ndarray]],
-    specs: Sequence[TensorSpec],
-    recording: Recording,
+    run: Run, specs: Sequence[TensorSpec], recording: Recording
 ) -> dict[str, TensorStatistics]:
     """Statistics of the named tensors that `run` gives for the inputs of a model."""
     totals: dict[str, TensorStatistics] = {}
+    most = _samples_per_run(run, specs, recording)
     with (
         ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads,
         progress.task("Calibrating", recording.num_batches) as task,
     ):
         for number, batch in enumerate(recording, start=1):
             reductions: dict[str, BatchReduction] = {}
-            for inputs, weight in _runs(batch, specs):
+            for inputs, weight in _runs(batch, specs, most):
                 tensors = run(inputs)
                 targets = [reductions.setdefault(name, BatchReduction()) for name in tensors]
                 list(threads.map(BatchReduction.add, targets, tensors.values(), repeat(weight)))
@@ -88,12 +91,30 @@ def _floats(names: list[str], results: list[np.ndarray]) -> dict[str, np.ndarray
     }
 
 
-def _runs(batch: Batch, specs: Sequence[TensorSpec]) -> Iterator[tuple[list[np.ndarray], float]]:
+def _samples_per_run(run: Run, specs: Sequence[TensorSpec], recording: Recording) -> int | None:
+    """How many samples' activations fit in memory, where batches can be split at all."""
+    if not recording.batched or not isinstance(batch_dimension(specs), str):
+        return None
+    try:
+        tensors = run(next(first_samples(recording, 1, specs)).inputs)
+    except ModelError:  # Some models only claim that their batch size is free.
+        return None
+    return max(_BYTES_PER_RUN // max(sum(array.nbytes for array in tensors.values()), 1), 1)
+
+
+def _runs(
+    batch: Batch, specs: Sequence[TensorSpec], most: int | None
+) -> Iterator[tuple[list[np.ndarray], float]]:
     """The runs of the model that a batch takes, and how much each counts.
 
     A short batch is padded with copies of its first sample. Which values of an activation come
     from them is unknown, so a run of nothing but copies is counted negatively, and cancels them.
     """
+    if most is not None and batch.samples > most:
+        pieces = -(-batch.samples // most)
+        for piece in rebatch([batch], -(-batch.samples // pieces), specs):
+            yield piece.inputs, 1.0
+        return
     rows = batch_dimension(specs)
     for piece in fit_batch(batch, specs):
         yield piece.inputs, 1.0

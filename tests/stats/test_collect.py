@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import calib
-from calib.stats import Histogram
+from calib.data import record
+from calib.stats import Histogram, collect
 from tests.graphs import normal, parse, small_resnet
 
 ORDER_FREE = ["min-max", "percentile:99.9", "entropy", "mse"]
@@ -69,6 +70,21 @@ def test_a_split_batch_is_still_one_batch():
     data[-1] = -3, 5
     calibration = calib.calibrate(doubling("1, 2"), [[data]], calibrator="average-max")
     assert calibration.ranges["y"] == (-6, 10)
+
+
+def test_a_batch_too_large_for_memory_is_run_in_pieces(monkeypatch):
+    model, data = calib.load_model(doubling("N, 4")), normal(7, 4)
+    monkeypatch.setattr(collect, "_BYTES_PER_RUN", 3 * 16)
+    sizes = []
+
+    def run(inputs):
+        sizes.append(len(inputs[0]))
+        return {"x": inputs[0]}
+
+    with record(data, model.inputs) as recording:
+        statistics = collect.measure(run, model.inputs, recording)["x"]
+    assert max(sizes) == 3
+    assert (list(statistics.batch_highs), statistics.size) == ([data.max()], 28)
 
 
 def test_sequence_lengths_may_vary():
