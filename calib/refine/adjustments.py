@@ -103,7 +103,8 @@ def bias_slot(layer: Layer) -> tuple[ir.Node, int] | None:
     """The node and input that hold the layer's bias, or could at no cost."""
     if layer.node.op_type != "MatMul":
         bias = constant(layer.bias)
-        return (layer.node, 2) if layer.bias is None or np.ndim(bias) == 1 else None
+        is_vector = bias is not None and bias.shape == (layer.channels,)
+        return (layer.node, 2) if layer.bias is None or is_vector else None
     add = layer.bias_add
     return None if add is None else (add, int(add.inputs[0] is layer.output))
 

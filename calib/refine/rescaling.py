@@ -72,6 +72,6 @@ def _fold(workspace: Workspace, stream: Stream) -> None:
 def _arrives_in_float(value: ir.Value) -> bool:
     """A Mul after a layer or a pooling would part operators that run in 8 bits together."""
     node = value.producer()
-    while node is not None and role(node) is Role.MOVE:
-        node = node.inputs[0] and node.inputs[0].producer()
+    while node is not None and role(node) is Role.MOVE and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
     return node is None or role(node) is None or (role(node) is Role.LAYER and not as_layer(node))

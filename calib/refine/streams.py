@@ -1,7 +1,7 @@
 """Tensors whose channels can be amplified together without changing what the model computes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -24,16 +24,15 @@ class Stream:
     channels: int
     tensors: dict[ir.Value, int] = field(default_factory=dict)  # The axes after the channels.
     writers: list[Layer] = field(default_factory=list)
-    constants: list[tuple[ir.Node, int]] = field(default_factory=list)  # One value a channel.
+    constants: list[Scaling] = field(default_factory=list)  # With a factor of 1 for each channel.
     readers: list[Layer] = field(default_factory=list)
 
     def scalings(self, gains: np.ndarray) -> Iterator[Scaling]:
         """The changes to constants that amplify the stream."""
         for layer in self.writers:
             yield Scaling(name_of(layer.node), 1, matrices.along_outputs(layer, gains))
-        for node, index in self.constants:
-            shape = np.shape(constant(node.inputs[index]))
-            yield Scaling(name_of(node), index, gains.reshape(shape))
+        for each in self.constants:
+            yield replace(each, factors=gains.reshape(each.factors.shape))
         for layer in self.readers:
             yield Scaling(name_of(layer.node), 1, matrices.along_inputs(layer, 1 / gains))
 
@@ -118,5 +117,5 @@ def _take(stream: Stream, node: ir.Node, inputs: list[int], axes: int) -> bool:
             return False
         if array.shape[-1 - axes :] != (stream.channels, *[1] * axes):
             return False
-        stream.constants.append((node, index))
+        stream.constants.append(Scaling(name_of(node), index, np.ones_like(array)))
     return True
