@@ -11,6 +11,7 @@ from calib.backends.tensorrt import TensorRTBackend, library
 from calib.backends.tensorrt.cache import read_cache
 from calib.backends.tensorrt.calibrator import ALGORITHMS, Int8Calibrator, serving, streaming
 from calib.backends.tensorrt.feed import EvenBatches
+from calib.backends.tensorrt.pairing import check_pair
 from calib.backends.tensorrt.scales import cache_scales, import_cache, write_cache
 from calib.calibration import Calibration
 from calib.data import record
@@ -30,7 +31,8 @@ def calibrator(
     what its callbacks raised, which TensorRT would swallow.
 
     Args:
-        model: The float model.
+        model: The float model that TensorRT will parse. For a calibration that rescaled tensors,
+            as the default refinement may, that must be what `calibration.adjusted` gives.
         source: A `Calibration`, whose scales TensorRT then uses; or anything that `as_loader`
             takes, for TensorRT to calibrate on.
         algorithm: `"entropy"` or `"minmax"`: the class to derive from, and so TensorRT's method.
@@ -43,7 +45,8 @@ def calibrator(
     if isinstance(source, Calibration):
         if cache is not None:
             raise OptionError("cache is for calibrating on data; write_cache writes a calibration")
-        return serving(installed, algorithm, source.model_for(model).inputs, cache_scales(source))
+        check_pair(source, model)
+        return serving(installed, algorithm, source.inputs, cache_scales(source))
 
     if cache is not None:
         check_writable(cache)

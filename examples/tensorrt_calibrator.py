@@ -7,6 +7,7 @@ It takes an NVIDIA GPU and TensorRT 8.6 or 10. The data may also be a .npy or .n
 
 import argparse
 import sys
+import tempfile
 from pathlib import Path
 
 import calib
@@ -51,12 +52,13 @@ def main() -> None:
     try:
         loader = calib.as_loader(arguments.data, batch_size=8)
         with progress.shown():
-            # Refinements that rescale tensors would not fit the file that TensorRT parses.
-            calibration = calib.calibrate(
-                arguments.model, loader, calibrator=calib.AverageMax(), refine="none"
-            )
+            calibration = calib.calibrate(arguments.model, loader, calibrator=calib.AverageMax())
         print(calibration)
-        arguments.engine.write_bytes(build(arguments.model, calibration))
+        with tempfile.TemporaryDirectory() as folder:
+            # Refinement may rescale tensors, so TensorRT parses the model that the scales fit.
+            adjusted = Path(folder, "adjusted.onnx")
+            calibration.adjusted(arguments.model, rounded=True).save(adjusted)
+            arguments.engine.write_bytes(build(adjusted, calibration))
     except calib.CalibError as error:
         sys.exit(f"No engine was built: {error}")
     print(f"Wrote {arguments.engine}")

@@ -7,6 +7,7 @@ import click
 import calib
 from calib.cli import options
 from calib.cli.outputs import check_output
+from calib.errors import CalibrationError
 
 _output = click.option(
     "-o", "--output", required=True, type=options.PATH, help="The file to write."
@@ -35,6 +36,12 @@ def show(cache_path: Path) -> None:
 @click.argument("calibration_path", metavar="CALIBRATION", type=options.PATH)
 @_output
 @click.option(
+    "--model",
+    "model_path",
+    type=options.PATH,
+    help="The model that was calibrated. The one that the scales fit is written to OUTPUT.onnx.",
+)
+@click.option(
     "--tensorrt-version",
     "version",
     metavar="X.Y.Z",
@@ -45,13 +52,30 @@ def show(cache_path: Path) -> None:
     type=click.Choice(["EntropyCalibration2", "MinMaxCalibration"]),
     help="What the header claims. trtexec takes only the first, which is the default.",
 )
-def export_cache(calibration_path: Path, output: Path, **header: str | None) -> None:
+def export_cache(
+    calibration_path: Path, output: Path, model_path: Path | None, **header: str | None
+) -> None:
     """Write a calibration's scales as a cache, for trtexec --calib."""
     from calib.tensorrt import write_cache
 
-    check_output(output, None, calibration_path)
-    write_cache(calib.Calibration.load(calibration_path), output, **options.given(**header))
+    model = None if model_path is None else calib.load_model(model_path)
+    check_output(output, model, model_path, calibration_path)
+    calibration = calib.Calibration.load(calibration_path)
+    adjusted, adjusted_path = None, output.with_name(f"{output.name}.onnx")
+    if model is not None:
+        check_output(adjusted_path, model, model_path, calibration_path)
+        adjusted = calibration.adjusted(model, rounded=True)
+    elif calibration.adjustments.rescalings:
+        raise CalibrationError(
+            "the calibration rescaled some tensors, so its scales do not fit the original model. "
+            f"Add --model MODEL, which writes {adjusted_path} for TensorRT to parse instead, "
+            "or calibrate with --refine none"
+        )
+    write_cache(calibration, output, model=adjusted, **options.given(**header))
     click.echo(f"Wrote {click.format_filename(output)}")
+    if adjusted is not None:
+        adjusted.save(adjusted_path)
+        click.echo(f"Wrote {click.format_filename(adjusted_path)}, for TensorRT to parse with it")
 
 
 @cache.command("import")

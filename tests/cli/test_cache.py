@@ -1,4 +1,8 @@
+import onnx
+
 import calib
+from tests.graphs import normal
+from tests.refine.models import uneven_transformer
 
 
 def test_a_calibration_goes_out_as_a_cache_and_comes_back(cli, folder):
@@ -27,3 +31,21 @@ def test_bad_input_is_status_2_and_loses_nothing(cli, folder):
         result = cli(command)
         assert (result.status, message in result.err) == (2, True)
     assert (folder / "model.calib").read_bytes() == before
+
+
+def test_rescaled_scales_go_out_with_their_model(cli, folder):
+    onnx.save(uneven_transformer(), "uneven.onnx")
+    calib.calibrate("uneven.onnx", normal(16, 6, 32)).save("uneven.calib")
+    export = "cache export uneven.calib --tensorrt-version 10.3"
+    for options, message in [
+        ("-o out", "Add --model MODEL, which writes out.onnx"),
+        ("-o out --model model.onnx", "another model"),
+        ("-o uneven --model uneven.onnx", "also an input"),
+    ]:
+        result = cli(f"{export} {options}")
+        assert (result.status, message in result.err) == (2, True)
+    assert not list(folder.glob("out*"))
+
+    assert "Wrote out.onnx" in cli(f"{export} -o out --model uneven.onnx").out
+    tensors = {node.output[0] for node in onnx.load("out.onnx").graph.node}
+    assert "second_smoothed" in tensors & calib.tensorrt.read_cache("out").scales.keys()

@@ -2,6 +2,7 @@
 
 import shutil
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -98,13 +99,25 @@ class TensorRTBackend(Backend):
             if "fp16" in self._allowed(program) and (not installed or installed.strongly_typed):
                 to_half(program.graph)
             return export
-        write_onnx(model.onnx, program.graph.with_name(_FLOAT_GRAPH))
         if not self._calibrates_itself:
+            # Layers that stay float keep their exact weights.
+            kept = replace(calibration, excluded=(*calibration.excluded, *export.float_ops))
+            adjusted = kept.adjusted(model, rounded=True)
+            write_onnx(adjusted.onnx, program.graph.with_name(_FLOAT_GRAPH))
             version = library.installed_version() or _ASSUMED_VERSION
-            write_cache(calibration, program.graph.with_name(_CACHE), version=version)
+            cache = program.graph.with_name(_CACHE)
+            write_cache(calibration, cache, model=adjusted, version=version)
             return export
         if self._data is None:
             raise OptionError(f"the route {self.route!r} needs data for TensorRT to calibrate on")
+        if calibration.excluded:
+            warnings.warn(
+                f"the route {self.route!r} cannot keep the excluded nodes in float, since TensorRT "
+                'finds a scale for every tensor; the routes "explicit" and "calibrator" can',
+                CalibWarning,
+                stacklevel=4,
+            )
+        write_onnx(model.onnx, program.graph.with_name(_FLOAT_GRAPH))
         with record(self._data, model.inputs) as recording:
             saved = SavedBatches(program.graph.with_name(_BATCHES))
             saved.write(EvenBatches(recording, model.inputs))

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from calib.backends.tensorrt.cache import ALGORITHMS, format_cache, read_cache
 from calib.backends.tensorrt.library import installed_version
+from calib.backends.tensorrt.pairing import check_pair
 from calib.calibration import Calibration
 from calib.calibrators import Range
 from calib.errors import CalibrationError, OptionError
@@ -38,6 +39,7 @@ def write_cache(
     calibration: Calibration,
     path: PathLike,
     *,
+    model: ModelSource | None = None,
     version: str | None = None,
     algorithm: str = ALGORITHMS[0],
 ) -> None:
@@ -46,10 +48,13 @@ def write_cache(
     Args:
         calibration: The source of the scales.
         path: The file to write.
+        model: The model that TensorRT will parse. A calibration that rescaled tensors needs it,
+            and it must then be what `calibration.adjusted` gives.
         version: The TensorRT that will read it, such as "10.3.0"; by default the installed one.
             TensorRT ignores a cache from another version.
         algorithm: What the header claims; it must be the reading calibrator's.
     """
+    check_pair(calibration, model)
     version = version or installed_version()
     if version is None:
         raise OptionError(
