@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from calib.analysis import *  # noqa: F403
     from calib.backends import backend as backend
     from calib.backends.quantized import QuantizedModel as QuantizedModel
     from calib.backends.quantized import quantize as quantize
@@ -27,6 +28,7 @@ _PUBLIC = {
     "calib.backends": "backend",
     "calib.backends.quantized": "QuantizedModel quantize",
     "calib.comparison": "Report Row compare",
+    "calib.analysis": "LayerSensitivity Sensitivity Tuning inspect tune",
     "calib.errors": "BackendError BackendUnavailableError CalibError CalibWarning CalibrationError "
     "DataError ModelError OptionError",
 }

@@ -16,6 +16,7 @@ from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer, as_layer
 from calib.graph.storage import write_onnx
+from calib.plan.placement import Placement
 from calib.plan.qdq import write_qdq
 from calib.plan.sites import Sites, find_sites
 from calib.signature import ShapeRange, TensorSpec
@@ -35,6 +36,16 @@ class Export:
         graph = self.program.graph
         files = (graph, graph.with_name(f"{graph.name}.data"))
         return sum(file.stat().st_size for file in files if file.exists())
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A rescaled copy of the float model, and where one backend's Q/DQ pairs go in it."""
+
+    model: ir.Model
+    scheme: str
+    placement: Placement
+    sites: Sites
 
 
 def export(
@@ -57,27 +68,35 @@ def export(
         write_onnx(model.onnx, path)
         return backend.finish_export(Export(program), model, calibration)
 
+    placed = place(backend, model, calibration, scheme, target)
+    quantized, sites = placed.model, placed.sites
+    share = _integer_share(quantized.graph, sites, calibration)
+    sites.layers = calibration.adjustments.round(quantized.graph, sites.layers)
+    write_qdq(quantized, sites, placed.placement)
+    write_onnx(quantized, path)
+    exported = Export(program, placed.scheme, sites.float_ops, share)
+    return backend.finish_export(exported, model, calibration)
+
+
+def place(
+    backend: Backend, model: Model, calibration: Calibration, scheme: str | None, target: str | None
+) -> Placed:
+    """Find what the backend would run in INT8. Nothing is rounded yet."""
     scheme = scheme or backend.schemes[0]
     if scheme not in backend.schemes:
         raise OptionError(
             f"{backend.name} cannot run the scheme {scheme!r}; "
             f"choose from {', '.join(backend.schemes)}"
         )
-    quantized, placement = model.onnx.clone(), backend.placement(target)
-    calibration.adjustments.rescale(quantized.graph)
+    rescaled, placement = model.onnx.clone(), backend.placement(target)
+    calibration.adjustments.rescale(rescaled.graph)
     qparams = {
-        name: calibration.qparams(name, scheme) for name in _roundable(quantized, calibration)
+        name: calibration.qparams(name, scheme) for name in _roundable(rescaled, calibration)
     }
-    excluded = dict.fromkeys(calibration.excluded, "it was excluded")
-    sites = find_sites(quantized.graph, qparams, placement, excluded)
+    sites = find_sites(rescaled.graph, qparams, placement, calibration.exclusions)
     if not sites.layers:
         raise ModelError(_nothing_to_quantize(model, sites))
-    share = _integer_share(quantized.graph, sites, calibration)
-    sites.layers = calibration.adjustments.round(quantized.graph, sites.layers)
-    write_qdq(quantized, sites, placement)
-    write_onnx(quantized, path)
-    exported = Export(program, scheme, sites.float_ops, share)
-    return backend.finish_export(exported, model, calibration)
+    return Placed(rescaled, scheme, placement, sites)
 
 
 def _export_native(

@@ -52,6 +52,7 @@ def write(calibration: Calibration, path: PathLike) -> None:
         ],
         "overridden": calibration.overridden,
         "excluded": calibration.excluded,
+        "exclusion_reasons": dict(calibration.exclusion_reasons),
         "float_only": calibration.float_only,
         "ranges": dict(calibration.ranges),
         "statistics": [
@@ -115,6 +116,7 @@ def _fields(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[str, Any
         },
         "overridden": tuple(manifest["overridden"]),
         "excluded": tuple(manifest["excluded"]),
+        "exclusion_reasons": dict(manifest.get("exclusion_reasons", {})),
         "float_only": tuple(manifest["float_only"]),
         "ranges": {name: (low, high) for name, (low, high) in manifest["ranges"].items()},
         "statistics": {

@@ -32,12 +32,18 @@ class Calibration:
     ranges: Mapping[str, Range] = field(repr=False)  # For each float tensor of the adjusted model.
     statistics: Mapping[str, TensorStatistics] = field(repr=False)  # Of the model as it came.
     overridden: tuple[str, ...] = field(default=(), repr=False)  # Ranges that the user chose.
-    excluded: tuple[str, ...] = field(repr=False)  # Nodes that the user keeps in float.
+    excluded: tuple[str, ...] = field(repr=False)  # Nodes that are kept in float,
+    exclusion_reasons: Mapping[str, str] = field(default_factory=dict, repr=False)  # and why.
     # Tensors that get no scale where a backend is handed scales, and places them by itself.
     float_only: tuple[str, ...] = field(default=(), repr=False)
     fingerprint: str = field(repr=False)
     inputs: tuple[TensorSpec, ...] = field(repr=False)
     shapes: Mapping[str, ShapeRange] = field(repr=False)  # What each input was fed.
+
+    @property
+    def exclusions(self) -> dict[str, str]:
+        """Each excluded node, with the reason that `float_ops` gives for it."""
+        return {name: self.exclusion_reasons.get(name, "it was excluded") for name in self.excluded}
 
     def qparams(self, tensor: str, scheme: str = "asymmetric") -> QParams:
         """A tensor's scale, zero-point and integer type under a scheme."""

@@ -8,7 +8,7 @@ import click
 import calib
 from calib.cli import options, values
 from calib.cli.data import KINDS, Reader, reading_options
-from calib.cli.outputs import check_output
+from calib.cli.outputs import check_output, show
 from calib.errors import OptionError
 
 _calibration_options = options.together(
@@ -22,7 +22,7 @@ _calibration_options = options.together(
     click.option("--calibration-limit", type=options.COUNT, help="The most samples of it to use."),
     options.method,
 )
-_evaluation_options = options.together(
+evaluation_options = options.together(
     click.option("--data", required=True, type=values.data, help=f"What to evaluate on. {KINDS}"),
     click.option(
         "--labels",
@@ -49,7 +49,7 @@ _row_options = options.together(
         help="Run only this precision, such as int8. Repeatable.",
     ),
 )
-_gate_options = options.together(
+gate_options = options.together(
     click.option(
         "--max-drop",
         type=float,
@@ -83,16 +83,21 @@ _timing_options = options.together(
 )
 
 
+def label_files(data: str, labels: str | int | None) -> list[Path]:
+    """The files that `--labels` may mean."""
+    return [Path(labels), Path(data, labels)] if isinstance(labels, str) else []
+
+
 @click.command()
 @options.model
 @_calibration_options
-@_evaluation_options
+@evaluation_options
 @reading_options
 @_row_options
 @options.build
-@_gate_options
+@gate_options
 @_timing_options
-@click.option("--json", "json_path", type=options.PATH, help="Also write the report here.")
+@options.json
 @options.quiet
 def compare(
     model_path: Path,
@@ -121,8 +126,7 @@ def compare(
     model = calib.load_model(model_path)
     if json_path:
         inputs = (model_path, calibration_path, calibration_data, data)
-        label_files = (labels, Path(data, labels)) if isinstance(labels, str) else ()
-        check_output(json_path, model, *inputs, *label_files)
+        check_output(json_path, model, *inputs, *label_files(data, labels))
     evaluation = reader.open(data, model, limit=limit, labels=labels)
     if calibration_path:
         calibration = calib.Calibration.load(calibration_path)
@@ -131,9 +135,5 @@ def compare(
         calibration = calib.calibrate(model, samples, **method)
 
     report = calib.compare(model, calibration, evaluation, **options.given(**settings))
-    try:
-        click.echo(report)
-    finally:
-        if json_path:  # A closed pipe must not cost the file, nor a full disk the table.
-            report.save(json_path)
+    show(report, json_path)
     click.get_current_context().exit(report.exit_status)

@@ -54,6 +54,24 @@ def _override(text: str) -> tuple[str, str | tuple[float, ...]]:
 
 model = click.argument("model_path", metavar="MODEL", type=PATH)
 
+calibration = click.option(
+    "--calibration",
+    "calibration_path",
+    required=True,
+    type=PATH,
+    help="What `calib calibrate` wrote.",
+)
+
+backend = click.option(
+    "--backend",
+    default="onnxruntime",
+    show_default=True,
+    metavar="NAME",
+    help="One of those that `calib backends` lists.",
+)
+
+json = click.option("--json", "json_path", type=PATH, help="Also write the report here.")
+
 quiet = click.option(
     "-q",
     "--quiet",
@@ -91,13 +109,17 @@ method = together(
     ),
 )
 
-build = together(
+grids = together(
     click.option(
         "--scheme",
         type=click.Choice(["symmetric", "asymmetric"]),
         help="How ranges become integers.  [default: the backend's best]",
     ),
     click.option("--target", help="The instruction set to build for.  [default: this machine's]"),
+)
+
+build = together(
+    grids,
     click.option(
         "--shape",
         "shapes",

@@ -12,20 +12,8 @@ from calib.cli.outputs import check_output
 
 @click.command(short_help="Write the INT8 model that one backend deploys.")
 @options.model
-@click.option(
-    "--calibration",
-    "calibration_path",
-    required=True,
-    type=options.PATH,
-    help="What `calib calibrate` wrote.",
-)
-@click.option(
-    "--backend",
-    default="onnxruntime",
-    show_default=True,
-    metavar="NAME",
-    help="One of those that `calib backends` lists.",
-)
+@options.calibration
+@options.backend
 @click.option("-o", "--output", required=True, type=options.PATH, help="The file to write.")
 @options.build
 @options.quiet

@@ -1,0 +1,162 @@
+"""`tune`: keep the least work in float that meets an accuracy budget."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from calib import backends
+from calib.analysis.halves import split
+from calib.analysis.layers import LayerSensitivity, decibels, percent
+from calib.analysis.search import Choice, cheapest_choice
+from calib.analysis.sensitivity import DEFAULT_SAMPLES, measure, onnx_model
+from calib.analysis.tuning import Tuning
+from calib.backends.base import Backend
+from calib.backends.export import place
+from calib.backends.process import ChildRunner
+from calib.backends.process.handle import DEFAULT_TIMEOUT
+from calib.calibration import Calibration
+from calib.comparison import host, options
+from calib.comparison.bench import Bench
+from calib.comparison.gate import Gate
+from calib.comparison.records import Row
+from calib.comparison.samples import Samples
+from calib.comparison.scoring import Metric
+from calib.data import record
+from calib.errors import BackendError, OptionError
+from calib.graph import Model, ModelSource
+from calib.plan.fragile import fragile_tensors
+
+
+def tune(
+    model: ModelSource,
+    calibration: Calibration,
+    data: Any,
+    *,
+    backend: str | Backend = "onnxruntime",
+    max_drop: float = 0.01,
+    metric: Metric | None = None,
+    min_sqnr_db: float | None = None,
+    scheme: str | None = None,
+    target: str | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    batch_size: int | None = None,
+    limit: int | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> Tuning:
+    """Find the layers to keep in float on half of the data, and judge the result on the other.
+
+    Args:
+        model: The model that was calibrated.
+        calibration: Its calibration. What it excludes stays excluded.
+        data: Anything that `as_loader` takes, with or without labels; not the calibration data.
+        backend: The one that builds and runs every trial.
+        max_drop: The most accuracy that INT8 may lose; without labels, the most disagreement.
+        metric: Replaces top-1, as in `compare`. The other options are those of `compare` too.
+        min_sqnr_db: The least SQNR that the worst output may have.
+    """
+    threads = host.usable_cpus() if threads is None else threads
+    options.check_gate(max_drop, metric, min_sqnr_db)
+    options.check_timeout(timeout)
+    options.check_count("threads", threads)
+    options.check_count("batch_size", 1 if batch_size is None else batch_size)
+    chosen, loaded = backends.backend(backend), onnx_model(model, calibration)
+    if not chosen.can_be_simulated:
+        chosen.require()
+    place(chosen, loaded, calibration, scheme, target)  # Refuses what no trial could build.
+
+    with ExitStack() as resources:
+        recording = resources.enter_context(record(data, loaded.inputs, limit=limit))
+        samples = Samples(recording, loaded.inputs, loaded.outputs, batch_size, shapes or {})
+        samples.warn_if_unlike(calibration.statistics)
+        searched, held_out = split(samples, resources)
+        all_shapes = {**samples.free_shapes, **(shapes or {})}
+        bench = Bench(loaded, calibration, searched, all_shapes, int(threads), timeout, resources)
+        limits = Gate(None, float(max_drop), None if min_sqnr_db is None else float(min_sqnr_db))
+        judge = _Judge(bench, chosen, scheme, target, metric, limits)
+        found = measure(loaded, calibration, searched, chosen, scheme, target, DEFAULT_SAMPLES)
+        layers = [layer for layer in found.layers if layer.float_reason is None]
+
+        @cache
+        def trial(choice: Choice) -> Row:
+            return judge(_keep_in_float(calibration, loaded, choice))
+
+        before = trial(frozenset())
+        choice = cheapest_choice(layers, lambda choice: bool(trial(choice).passed))
+        kept = choice or frozenset()
+        tuned = _keep_in_float(calibration, loaded, kept)
+        verdict = None
+        if choice is not None:
+            unseen = replace(bench, samples=held_out)
+            verdict = _Judge(unseen, chosen, scheme, target, metric, limits)(tuned)
+        return Tuning(
+            calibration=tuned,
+            layers=[layer for layer in layers if layer in kept],
+            gate=judge.gate,
+            before=before,
+            searched=trial(kept),
+            held_out=verdict,
+            searched_samples=searched.count,
+            held_out_samples=held_out.count,
+            trials=trial.cache_info().currsize,
+            sensitivity=found,
+        )
+
+
+class _Judge:
+    """Builds calibrations on one backend, and gates them on one set of samples."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        backend: Backend,
+        scheme: str | None,
+        target: str | None,
+        metric: Metric | None,
+        limits: Gate,
+    ) -> None:
+        self._bench, self._backend, self._scheme, self._target = bench, backend, scheme, target
+        self._reference = reference = bench.evaluate([], metric)
+        self.gate = limits
+        if reference.scores.accuracy is not None:
+            self.gate = replace(limits, measure="accuracy")
+        elif reference.classifier:
+            self.gate = replace(limits, measure="agreement")
+        if not self.gate.applies:
+            raise OptionError(
+                f"there is no budget to meet: {bench.model.name} is not a classifier. "
+                "Give a metric or a minimum SQNR"
+            )
+
+    def __call__(self, calibration: Calibration) -> Row:
+        with ExitStack() as resources:
+            bench = replace(self._bench, calibration=calibration, resources=resources)
+            entry = bench.enter(self._backend, "int8", self._scheme, self._target, requested=True)
+            if entry.backend is None or entry.program is None:
+                raise BackendError(f"{entry.name} could not be built: {entry.row.reason}")
+            child = ChildRunner(entry.backend, entry.program, bench.threads, timeout=bench.timeout)
+            with child as runner:
+                entry.add_scores(self._reference.score(runner, entry.name), self._reference.scores)
+        return self.gate.judge(entry.row)
+
+
+def _keep_in_float(calibration: Calibration, model: Model, choice: Choice) -> Calibration:
+    reasons = {layer.name: _reason(layer) for layer in sorted(choice, key=lambda x: x.name)}
+    fragile = fragile_tensors(model.onnx.graph, reasons) if reasons else ()
+    return replace(
+        calibration,
+        excluded=(*calibration.excluded, *reasons),
+        exclusion_reasons={**calibration.exclusion_reasons, **reasons},
+        float_only=tuple(dict.fromkeys((*calibration.float_only, *fragile))),
+    )
+
+
+def _reason(layer: LayerSensitivity) -> str:
+    return (
+        "kept in float for the accuracy budget: alone in INT8 it leaves an output SQNR of "
+        f"{decibels(layer.output_sqnr_db)} dB, for {percent(layer.compute_share)} of the work"
+    )

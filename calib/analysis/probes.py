@@ -1,0 +1,95 @@
+"""Two graphs that between them show what any one layer does in INT8.
+
+The first runs an INT8 twin beside each float layer, which gives every layer's error at once. The
+second adds an input to each layer's result. Fed one layer's error, it is the model with that layer
+alone in INT8.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.backends.export import Placed
+from calib.graph.editing import Editor, name_of
+from calib.graph.rules import Layer, as_layer
+from calib.plan.qdq import write_qdq
+from calib.plan.schemes import QParams
+from calib.plan.sites import Sites
+from calib.refine.adjustments import Adjustments
+
+NO_ERROR = np.zeros((), np.float32)
+
+
+@dataclass(frozen=True)
+class Twin:
+    """Where a layer's INT8 result is found, and the grid that its input is rounded onto."""
+
+    result: str
+    grid: QParams
+
+
+def result_of(layer: Layer) -> ir.Value:
+    """The layer's output with its bias, which a MatMul gets from the next node."""
+    return (layer.bias_add or layer.node).outputs[0]
+
+
+def with_twins(placed: Placed, adjustments: Adjustments) -> tuple[ir.Model, dict[str, Twin]]:
+    """A copy of the float model that also runs each integer layer in INT8, on its float input."""
+    model = placed.model.clone()
+    editor, sites, twins = Editor(model.graph), Sites(), {}
+    grids = {name_of(layer.node): placed.sites.grids[layer.input] for layer in placed.sites.layers}
+    for layer in _layers(model, list(grids)):
+        name = name_of(layer.node)
+        node = _copy(editor, layer.node, layer.node.inputs)
+        last = node
+        if add := layer.bias_add:
+            operands = [node.outputs[0] if x is layer.output else x for x in add.inputs]
+            last = _copy(editor, add, operands)
+        model.graph.outputs.append(last.outputs[0])
+        if rounding := adjustments.roundings.get(name):
+            rounding.apply(_layer(node), editor)
+        sites.layers.append(_layer(node))
+        sites.grids[layer.input] = grids[name]
+        twins[name] = Twin(name_of(last.outputs[0]), grids[name])
+    write_qdq(model, sites, replace(placed.placement, row_bias=False, float_weights=False))
+    return model, twins
+
+
+def with_error_inputs(source: ir.Model, layers: Sequence[str]) -> ir.Model:
+    """A copy with one more input for each of these layers, which is added to its result."""
+    model = source.clone()
+    editor = Editor(model.graph)
+    for result in [result_of(layer) for layer in _layers(model, layers)]:
+        # With no shape, it takes a whole tensor as well as `NO_ERROR`.
+        error = ir.val(editor.name(f"{result.name}_error"), ir.DataType.FLOAT)
+        model.graph.inputs.append(error)
+        readers = list(result.uses())
+        disturbed = editor.node("Add", f"{result.name}_disturbed", [result, error])
+        disturbed.type, disturbed.shape = result.type, result.shape
+        for node, index in readers:
+            node.replace_input_with(index, disturbed)
+        if result.is_graph_output():
+            editor.replace_output(result, disturbed)
+    model.graph.sort()
+    return model
+
+
+def _layers(model: ir.Model, names: Sequence[str]) -> list[Layer]:
+    nodes = {node.name: node for node in model.graph}
+    return [_layer(nodes[name]) for name in names]
+
+
+def _layer(node: ir.Node) -> Layer:
+    layer = as_layer(node)
+    assert layer is not None
+    return layer
+
+
+def _copy(editor: Editor, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
+    output = ir.val(editor.name(f"{node.outputs[0].name}_int8"), ir.DataType.FLOAT)
+    attributes, name = list(node.attributes.values()), editor.name(f"{node.name}_twin")
+    copy = ir.Node("", node.op_type, inputs, attributes, outputs=[output], name=name)
+    editor.graph.append(copy)
+    return copy

@@ -1,0 +1,96 @@
+"""What `tune` found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from calib.analysis.layers import (
+    LayerSensitivity,
+    Sensitivity,
+    decibels,
+    percent,
+    table,
+    write_json,
+)
+from calib.calibration import Calibration
+from calib.comparison.gate import Gate
+from calib.comparison.records import Row
+from calib.files import PathLike
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """A calibration tuned to a budget, and the evidence. Check `passed` before using it."""
+
+    calibration: Calibration  # With `layers` excluded.
+    layers: list[LayerSensitivity]  # Those that the search keeps in float.
+    gate: Gate
+    before: Row  # The calibration as it came, on the searched half.
+    searched: Row  # `calibration` on the searched half.
+    held_out: Row | None  # `calibration` on the other half; `None` if the search found nothing.
+    searched_samples: int
+    held_out_samples: int
+    trials: int
+    sensitivity: Sensitivity = field(repr=False)
+
+    @property
+    def passed(self) -> bool:
+        """Whether the budget holds on the samples that the search never saw."""
+        return self.held_out is not None and bool(self.held_out.passed)
+
+    def __str__(self) -> str:
+        blocks = [list(self._scores()), list(self._choice()), [self._verdict()]]
+        return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+
+    def save(self, path: PathLike) -> None:
+        """Write the evidence as JSON. The calibration has a `save` of its own."""
+        evidence = {name: value for name, value in vars(self).items() if name != "calibration"}
+        write_json(path, "calib-tuning", {"passed": self.passed, **evidence})
+
+    def _scores(self) -> Iterator[str]:
+        row = self.before
+        simulated = ", simulated" if row.status == "simulated" else ""
+        yield f"{self.sensitivity.model} on {row.backend}{simulated}, {row.scheme}"
+        yield f"Budget    {self._budget()}"
+        yield (
+            f"Samples   {self.searched_samples} to search on, {self.held_out_samples} held out; "
+            f"trials: {self.trials}"
+        )
+        yield f"Before    {_figures(row)}"
+        if self.layers:
+            yield f"After     {_figures(self.searched)}"
+        if self.held_out is not None:
+            yield f"Held out  {_figures(self.held_out)}"
+
+    def _budget(self) -> str:
+        gate = self.gate
+        limits = [f"{gate.measure} drop <= {gate.max_drop:g}"] if gate.measure else []
+        if gate.min_sqnr_db is not None:
+            limits.append(f"SQNR >= {gate.min_sqnr_db:g} dB")
+        return " and ".join(limits)
+
+    def _choice(self) -> Iterator[str]:
+        if self.layers:
+            yield "Kept in float, since they cause the most output noise for their work:"
+            yield from table(self.layers)
+        elif self.held_out is not None:
+            yield "The search kept no more layers in float."
+
+    def _verdict(self) -> str:
+        if self.held_out is None:
+            return "Budget NOT MET: every trial missed it, even with only one layer in INT8."
+        if self.passed:
+            return "Budget MET on the held-out samples."
+        return (
+            f"Budget NOT MET on the held-out samples: {self.held_out.reason}. It held on those "
+            "searched; give more data, or search with a tighter budget."
+        )
+
+
+def _figures(row: Row) -> str:
+    figures = [] if row.drop is None else [f"drop {row.drop:.4f}"]
+    figures.append(f"SQNR {decibels(row.sqnr_db)} dB")
+    if row.integer_share is not None:
+        figures.append(f"{percent(row.integer_share)} of the weight multiply-adds in INT8")
+    return ", ".join(figures)

@@ -1,0 +1,62 @@
+"""`calib tune`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import calib
+from calib.cli import options
+from calib.cli.compare import evaluation_options, gate_options, label_files
+from calib.cli.data import Reader, reading_options
+from calib.cli.outputs import check_output, show
+from calib.errors import OptionError
+
+
+@click.command(short_help="Keep the least work in float that meets an accuracy budget.")
+@options.model
+@options.calibration
+@click.option("-o", "--output", required=True, type=options.PATH, help="The calibration to write.")
+@evaluation_options
+@reading_options
+@options.backend
+@options.build
+@gate_options
+@click.option("--threads", type=options.COUNT, help="For the backend.  [default: all CPUs]")
+@click.option(
+    "--batch-size",
+    type=options.COUNT,
+    help="The batch to evaluate.  [default: 1, or the model's fixed one]",
+)
+@click.option("--timeout", type=float, help="Seconds for a build or a batch.  [default: 600]")
+@options.json
+@options.quiet
+def tune(
+    model_path: Path,
+    calibration_path: Path,
+    output: Path,
+    data: str,
+    labels: str | int | None,
+    limit: int | None,
+    reader: Reader,
+    json_path: Path | None,
+    **settings: Any,
+) -> None:
+    """Find the layers to keep in float on half of the data, and judge on the other half."""
+    reader.check_applies(data)
+    model = calib.load_model(model_path)
+    for path in filter(None, (output, json_path)):
+        check_output(path, model, model_path, calibration_path, data, *label_files(data, labels))
+    if json_path and json_path.resolve() == output.resolve():
+        raise OptionError(f"--output and --json both name {output}")
+    calibration = calib.Calibration.load(calibration_path)
+    loader = reader.open(data, model, limit=limit, labels=labels)
+    tuning = calib.tune(model, calibration, loader, **options.given(**settings))
+    found = tuning.held_out is not None
+    try:
+        show(tuning, json_path)
+    finally:
+        if found:
+            tuning.calibration.save(output)
+    click.echo(f"{'Wrote' if found else 'Did not write'} {click.format_filename(output)}")
+    click.get_current_context().exit(0 if tuning.passed else 1)

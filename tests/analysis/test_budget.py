@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+import calib
+from tests.analysis.models import DATA, chain, clipping
+from tests.graphs import normal, parse
+
+
+@pytest.mark.slow
+def test_the_culprit_stays_float_and_the_file_says_why(tmp_path):
+    model, halves = chain(), []
+
+    def metric(outputs, labels):
+        halves.append(frozenset(labels.tolist()))
+        return 1.0
+
+    data = calib.as_loader(DATA, labels=np.arange(32))
+    tuning = calib.tune(model, clipping(model), data, metric=metric, min_sqnr_db=25)
+
+    assert tuning.passed
+    assert tuning.before.sqnr_db < 10 < 25 < tuning.held_out.sqnr_db
+    assert [layer.name for layer in tuning.layers] == ["second"]
+    *searched, reference, verdict = halves
+    assert reference == verdict
+    assert set(searched) == {frozenset(range(32)) - verdict}
+    assert len(verdict) == tuning.held_out_samples == 16
+
+    tuning.calibration.save(tmp_path / "tuned.calib")
+    loaded = calib.Calibration.load(tmp_path / "tuned.calib")
+    assert loaded.float_only == clipping(model, exclude="second").float_only == ("c",)
+    quantized = calib.quantize(model, loaded)
+    assert "accuracy budget" in quantized.float_ops["second"]
+    assert quantized.integer_share == pytest.approx(0.68)
+
+
+@pytest.mark.slow
+def test_a_budget_that_holds_only_on_the_searched_half_is_not_met():
+    model, scores = chain(), iter([1.0, 1.0, 1.0, 0.5])
+    tuning = calib.tune(model, clipping(model), DATA, metric=lambda *_: next(scores))
+    assert (tuning.searched.passed, tuning.passed, tuning.trials) == (True, False, 1)
+    assert "NOT MET on the held-out samples: its accuracy drops by 0.5" in str(tuning)
+
+
+def test_a_model_that_is_no_classifier_needs_a_budget():
+    model = parse("(float[N, 3, 16] x) => (float[N, 3, 4] y) { y = MatMul(x, w) }", w=(16, 4))
+    data = normal(4, 3, 16)
+    with pytest.raises(calib.OptionError, match="metric or a minimum SQNR"):
+        calib.tune(model, calib.calibrate(model, data), data)
+
+
+def test_one_sample_cannot_be_split():
+    with pytest.raises(calib.DataError, match="at least two batches"):
+        calib.tune(chain(), clipping(chain()), DATA[:1])
+
+
+def test_excluding_every_layer_is_bad_input_and_not_the_backends_fault():
+    with pytest.raises(calib.ModelError, match="nothing to quantize"):
+        calib.tune(chain(), clipping(chain(), exclude="MatMul"), DATA)
