@@ -47,6 +47,7 @@ def main():
         print(f"{name:<20} threshold {threshold:.3f}")
     print(module)  # Ready for relay.build.
 
+    # A Relay module is never refined. For that, start from ONNX: see docs/relay.md.
     calibration = calib.calibrate((mod, params), images, calibrator=calib.AverageMax())
     unseen = Images(seed=2, batches=4)
     # Random weights have no classes to agree on, so the gate is on the signal-to-noise ratio.

@@ -1,6 +1,7 @@
 """The backend for TVM's Relay. TVM itself is imported only when a model is built."""
 
 import json
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from calib.backends.process import ChildRunner, call_in_child
 from calib.backends.relay.interpreter import other_interpreter
 from calib.backends.relay.library import has_relay, runs_here, target_text
 from calib.calibration import Calibration
-from calib.errors import BackendUnavailableError, OptionError
+from calib.errors import BackendUnavailableError, CalibWarning, OptionError
 from calib.graph import Model
 from calib.graph.storage import write_onnx
 from calib.plan.placement import Placement
@@ -66,7 +67,15 @@ class RelayBackend(Backend):
             return export
         float_ops = dict(export.float_ops)
         if self.route == "quantize":
-            write_onnx(model.onnx, program.graph)
+            if calibration.excluded:
+                warnings.warn(
+                    'the route "quantize" cannot keep the excluded nodes in float; "qnn" can',
+                    CalibWarning,
+                    stacklevel=4,
+                )
+                for name in calibration.excluded:
+                    float_ops.pop(name, None)
+            write_onnx(calibration.adjusted(model, rounded=True).onnx, program.graph)
             ranges = {name: list(map(float, ends)) for name, ends in calibration.ranges.items()}
             _ranges_file(program).write_text(json.dumps(ranges), encoding="utf-8")
         found = self.census(program)

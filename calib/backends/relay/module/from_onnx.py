@@ -57,7 +57,9 @@ def _source_of(
     ranges: Mapping[str, Range],
 ) -> tuple[str, Range]:
     """The tensor that a layer reads. The importer leaves the ONNX node's name in its span."""
-    node = sources.get(name_of(layer) or "")
+    span = name_of(layer) or ""
+    # Some builds put "output@@" before the name of a node that makes an output of the model.
+    node = sources.get(span) or sources.get(span.partition("@@")[2])
     if node is None:
         raise ModelError(
             f"Relay makes an {operator(layer)} of the node {name_of(layer)!r}, which is no Conv, "
