@@ -15,6 +15,7 @@ from calib.refine.adjustments import Scaling
 _ELEMENTWISE = ("Relu", "LeakyRelu", "Identity")
 _POOLING = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
 _RESHAPING = ("Flatten", "Reshape", "Squeeze")
+_MASK = 1e30  # A constant this large stands for infinity, and a gain would make it so.
 
 
 @dataclass(eq=False)
@@ -115,7 +116,7 @@ def _take(stream: Stream, node: ir.Node, inputs: list[int], axes: int) -> bool:
         array = constant(node.inputs[index])
         if array is None or array.size != stream.channels or array.dtype != np.float32:
             return False
-        if array.shape[-1 - axes :] != (stream.channels, *[1] * axes):
+        if array.shape[-1 - axes :] != (stream.channels, *[1] * axes) or abs(array).max() > _MASK:
             return False
         stream.constants.append(Scaling(name_of(node), index, np.ones_like(array)))
     return True

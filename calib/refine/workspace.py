@@ -96,8 +96,8 @@ class Workspace:
             for batch in islice(recording, 0, None, stride):
                 for piece in fit_batch(batch, self._source.inputs):
                     yield {
-                        name: array[: piece.samples] if array.shape[:1] == (padded_to,) else array
-                        for name, array in zip(names, session(piece.inputs), strict=True)
+                        name: x[: piece.samples] if x.ndim > 1 and len(x) == padded_to else x
+                        for name, x in zip(names, session(piece.inputs), strict=True)
                     }
                 task.advance()
 

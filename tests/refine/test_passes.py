@@ -75,3 +75,14 @@ def test_padding_does_not_move_a_bias():
     for name, rounding in free.adjustments.roundings.items():
         shift = fixed.adjustments.roundings[name].bias_shift
         np.testing.assert_allclose(shift, rounding.bias_shift, atol=1e-6)
+
+
+def test_a_vector_as_long_as_the_fixed_batch_is_not_taken_for_samples():
+    model = parse(
+        """(float[8, 8] x) => (float[4] y) {
+            mean = ReduceMean<axes = [0], keepdims = 0>(x)
+            y = MatMul(mean, w)
+        }""",
+        w=(8, 4),
+    )
+    assert calib.calibrate(model, normal(11, 8), refine="best").adjustments.roundings

@@ -60,6 +60,7 @@ def test_an_overridden_tensor_is_not_rescaled():
         ("b = Relu(a)", ", float[N, 8, 8, 8] b"),
         ("one = Conv(x, single) b = Add(a, one)", ""),
         ("b = Add(a, by_column)", ""),
+        ("masked = Add(a, mask) b = Relu(masked)", ""),
     ],
 )
 def test_gains_cross_only_what_carries_them(between, outputs):
@@ -73,6 +74,7 @@ def test_gains_cross_only_what_carries_them(between, outputs):
         quiet=normal(8, 8, 1, 1) / uneven(8, 1, 1),
         single=normal(1, 8, 1, 1, scale=0.01),
         by_column=normal(8, scale=0.01),
+        mask=np.float32([0] * 7 + [-3e38]).reshape(8, 1, 1),
         zero=np.float32(0),
         six=np.float32(6),
     )
