@@ -77,6 +77,7 @@ class Reference:
     module: Callable[[], Any]
     loader: Callable[[Path, str], calib.DataLoader]  # From the data folder and the split.
     timed_inputs: dict[str, np.ndarray]
+    transformer: bool = False
 
     def onnx(self, cache: Path) -> Path:
         """The model at opset 17, exported on first use."""
@@ -126,12 +127,14 @@ REFERENCES = {
             _transformer("AutoModelForImageClassification", "google/vit-base-patch16-224"),
             _images(mean=(0.5,) * 3, std=(0.5,) * 3),
             _IMAGE,
+            transformer=True,
         ),
         Reference(
             "distilbert",
             _transformer("AutoModelForSequenceClassification", _DISTILBERT),
             _sentences,
             _TOKENS,
+            transformer=True,
         ),
     )
 }
