@@ -8,6 +8,7 @@ from calib.errors import OptionError
 
 _CLASSES = {
     "onnxruntime": ("calib.backends.onnxruntime", "OnnxRuntimeBackend"),
+    "openvino": ("calib.backends.openvino", "OpenVinoBackend"),
     "relay": ("calib.backends.relay", "RelayBackend"),
     "tensorrt": ("calib.backends.tensorrt", "TensorRTBackend"),
     "tvm": ("calib.backends.tvm", "TvmBackend"),
