@@ -62,7 +62,7 @@ def _write_weights(editor: Editor, layer: Layer, input_grid: QParams, placement:
         )
 
     source: ir.Value | np.ndarray | None = node.inputs[1]
-    zero_points = np.zeros(scales.shape, np.int8)
+    zero_points: np.ndarray = np.zeros(scales.shape, np.int8)
     if not placement.float_weights:
         source = round_weights(layer.weights, scales, axis)
         if placement.unsigned_weights:
