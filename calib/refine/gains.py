@@ -4,8 +4,11 @@ One scale serves a whole activation, so its quiet channels get few steps. Amplif
 the weights that read them, and those get few steps instead. The gains balance the two errors.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -14,10 +17,11 @@ from calib.refine import matrices
 from calib.refine.survey import Survey
 
 _STRENGTHS = (0.25, 0.5, 0.65, 0.8)
-# A channel that was quiet in the survey may not be on other data. So none counts as quieter than
-# this quantile of them, or is amplified beyond this.
-_QUIETEST = 0.5
+_FLOORS = (0.5, 0.9)  # No channel counts as quieter than this quantile of them.
 _LARGEST_GAIN = 64.0
+# A channel that was quiet in the survey may be loud on other data, and then its gain gets it
+# clipped. So gains from one half of the samples may take the other only this far out of range.
+_LARGEST_OVERSHOOT = 1.3
 # Correcting biases removes a part of the weights' error.
 _WEIGHT_ERROR_SHARE = 0.5
 
@@ -29,24 +33,37 @@ class Gains:
 
 
 def choose_gains(readers: Sequence[tuple[Layer, Survey]]) -> Gains:
-    """The best of several strengths, for layers that read the same channels."""
+    """The best of several recipes, for layers that read the same channels."""
+    peaks = np.array([survey.half_peaks for _, survey in readers], np.float64)
     models = [_ErrorModel(layer, survey) for layer, survey in readers]
-    best = Gains(np.ones(len(readers[0][1].peak), np.float32), 1.0)
+    best = Gains(np.ones(peaks.shape[2], np.float32), 1.0)
     present = np.array([model.error(best.values) for model in models])
-    if not present.all():
+    if not present.all() or not peaks.any(axis=2).all():
         return best
-    loudness = np.max([survey.peak / survey.peak.max() for _, survey in readers], axis=0)
+    halves = (peaks / peaks.max(axis=(1, 2), keepdims=True)).max(axis=0)
     weight = np.max([model.weight_peak / model.weight_peak.max() for model in models], axis=0)
-    loudness = np.maximum(loudness, np.quantile(loudness[loudness > 0], _QUIETEST))
-    weight = np.maximum(weight, 1e-6)
-    for strength in _STRENGTHS:
-        for wanted in (loudness**-strength, weight ** (1 - strength) * loudness**-strength):
-            # The loudest channel sets the range, and stays as it is.
-            gains = np.clip(wanted / (wanted * loudness).max(), 1, _LARGEST_GAIN).astype(np.float32)
+    for strength, floor, by_weight in product(_STRENGTHS, _FLOORS, (False, True)):
+        tilt = np.maximum(weight, 1e-6) ** (1 - strength) if by_weight else 1.0
+        recipe = partial(_gains, strength=strength, floor=floor, tilt=tilt)
+        if _overshoot(recipe, halves) <= _LARGEST_OVERSHOOT:
+            gains = recipe(halves.max(axis=0))
             error = float(np.mean([model.error(gains) for model in models] / present))
             if error < best.error:
                 best = Gains(gains, error)
     return best
+
+
+def _gains(peak: np.ndarray, strength: float, floor: float, tilt: np.ndarray | float) -> np.ndarray:
+    loudness = np.maximum(peak, np.quantile(peak[peak > 0], floor)) / peak.max()
+    wanted = tilt * loudness**-strength
+    # The loudest channel sets the range, which stays as it is.
+    return np.clip(wanted / (wanted * loudness).max(), 1, _LARGEST_GAIN).astype(np.float32)
+
+
+def _overshoot(recipe: Callable[[np.ndarray], np.ndarray], halves: np.ndarray) -> float:
+    """How far a half exceeds the other's range under the other's gains; the mean of both ways."""
+    amplified = [(halves * recipe(seen)).max(axis=1) for seen in halves]
+    return math.sqrt(amplified[0][1] / amplified[0][0] * amplified[1][0] / amplified[1][1])
 
 
 class _ErrorModel:

@@ -23,7 +23,9 @@ from calib.refine.workspace import Workspace
 _BYTES_AT_ONCE = 2**30  # Of covariances. A model that needs more takes several runs of the data.
 _MOST_TERMS = 8192  # Beyond this, a factorisation takes too much time and memory.
 _ROWS = 32768  # Patches for each layer, from all the data.
-_DAMPING = 0.01  # Of the mean variance, so that no error hides where the data merely did not go.
+# Shares of the mean variance, added so that no error hides where the data merely did not go:
+# always, and for each term that there is to a patch.
+_DAMPING, _DAMPING_WHEN_SCARCE = 0.01, 0.05
 _BLOCK = 64
 
 
@@ -81,8 +83,8 @@ class _Covariance:
         level = power.mean(axis=1)[:, None, None]
         products = products.take(order, axis=1).take(order, axis=2)
         products /= np.where(level > 0, level, 1)
-        diagonal = np.arange(len(order))
-        products[:, diagonal, diagonal] += _DAMPING
+        diagonal, scarcity = np.arange(len(order)), len(order) / max(self._rows, 1)
+        products[:, diagonal, diagonal] += _DAMPING + _DAMPING_WHEN_SCARCE * scarcity
         try:
             factor = np.linalg.cholesky(products)
         except np.linalg.LinAlgError:

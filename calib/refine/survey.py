@@ -14,26 +14,32 @@ class Survey:
 
     low: np.ndarray
     high: np.ndarray
+    half_peaks: np.ndarray  # The greatest magnitudes, in each of two halves of the samples.
     squares: np.ndarray
     values: int  # In each channel.
     patch_sum: np.ndarray
     patches: int
 
     @classmethod
-    def of(cls, layer: Layer, x: np.ndarray) -> "Survey":
+    def of(cls, layer: Layer, x: np.ndarray, turn: int) -> "Survey":
+        """The survey of one batch. An odd sample goes to each half in `turn`."""
         channels = matrices.input_channels(layer)
         if matrices.spatial_axes(layer):
             maps = x.reshape(len(x), channels, -1)
         else:
-            maps = x.reshape(-1, channels, 1)
-        low, high = maps.min(axis=0).min(axis=1), maps.max(axis=0).max(axis=1)
+            maps = x.reshape(len(np.atleast_2d(x)), -1, channels).swapaxes(1, 2)
+        lows, highs = maps.min(axis=2), maps.max(axis=2)
+        halves = np.array_split(np.maximum(-lows, highs), 2)[:: -1 if turn % 2 else 1]
+        peaks = np.array([half.max(axis=0, initial=0) for half in halves])
+        extremes = lows.min(axis=0), highs.max(axis=0), peaks
         squares = np.einsum("ncp,ncp->c", maps, maps).astype(np.float64)
-        return cls(low, high, squares, x.size // channels, *matrices.patch_sum(layer, x))
+        return cls(*extremes, squares, x.size // channels, *matrices.patch_sum(layer, x))
 
     def __add__(self, other: "Survey") -> "Survey":
         return Survey(
             np.minimum(self.low, other.low),
             np.maximum(self.high, other.high),
+            np.maximum(self.half_peaks, other.half_peaks),
             self.squares + other.squares,
             self.values + other.values,
             self.patch_sum + other.patch_sum,
@@ -43,12 +49,8 @@ class Survey:
     def amplified(self, layer: Layer, gains: np.ndarray) -> "Survey":
         """The survey of the same data with each channel multiplied by its gain."""
         patch_sum = self.patch_sum * matrices.by_term(layer, gains)
-        low, high, squares = self.low * gains, self.high * gains, self.squares * gains**2
-        return Survey(low, high, squares, self.values, patch_sum, self.patches)
-
-    @property
-    def peak(self) -> np.ndarray:
-        return np.maximum(-self.low, self.high)
+        extremes = self.low * gains, self.high * gains, self.half_peaks * gains
+        return Survey(*extremes, self.squares * gains**2, self.values, patch_sum, self.patches)
 
     @property
     def power(self) -> np.ndarray:

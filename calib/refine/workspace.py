@@ -145,11 +145,12 @@ class Workspace:
         layers = [layer for layer in layers if not layer.input.is_initializer()]
         inputs = [name_of(layer.input) for layer in layers]
         surveys: dict[ir.Node, Survey] = {}
-        for tensors in self.run(inputs, "Surveying channels", SURVEYED_SAMPLES) if layers else ():
+        runs = self.run(inputs, "Surveying channels", SURVEYED_SAMPLES) if layers else ()
+        for turn, tensors in enumerate(runs):
             for layer, name in zip(layers, inputs, strict=True):
                 if tensors[name].size:
                     with np.errstate(all="ignore"):
-                        survey = Survey.of(layer, tensors[name])
+                        survey = Survey.of(layer, tensors[name], turn)
                         earlier = surveys.get(layer.node)
                         surveys[layer.node] = earlier + survey if earlier else survey
         return {node: each for node, each in surveys.items() if np.isfinite(each.squares).all()}

@@ -80,3 +80,18 @@ def test_gains_cross_only_what_carries_them(between, outputs):
     )
     rescalings = calib.calibrate(model, normal(8, 8, 8, 8)).adjustments.rescalings
     assert bool(rescalings) == ((between, outputs) == ("b = Relu(a)", ""))
+
+
+def test_channels_that_only_happened_to_be_quiet_are_not_amplified():
+    model = parse(
+        """(float[N, 64] x) => (float[N, 8] y) {
+            a = Gemm(x, same)
+            b = Relu(a)
+            y = Gemm(b, w)
+        }""",
+        same=np.eye(64, dtype=np.float32),
+        w=(64, 8),
+    )
+    one_class_each = 20 * np.eye(64, dtype=np.float32) + normal(64, 64, scale=0.3)
+    refined = calib.calibrate(model, one_class_each[:4], calibrator="min-max")
+    assert int8_sqnr(model, refined, one_class_each[4:]) > 30
