@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +20,8 @@ from calib.plan.schemes import QParams, activation_qparams
 from calib.refine.adjustments import Adjustments
 from calib.signature import ShapeRange, TensorSpec
 from calib.stats import TensorStatistics
+
+_STAMP = "calib.adjusted"  # The key in an adjusted model's metadata.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -80,6 +83,7 @@ class Calibration:
         if rounded:
             nodes = [node for node in copy.graph if node.name not in self.excluded]
             self.adjustments.round(copy.graph, filter(None, map(as_layer, nodes)))
+        copy.metadata_props[_STAMP] = _stamp(self)
         return Model(loaded.name, storage.fingerprint(copy), copy, copy)
 
     def model_for(self, source: ModelSource) -> Model | NativeModel:
@@ -112,3 +116,15 @@ class Calibration:
                 f"the calibration was made for another model: the weights or the graph of {name} "
                 "have changed since. Calibrate it again"
             )
+
+
+def is_adjusted(model: Model, calibration: Calibration) -> bool:
+    """Whether the model came from `calibration.adjusted`, even by way of a file."""
+    return model.source.metadata_props.get(_STAMP) == _stamp(calibration)
+
+
+def _stamp(calibration: Calibration) -> str:
+    digest = hashlib.sha256(calibration.fingerprint.encode())
+    for rescaling in calibration.adjustments.rescalings:
+        digest.update(rescaling.factors.tobytes())
+    return digest.hexdigest()

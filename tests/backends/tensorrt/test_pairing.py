@@ -95,3 +95,12 @@ def test_tensorrts_own_scales_cannot_honour_exclude():
     calibration = calib.calibrate(model, x, exclude="stem", refine="none")
     with pytest.warns(calib.CalibWarning, match="cannot keep the excluded nodes in float"):
         calib.quantize(model, calibration, TensorRTBackend("entropy", x))
+
+
+def test_the_original_is_refused_even_when_normalised_and_saved(tmp_path):
+    calibration = calib.calibrate(uneven_resnet(), normal(8, 3, 8, 8))
+    calib.load_model(uneven_resnet()).save(tmp_path / "again.onnx")
+    with pytest.raises(calib.CalibrationError):
+        calib.tensorrt.write_cache(
+            calibration, tmp_path / "cache", version="10.3.0", model=tmp_path / "again.onnx"
+        )
