@@ -1,7 +1,7 @@
 """One pass of the data through the float model."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 
@@ -21,6 +21,7 @@ from calib.stats.reduction import BatchReduction
 from calib.stats.tensor import TensorStatistics
 
 _BYTES_PER_RUN = 3 * 2**29  # Of activations. A batch that has more is run in pieces.
+_ARITHMETIC = {"Add", "Div", "Erf", "Gelu", "Mul", "Pow", "Sigmoid", "Sub", "Tanh"}
 
 Run = Callable[[list[np.ndarray]], dict[str, np.ndarray]]
 
@@ -35,7 +36,12 @@ def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
     }
     names = [name for name in activations if name not in rectified]
     with Session(model.onnx, names) as session:
-        measured = measure(lambda inputs: _floats(names, session(inputs)), model.inputs, recording)
+        measured = measure(
+            lambda inputs: _floats(names, session(inputs)),
+            model.inputs,
+            recording,
+            incidental=_incidental(model.onnx.graph),
+        )
     for name, before in rectified.items():
         if before in measured:
             measured[name] = measured[before].rectified()
@@ -43,9 +49,12 @@ def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
 
 
 def measure(
-    run: Run, specs: Sequence[TensorSpec], recording: Recording
+    run: Run, specs: Sequence[TensorSpec], recording: Recording, incidental: Collection[str] = ()
 ) -> dict[str, TensorStatistics]:
-    """Statistics of the named tensors that `run` gives for the inputs of a model."""
+    """Statistics of the named tensors that `run` gives for the inputs of a model.
+
+    Sequences have rare outliers that matter, so only `incidental` ones are subsampled.
+    """
     totals: dict[str, TensorStatistics] = {}
     most = _samples_per_run(run, specs, recording)
     with (
@@ -56,7 +65,10 @@ def measure(
             reductions: dict[str, BatchReduction] = {}
             for inputs, weight in _runs(batch, specs, most):
                 tensors = run(inputs)
-                targets = [reductions.setdefault(name, BatchReduction()) for name in tensors]
+                targets = [
+                    reductions.setdefault(name, BatchReduction(3 if name in incidental else 4))
+                    for name in tensors
+                ]
                 list(threads.map(BatchReduction.add, targets, tensors.values(), repeat(weight)))
                 del tensors  # Or the next run could not reuse their memory.
             for name, reduction in reductions.items():
@@ -81,6 +93,16 @@ def _activations(graph: ir.Graph) -> list[str]:
         and (value.uses() or value.is_graph_output())
         and (value.dtype is None or value.dtype.is_floating_point())
     ]
+
+
+def _incidental(graph: ir.Graph) -> set[str]:
+    """Tensors that only elementwise float operators read, such as the steps of a GELU."""
+    return {
+        name_of(value)
+        for node in graph
+        for value in node.outputs
+        if value.uses() and all(operator(each) in _ARITHMETIC for each in value.consumers())
+    }
 
 
 def _floats(names: list[str], results: list[np.ndarray]) -> dict[str, np.ndarray]:

@@ -17,6 +17,7 @@ _VALUES_PER_MAP = 16384
 class BatchReduction:
     """One tensor over one of the loader's batches, which may take several runs of the model."""
 
+    subsampled_from: int = 4  # The fewest axes at which the histogram may skip values.
     low: float = math.inf
     high: float = -math.inf
     histogram: Histogram = field(default_factory=Histogram)
@@ -38,7 +39,7 @@ class BatchReduction:
             low, high = _extremes(values)
         if weight > 0:
             self.low, self.high = min(self.low, low), max(self.high, high)
-        stride = _stride(values.shape)
+        stride = _stride(values.shape) if values.ndim >= self.subsampled_from else 1
         if stride > 1:
             values = values.reshape(len(values), -1)[:, stride // 2 :: stride]
         self.histogram += Histogram.of(values, weight * stride)
@@ -60,7 +61,7 @@ def _extremes(values: np.ndarray) -> tuple[float, float]:
 
 def _stride(shape: tuple[int, ...]) -> int:
     """A step that visits every row, column and channel alike, whatever the batch size."""
-    if len(shape) < 4 or 0 in shape:
+    if 0 in shape:
         return 1
     per_sample = math.prod(shape[1:])
     stride = max(per_sample // _VALUES_PER_MAP, 1)
