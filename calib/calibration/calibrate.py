@@ -57,7 +57,7 @@ def calibrate(
         workspace = Workspace(model, recording, calibrator, methods)
         for refinement in passes:
             refinement.refine(workspace)
-        statistics = workspace.statistics
+        statistics = workspace.source_statistics
     checks.warn_of_dead_tensors(model, statistics)
     return Calibration(
         method=repr(calibrator),

@@ -112,3 +112,11 @@ def clamp_bounds(node: ir.Node) -> tuple[float, float] | None:
             return None
         bounds.append(float(array.item()))
     return bounds[0], bounds[1]
+
+
+def arrives_in_float(value: ir.Value) -> bool:
+    """Whether the tensor, reshaping aside, is an input or the result of a float-only node."""
+    node = value.producer()
+    while node is not None and role(node) is Role.MOVE and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
+    return node is None or role(node) is None or (role(node) is Role.LAYER and not as_layer(node))

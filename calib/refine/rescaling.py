@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from calib.graph.editing import name_of
-from calib.graph.rules import Layer, Role, as_layer, role
+from calib.graph.rules import Layer, arrives_in_float, as_layer
 from calib.refine import matrices
 from calib.refine.base import Refinement
 from calib.refine.gains import choose_gains
@@ -43,7 +43,8 @@ class Smoothing(Refinement):
             if not matrices.spatial_axes(layer) and layer.input not in folded:
                 dense.setdefault(layer.input, []).append(layer)
         for value, layers in dense.items():
-            if _arrives_in_float(value) and name_of(value) not in workspace.overridden:
+            # A Mul after a layer or a pooling would part operators that run in 8 bits together.
+            if arrives_in_float(value) and name_of(value) not in workspace.overridden:
                 gains = choose_gains([(layer, workspace.survey(layer)) for layer in layers])
                 if gains.error < _WORTH_A_MUL:
                     workspace.amplify_input(layers, gains.values)
@@ -67,11 +68,3 @@ def _fold(workspace: Workspace, stream: Stream) -> None:
     gains = choose_gains(readers)
     if gains.error < _WORTH_FOLDING:
         workspace.amplify_stream(stream, gains.values)
-
-
-def _arrives_in_float(value: ir.Value) -> bool:
-    """A Mul after a layer or a pooling would part operators that run in 8 bits together."""
-    node = value.producer()
-    while node is not None and role(node) is Role.MOVE and node.inputs[0] is not None:
-        node = node.inputs[0].producer()
-    return node is None or role(node) is None or (role(node) is Role.LAYER and not as_layer(node))

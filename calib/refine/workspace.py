@@ -70,11 +70,15 @@ class Workspace:
     @cached_property
     def ranges(self) -> dict[str, Range]:
         """The range of each tensor of `graph`. A pass may change them."""
-        return choose_ranges({**self.statistics, **self._measured[1]}, *self._methods)
+        return choose_ranges(self.statistics, self._calibrator, self._overrides)
+
+    @cached_property
+    def statistics(self) -> dict[str, TensorStatistics]:
+        """Those of each tensor of `graph`."""
+        return self._measured[0] | self._measured[1]
 
     @property
-    def statistics(self) -> dict[str, TensorStatistics]:
-        """Those of the source model."""
+    def source_statistics(self) -> dict[str, TensorStatistics]:
         return self._measured[0]
 
     @property
@@ -134,10 +138,6 @@ class Workspace:
     def _note(self, name: str, source: str, gains: np.ndarray) -> None:
         source, earlier = self._amplified.get(source, (source, np.float32(1)))
         self._amplified[name] = (source, earlier * gains)
-
-    @property
-    def _methods(self) -> tuple[Calibrator, Mapping[str, Calibrator]]:
-        return self._calibrator, self._overrides
 
     @cached_property
     def _surveys(self) -> dict[ir.Node, Survey]:

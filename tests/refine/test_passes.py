@@ -43,6 +43,17 @@ def test_an_addend_is_cut_where_the_relu_hides_it():
     assert (ranges["a"], ranges["b"]) == ((-3, 4), (-1, 3))
 
 
+def test_extremes_that_every_batch_has_reach_a_dense_layer_unclipped():
+    model = parse("(float[N, 8] x) => (float[N, 2] y) { a = Neg(x) y = MatMul(a, w) }", w=(8, 2))
+    x = np.ones((16, 8), np.float32)
+    x[0, 0], x[8, 0] = -30, -50
+    ranges = calib.calibrate(
+        model, x, calibrator="percentile:90", refine="downstream-ranges"
+    ).ranges
+    assert ranges["a"][1] == 40
+    assert ranges["x"][0] > 0
+
+
 def test_a_pass_of_the_users_own_composes_with_a_preset():
     class Halve(calib.refine.Refinement):
         def refine(self, workspace):
