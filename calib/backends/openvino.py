@@ -4,7 +4,7 @@ import sys
 import threading
 import warnings
 from functools import cache
-from importlib import import_module
+from importlib import import_module, util
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +32,16 @@ class OpenVinoBackend(Backend):
     extra = "openvino"
 
     def placement(self, target: str | None) -> Placement:
-        return Placement(spatial_axes=3, integer_bias=True)
+        for_this_cpu = target is None and util.find_spec(self.module) is not None
+        saturates = int8_weights_saturate() if for_this_cpu else target == "avx2"
+        return Placement(spatial_axes=3, integer_bias=True, narrow_weights=saturates)
 
     def open(self, program: Program, threads: int | None) -> Runner:
-        if program.precision == "int8" and int8_weights_saturate():
+        is_wide = program.precision == "int8" and program.target not in (None, "avx2")
+        if is_wide and int8_weights_saturate():
             warnings.warn(
                 "on this CPU, which has no VNNI, OpenVINO's INT8 sums can saturate: "
-                "check the model's accuracy, or use another backend",
+                "leave the target out",
                 CalibWarning,
                 stacklevel=3,
             )

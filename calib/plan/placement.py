@@ -36,3 +36,5 @@ class Placement:
     attention: bool = False
     # Whether weights are stored as uint8 with zero-point 128, which is the same grid.
     unsigned_weights: bool = False
+    # Whether weights only run from -64 to 64, so that a pair of products fits 16 bits.
+    narrow_weights: bool = False

@@ -50,6 +50,8 @@ def _write_weights(editor: Editor, layer: Layer, input_grid: QParams, placement:
     """Each layer gets its own copy: shared weights may be read along different axes."""
     node, axis, bias = layer.node, layer.channel_axis, constant(layer.bias)
     scales = weight_scales(layer.weights, axis)
+    if placement.narrow_weights:
+        scales = scales * np.float32(127 / 64)
     if node.op_type in placement.per_tensor_weights:
         scales = np.array(scales.max())
     if placement.integer_bias and bias is not None:

@@ -94,6 +94,11 @@ def test_telemetry_is_not_loaded_until_the_user_asks_for_the_converter():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is an x86 instruction set")
-def test_saturation_without_vnni_is_detected():
-    code = "from calib.backends.openvino import int8_weights_saturate as probe; print(probe())"
+def test_saturation_without_vnni_is_detected_and_avoided():
+    code = """if True:
+        from calib.backends.openvino import int8_weights_saturate, np
+        from tests.backends.checks import assert_close, one_layer
+        model = one_layer("MatMul", (4, 64), np.ones((64, 16), np.float32))
+        assert_close("openvino", model, np.ones((4, 64), np.float32), decibels=60)
+        print(int8_weights_saturate())"""
     assert python(code, ONEDNN_MAX_CPU_ISA="AVX2") == "True"
