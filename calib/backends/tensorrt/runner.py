@@ -27,7 +27,7 @@ class TensorRTRunner(Runner):
         self._allocators: dict[str, Any] = {}
         # An engine has an order of its own, and before TensorRT 10 no int64.
         self._outputs = [
-            (name_of(value), value.dtype and value.dtype.numpy())
+            (name_of(value), None if value.dtype is None else value.dtype.numpy())
             for value in read_onnx(program.graph).graph.outputs
         ]
         self._runtime = library.create("Runtime")
