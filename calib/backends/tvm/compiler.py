@@ -19,13 +19,17 @@ def relax_module(model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu) -> tvm
     return fuse(import_graph(model, inputs, cpu), cpu.target)
 
 
+def pass_context() -> tvm.transform.PassContext:
+    """StorageRewrite would hoist each thread's scratch memory to where all threads share it."""
+    return tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True})
+
+
 def compile_model(model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu) -> relax.VMExecutable:
     # These passes plan the memory statically, so that tensors share a few buffers.
     lowering = pipeline.dataflow_lower_passes(cpu.target) + pipeline.finalize_passes(cpu.target)
     try:
         module = relax_module(model, inputs, cpu)
-        # StorageRewrite would hoist each thread's scratch memory to where all threads share it.
-        with tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True}):
+        with pass_context():
             passes = tvm.transform.Sequential(lowering)
             return relax.build(module, cpu.target, relax_pipeline=passes)
     except CalibError:

@@ -3,6 +3,7 @@
 import numpy as np
 import tvm
 
+from calib.backends.tvm.compiler import pass_context
 from calib.backends.tvm.kernels import Grid, Layer
 
 
@@ -63,7 +64,8 @@ def expected(layer, x, residual=None):
 
 
 def compile_kernel(kernel, cpu):
-    return tvm.tirx.build(kernel.function.with_attr("global_symbol", "main"), cpu.target)
+    with pass_context():
+        return tvm.tirx.build(kernel.function.with_attr("global_symbol", "main"), cpu.target)
 
 
 def run(kernel, cpu, layer, x, residual=None):
