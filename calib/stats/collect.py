@@ -1,7 +1,7 @@
 """One pass of the data through the float model."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 
@@ -9,21 +9,17 @@ import numpy as np
 import onnx_ir as ir
 
 from calib import progress
-from calib.data import Batch, Recording
-from calib.data.batch import batch_dimension, holds_samples
-from calib.data.rebatch import first_samples, fit_batch, rebatch
-from calib.errors import DataError, ModelError
+from calib.data import Recording
+from calib.errors import DataError
 from calib.graph import Model
 from calib.graph.editing import name_of, operator
 from calib.graph.session import Session
 from calib.signature import TensorSpec
 from calib.stats.reduction import BatchReduction
+from calib.stats.runs import Run, runs, samples_per_run
 from calib.stats.tensor import TensorStatistics
 
-_BYTES_PER_RUN = 3 * 2**29  # Of activations. A batch that has more is run in pieces.
 _ARITHMETIC = {"Add", "Div", "Erf", "Gelu", "Mul", "Pow", "Sigmoid", "Sub", "Tanh"}
-
-Run = Callable[[list[np.ndarray]], dict[str, np.ndarray]]
 
 
 def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
@@ -56,14 +52,14 @@ def measure(
     Sequences have rare outliers that matter, so only `incidental` ones are subsampled.
     """
     totals: dict[str, TensorStatistics] = {}
-    most = _samples_per_run(run, specs, recording)
+    most = samples_per_run(run, specs, recording)
     with (
         ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads,
         progress.task("Calibrating", recording.num_batches) as task,
     ):
         for number, batch in enumerate(recording, start=1):
             reductions: dict[str, BatchReduction] = {}
-            for inputs, weight in _runs(batch, specs, most):
+            for inputs, weight in runs(batch, specs, most):
                 tensors = run(inputs)
                 targets = [
                     reductions.setdefault(name, BatchReduction(3 if name in incidental else 4))
@@ -111,39 +107,3 @@ def _floats(names: list[str], results: list[np.ndarray]) -> dict[str, np.ndarray
         for name, result in zip(names, results, strict=True)
         if isinstance(result, np.ndarray) and result.dtype.kind == "f"
     }
-
-
-def _samples_per_run(run: Run, specs: Sequence[TensorSpec], recording: Recording) -> int | None:
-    """How many samples' activations fit in memory, where batches can be split at all."""
-    if not recording.batched or not isinstance(batch_dimension(specs), str):
-        return None
-    try:
-        tensors = run(next(first_samples(recording, 1, specs)).inputs)
-    except ModelError:  # Some models only claim that their batch size is free.
-        return None
-    return max(_BYTES_PER_RUN // max(sum(array.nbytes for array in tensors.values()), 1), 1)
-
-
-def _runs(
-    batch: Batch, specs: Sequence[TensorSpec], most: int | None
-) -> Iterator[tuple[list[np.ndarray], float]]:
-    """The runs of the model that a batch takes, and how much each counts.
-
-    A short batch is padded with copies of its first sample. Which values of an activation come
-    from them is unknown, so a run of nothing but copies is counted negatively, and cancels them.
-    """
-    if most is not None and batch.samples > most:
-        pieces = -(-batch.samples // most)
-        for piece in rebatch([batch], -(-batch.samples // pieces), specs):
-            yield piece.inputs, 1.0
-        return
-    rows = batch_dimension(specs)
-    for piece in fit_batch(batch, specs):
-        yield piece.inputs, 1.0
-        if isinstance(rows, int) and piece.samples < rows:
-            per_sample = holds_samples(batch, specs)
-            copies = [
-                array[:1].repeat(rows, axis=0) if has_rows else array
-                for array, has_rows in zip(piece.inputs, per_sample, strict=True)
-            ]
-            yield copies, (piece.samples - rows) / rows
