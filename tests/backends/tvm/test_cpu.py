@@ -16,7 +16,12 @@ AVX2 = {"AVX2": True, "FMA3": True}
         (AVX2, False, ["avx2", "portable"]),
         ({**AVX2, "AVX512_SKX": True, "AVX512VNNI": False}, False, ["avx2", "portable"]),
         (AVX2, True, ["avx-vnni", "avx2", "portable"]),
-        ({**AVX2, "AVX512_SKX": True, "AVX512VNNI": True}, True, list(NAMES)),
+        (
+            {**AVX2, "AVX512_SKX": True, "AVX512VNNI": True},
+            True,
+            [n for n in NAMES if n != "arm-dot"],
+        ),
+        ({"ASIMDDP": True}, False, ["arm-dot", "portable"]),
     ],
 )
 def test_the_fastest_instruction_set_of_the_host_is_chosen(monkeypatch, flags, model, usable):
@@ -34,5 +39,5 @@ def test_avx_vnni_is_known_by_the_cpu_model(monkeypatch, model, has_it):
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(OptionError, match=r"'sse'.*avx512-vnni, avx-vnni, avx2, portable"):
+    with pytest.raises(OptionError, match=r"'sse'.*avx512-vnni, avx-vnni, avx2, arm-dot, portable"):
         find_cpu("sse")

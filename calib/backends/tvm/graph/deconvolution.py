@@ -44,7 +44,8 @@ def emit_deconvolution(
     )
     batch, *extents, depth = layer.output_shape
     order = channels_last(4)
-    phases = OpenLayer(layer, x.dequantized(), order, (batch, depth, *extents)).emit(cpu)
+    shape = (batch, depth, *extents)
+    phases = OpenLayer(layer, x.dequantized(), order, shape, node.name or node.op_type).emit(cpu)
     (stride_y, stride_x), (skip_y, skip_x) = strides.tolist(), before.tolist()
 
     def interleave(source: te.Tensor) -> te.Tensor:

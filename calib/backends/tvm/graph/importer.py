@@ -11,8 +11,10 @@ import tvm
 from tvm import relax
 
 from calib.backends.tvm.cpu import Cpu
+from calib.backends.tvm.graph.attention import emit_attention
 from calib.backends.tvm.graph.converters import Converters, captured_values, describe
 from calib.backends.tvm.graph.deconvolution import emit_deconvolution
+from calib.backends.tvm.graph.gelu import gelu_input
 from calib.backends.tvm.graph.layers import OpenLayer, Weights, open_layer
 from calib.backends.tvm.graph.operators import Operand, as_expr, emit_operator
 from calib.backends.tvm.graph.resize import emit_resize
@@ -55,6 +57,7 @@ class _Walk:
         self.converters = Converters(builder, opset)
         self.cpu = cpu
         self.results: dict[ir.Value, Result] = {}
+        self.emitted: dict[ir.Value, OpenLayer] = {}  # Those layers that gave float results.
         self.grids: dict[str | None, tuple[float, int]] = {}
         self.rules = {
             "Add": self._add,
@@ -64,7 +67,9 @@ class _Walk:
             "DequantizeLinear": self._dequantize,
             "Gemm": self._layer,
             "Identity": lambda node: self._shared(node.inputs[0]),
-            "MatMul": self._layer,
+            "MatMul": lambda node: (
+                emit_attention(node, self.operand, self.cpu) or self._layer(node)
+            ),
             "QuantizeLinear": self._quantize,
             "Relu": self._clamp,
             "Resize": self._resize,
@@ -90,6 +95,7 @@ class _Walk:
         if isinstance(result, Weights):
             return result.dequantized()
         if isinstance(result, OpenLayer):
+            self.emitted[value] = result
             result = self.results[value] = result.emit(self.cpu)
         return result
 
@@ -196,11 +202,26 @@ class _Walk:
         if grid is None or node.inputs[0] is None:
             return None
         self.grids[node.inputs[0].name] = (grid.scale, grid.zero_point)
-        layer = self._fusable(node.inputs[0])
+        layer = self._fusable(node.inputs[0]) or self._with_gelu(node.inputs[0])
         if layer is not None:
             return layer.emit(self.cpu, grid)
         x = self._shared(node.inputs[0])
         return x.quantized(grid) if isinstance(x, Tensor) else None
+
+    def _with_gelu(self, value: ir.Value) -> OpenLayer | None:
+        """The layer whose GELU this is, smoothed or not. What was emitted for it becomes dead."""
+        node, gains = value.producer(), np.ones((), np.float32)
+        if node is None or _has_other_readers(value):
+            return None
+        if node.op_type == "Mul" and not gelu_input(node):
+            source, factor = node.inputs[0], self._result(node.inputs[1])
+            if source is None or _has_other_readers(source) or not isinstance(factor, np.ndarray):
+                return None
+            node, gains = source.producer(), factor
+        x, uses = (node and gelu_input(node)) or (None, 0)
+        if x is None or x not in self.emitted or len(x.uses()) + x.is_graph_output() > uses:
+            return None
+        return self.emitted[x].with_gelu(gains)
 
     def _dequantize(self, node: ir.Node) -> Result | None:
         x, grid = self._shared(node.inputs[0]), self._grid(node)

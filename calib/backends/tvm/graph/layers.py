@@ -21,10 +21,10 @@ from calib.backends.tvm.graph.tensors import (
     row_major,
 )
 from calib.backends.tvm.kernels import build_kernel
-from calib.backends.tvm.kernels.layer import Grid, Layer
+from calib.backends.tvm.kernels.layer import Grid, Kernel, Layer
 from calib.signature import Shape
 
-LAYER = "calib.layer"  # The attribute that marks a kernel. It holds "int8" or "float32".
+LAYER = "calib.layer"  # The attribute that marks a kernel. "int8", "float32" or "attention".
 
 _UNCLAMPED = (-math.inf, math.inf)
 
@@ -47,18 +47,14 @@ class OpenLayer:
     input: Tensor
     order: Order  # Of input and output alike. It ends with the channels.
     shape: Shape
+    name: str
     residual: Tensor | None = None
 
     def with_bias(self, bias: np.ndarray) -> OpenLayer | None:
-        if self.residual is not None or self.layer.clamp != _UNCLAMPED:
+        by_channel = self._by_channel(bias)
+        if self.residual is not None or self.layer.clamp != _UNCLAMPED or by_channel is None:
             return None
-        if bias.ndim > len(self.shape):
-            return None
-        extents = (1,) * (len(self.shape) - bias.ndim) + bias.shape
-        channels = extents[self.order[-1]]
-        if bias.size != channels or channels not in (1, self.layer.bias.size):
-            return None
-        return replace(self, layer=replace(self.layer, bias=self.layer.bias + bias.ravel()))
+        return replace(self, layer=replace(self.layer, bias=self.layer.bias + by_channel))
 
     def takes_residual(self, shape: Shape) -> bool:
         return self.residual is None and self.layer.clamp == _UNCLAMPED and shape == self.shape
@@ -72,6 +68,22 @@ class OpenLayer:
             return None
         return replace(self, layer=replace(self.layer, clamp=(low, high)))
 
+    def with_gelu(self, gains: np.ndarray) -> OpenLayer | None:
+        """GELU, and then a factor for each channel or one for all."""
+        by_channel = self._by_channel(gains)
+        if self.layer.clamp != _UNCLAMPED or by_channel is None:
+            return None
+        return replace(self, layer=replace(self.layer, gelu_gains=by_channel))
+
+    def _by_channel(self, array: np.ndarray) -> np.ndarray | None:
+        """An array that is broadcast against the output, if it varies only by channel."""
+        if array.ndim > len(self.shape):
+            return None
+        channels = ((1,) * (len(self.shape) - array.ndim) + array.shape)[self.order[-1]]
+        if array.size != channels or channels not in (1, self.layer.bias.size):
+            return None
+        return np.broadcast_to(array.ravel(), self.layer.bias.shape)
+
     def emit(self, cpu: Cpu, grid: Grid | None = None) -> Tensor:
         """Call the kernel. It gives uint8 elements on `grid`, or float32 without one."""
         builder, layer = self.input.builder, replace(self.layer, output_grid=grid)
@@ -81,12 +93,23 @@ class OpenLayer:
         if self.residual is not None:
             arguments.append(self.residual.store(self.order, layer.output_shape))
         precision = "float32" if layer.input_grid is None else "int8"
-        function = kernel.function.without_attr("global_symbol").with_attr(LAYER, precision)
         result = relax.TensorType(layer.output_shape, "float32" if grid is None else "uint8")
-        name = builder.add_func(function, f"layer_{precision}")  # Equal functions are added once.
-        data = builder.emit(relax.call_tir(name, arguments, result))
+        data = call_kernel(builder, kernel, precision, arguments, result, self.name)
         data = reshape(builder, data, [self.shape[axis] for axis in self.order])
         return Tensor.stored(builder, data, self.order)
+
+
+def call_kernel(
+    builder: relax.BlockBuilder,
+    kernel: Kernel,
+    kind: str,
+    arguments: list[relax.Expr],
+    result: relax.TensorType,
+    node: str,
+) -> relax.Expr:
+    function = kernel.function.without_attr("global_symbol").with_attr(LAYER, kind)
+    name = builder.add_func(function, f"layer_{kind}")  # Equal functions are added once.
+    return builder.emit(relax.call_tir(name, arguments, result), node)
 
 
 def open_layer(node: ir.Node, x: Tensor, weights: np.ndarray | Weights) -> OpenLayer | None:
@@ -126,7 +149,8 @@ def _convolution(node: ir.Node, x: Tensor, weights: np.ndarray | Weights) -> Ope
         weight_scales=scales,
     )
     batch, *extents, channels = layer.output_shape
-    return OpenLayer(layer, x, channels_last(x.rank), (batch, channels, *extents[missing:]))
+    shape = (batch, channels, *extents[missing:])
+    return OpenLayer(layer, x, channels_last(x.rank), shape, node.name or node.op_type)
 
 
 def _dense(node: ir.Node, x: Tensor, weights: np.ndarray | Weights) -> OpenLayer:
@@ -145,7 +169,8 @@ def _dense(node: ir.Node, x: Tensor, weights: np.ndarray | Weights) -> OpenLayer
         input_grid=x.grid,
         weight_scales=scales,
     )
-    return OpenLayer(layer, x, row_major(x.rank), (*x.shape[:-1], len(values)))
+    shape = (*x.shape[:-1], len(values))
+    return OpenLayer(layer, x, row_major(x.rank), shape, node.name or node.op_type)
 
 
 def _operands(

@@ -4,7 +4,7 @@ import numpy as np
 from tvm import tirx
 
 from calib.backends.tvm.kernels.epilogue import Epilogue
-from calib.backends.tvm.kernels.image import Image
+from calib.backends.tvm.kernels.image import Image, element_type
 from calib.backends.tvm.kernels.layer import Kernel, Layer
 from calib.backends.tvm.kernels.panels import Lookahead, Panels, used_lanes
 from calib.backends.tvm.kernels.program import Program
@@ -16,6 +16,7 @@ _MIN_PIXELS, _MAX_PIXELS = 56, 100  # Of a chunk. With fewer, weights are reused
 _TASK_WEIGHT_BYTES = 32 * 1024
 _CACHED_WEIGHT_BYTES = 256 * 1024  # Larger weights are prefetched.
 _MIN_TASKS = 16
+_CACHE_WAY_BYTES = 4096  # Rows this far apart share one set of the first-level cache.
 
 
 def weight_matrices(layer: Layer) -> np.ndarray:
@@ -26,9 +27,9 @@ def weight_matrices(layer: Layer) -> np.ndarray:
 def build_direct(layer: Layer, panels: Panels) -> Kernel:
     dot = panels.dot
     item_bytes = np.dtype(dot.input_type).itemsize
-    length = panels.length
-    if length * item_bytes % 1024 == 0:  # The rows of a tile would compete for one cache set.
-        length += 64 // item_bytes
+    length, in_place = panels.length, _reads_in_place(layer, panels)
+    if not in_place and length * item_bytes % 1024 == 0:
+        length += 64 // item_bytes  # Or the rows of a tile would compete for one cache set.
     batch, height, width, channels = layer.output_shape
     _, inputs, rows, columns = layer.weights.shape
     windows = Windows(
@@ -49,16 +50,19 @@ def build_direct(layer: Layer, panels: Panels) -> Kernel:
     panels.declare(program)
     epilogue = Epilogue(program, layer, dot)
     with program.threads(tiling.chunks * layer.groups * spans) as share:
-        gathered = program.scratch("windows", tiling.chunk_pixels * length, dot.input_type)
+        size = tiling.chunk_pixels * length
+        gathered = image.values if in_place else program.scratch("windows", size, dot.input_type)
         latest = program.variable("latest", tirx.const(-1, "int32"))
         with share as task:
             part = task // spans
             chunk, group = part // layer.groups, part % layer.groups
-            with on_change(program, latest, part), tiling.pixels_of(program, chunk) as (i, pixel):
-                windows.gather(program, image, pixel, group, gathered, i * length)
+            if not in_place:
+                with on_change(program, latest, part), tiling.pixels_of(program, chunk) as (i, at):
+                    windows.gather(program, image, at, group, gathered, i * length)
             with tiling.tiles_of(program, chunk) as (tile, pixel), program.loop("i", span) as i:
                 panel = program.let(task % spans * span + i)
-                starts = [(tile * tiling.rows + row) * length for row in range(tiling.rows)]
+                first = pixel if in_place else tile * tiling.rows
+                starts = [(first + row) * length for row in range(tiling.rows)]
                 ahead = Lookahead(distance, tile, tiling.chunk_tiles)
                 sums = panels.multiply(gathered, starts, group * count + panel, ahead)
                 channel = group * outputs + panel * dot.width
@@ -66,6 +70,17 @@ def build_direct(layer: Layer, panels: Panels) -> Kernel:
                     for row, vectors in enumerate(sums):
                         epilogue.write(pixel + row, channel, vectors, lanes)
     return program.finish()
+
+
+def _reads_in_place(layer: Layer, panels: Panels) -> bool:
+    """Whether each window is one pixel of the input as it lies in memory."""
+    form = (layer.weights.shape[2:], layer.strides, layer.pads, layer.groups)
+    return (
+        form == ((1, 1), (1, 1), (0, 0, 0, 0), 1)
+        and panels.length == layer.input_shape[3]
+        and panels.dot.input_type == element_type(layer.input_grid)
+        and panels.length * np.dtype(panels.dot.input_type).itemsize % _CACHE_WAY_BYTES != 0
+    )
 
 
 def _panels_per_task(count: int, panel_bytes: int, chunks: int) -> int:

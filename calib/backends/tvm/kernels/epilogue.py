@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import tirx
 
+from calib.backends.tvm.kernels.functions import ROUNDER, gelu
 from calib.backends.tvm.kernels.image import element_type
 from calib.backends.tvm.kernels.instructions import Dot
 from calib.backends.tvm.kernels.layer import Grid, Layer
@@ -19,8 +20,6 @@ from calib.backends.tvm.kernels.program import (
     vector_type,
 )
 
-# Adding this to a small float rounds it half to even, and leaves the integer in the low bits.
-_ROUNDER = 1.5 * 2**23
 _REAL = Grid(1.0, 0)
 
 
@@ -35,20 +34,24 @@ class Epilogue:
         def per_channel(name: str, values: np.ndarray, dtype: str) -> Expr:
             return program.constant(name, pad_to_multiple(values.astype(dtype), 0, dot.width))
 
-        # Everything is measured in steps of the output's grid.
+        # Everything is measured in steps of the output's grid, unless GELU needs real numbers.
+        unit = output.scale if layer.gelu_gains is None else 1.0
+        if layer.gelu_gains is not None:
+            self._gains = per_channel("gains", layer.gelu_gains / output.scale, "float32")
         scales = np.ones(self._channels)
         if layer.input_grid:
             scales = np.asarray(layer.weight_scales, np.float64) * layer.input_grid.scale
             totals = layer.weights.sum(axis=(1, 2, 3), dtype=np.int64)
-            self._offsets = per_channel("offsets", -layer.input_grid.zero_point * totals, "int32")
+            excess = layer.input_grid.zero_point - dot.input_offset
+            self._offsets = per_channel("offsets", -excess * totals, "int32")
         biases = layer.bias.astype(np.float64) - residual.zero_point * float(residual.scale)
-        self._scales = per_channel("scales", scales / output.scale, "float32")
-        self._biases = per_channel("biases", biases / output.scale, "float32")
+        self._scales = per_channel("scales", scales / unit, "float32")
+        self._biases = per_channel("biases", biases / unit, "float32")
         bounds = np.array(layer.clamp, np.float64) / output.scale
         if layer.output_grid:
             bounds = bounds.clip(-output.zero_point, 255 - output.zero_point)
             self._zero_point = program.constant("zero", np.array([output.zero_point], "uint8"))
-        scalars = [*bounds, float(residual.scale) / float(output.scale)]
+        scalars = [*bounds, float(residual.scale) / float(unit)]
         self._scalars = program.constant("scalars", np.array(scalars, "float32"))
 
         shape = layer.output_shape
@@ -67,8 +70,10 @@ class Epilogue:
         value = fma(value, load(self._scales, channel, lanes), load(self._biases, channel, lanes))
         if layer.has_residual:
             value = fma(cast("float32", load(self._residual, at, lanes)), residual_scale, value)
+        if layer.gelu_gains is not None:
+            value = gelu(program, value) * load(self._gains, channel, lanes)
         value = tirx.Min(high, tirx.Max(low, value))
         if layer.output_grid:
-            bits = tirx.reinterpret(vector_type("int32", lanes), value + _ROUNDER)
+            bits = tirx.reinterpret(vector_type("int32", lanes), value + ROUNDER)
             value = cast("uint8", bits) + splat(load(self._zero_point, 0), lanes)
         program.store(self._output, at, value)

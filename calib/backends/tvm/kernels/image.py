@@ -22,7 +22,8 @@ class Image:
         self._dtype = dtype
         self._lanes = lanes * 4 // np.dtype(dtype).itemsize
         _, self._height, self._width, self.channels = layer.input_shape
-        self._values = program.parameter("x", layer.input_shape, element_type(layer.input_grid))
+        self.element_type = element_type(layer.input_grid)
+        self.values = program.parameter("x", layer.input_shape, self.element_type)
         zero = layer.input_grid.zero_point if layer.input_grid else 0
         self._padding = program.constant("padding", np.full(self._lanes, zero, dtype))
 
@@ -33,9 +34,16 @@ class Image:
         """Whether a window with this top left corner needs no padding."""
         return tirx.all(y >= 0, y <= self._height - height, x >= 0, x <= self._width - width)
 
+    def load(self, offset: Expr, lanes: int) -> Expr:
+        return load(self.values, offset, lanes)
+
+    def zeros(self, lanes: int) -> Expr:
+        """What padding would give to `load`."""
+        return splat(cast(self.element_type, load(self._padding, 0)), lanes)
+
     def copy(self, target: Buffer, start: Expr, offset: Expr, count: int) -> None:
         for at, lanes in self._vectors(count):
-            values = cast(self._dtype, load(self._values, offset + at, lanes))
+            values = cast(self._dtype, self.load(offset + at, lanes))
             self._program.store(target, start + at, values)
 
     def fill(self, target: Buffer, start: Expr, count: int) -> None:

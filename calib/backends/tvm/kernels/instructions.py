@@ -12,7 +12,10 @@ VECTORS = 2  # A register tile is this many vectors of output channels wide.
 
 @dataclass(frozen=True)
 class Dot:
-    """`step(sums, x, w)` adds to each lane of `sums` the dot product of `x` and its part of `w`."""
+    """`step(sums, x, w)` adds to each lane of `sums` the dot product of `x` and its part of `w`.
+
+    An `x` as long as `w` has a part for each lane too.
+    """
 
     lanes: int
     depth: int  # The length of that dot product.
@@ -22,6 +25,7 @@ class Dot:
     sum_type: str
     step: Callable[[Expr, Expr, Expr], Expr]
     fma: Callable[[Expr, Expr, Expr], Expr]  # float32 `a * b + c`, rounded once.
+    input_offset: int = 0  # What `step` takes off each input.
 
     @property
     def width(self) -> int:
@@ -31,6 +35,8 @@ class Dot:
 
 def _to_every_lane(x: Expr, like: Expr) -> Expr:
     """Repeat 32 bits of inputs until they fill a vector."""
+    if lanes_of(x) == lanes_of(like):
+        return x
     word = splat(tirx.reinterpret("int32", x), lanes_of(like) // lanes_of(x))
     return tirx.reinterpret(like.ty.dtype, word)
 
@@ -46,11 +52,19 @@ def _vpmaddwd(sums: Expr, x: Expr, w: Expr) -> Expr:
 
 
 def _vpmaddubsw(sums: Expr, x: Expr, w: Expr) -> Expr:
-    """Saturates if a pair of products leaves 16 bits. Lanes may have inputs of their own."""
-    x = x if lanes_of(x) == lanes_of(w) else _to_every_lane(x, w)
+    """Saturates if a pair of products leaves 16 bits."""
+    x = _to_every_lane(x, w)
     pairs = tirx.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.pmadd.ub.sw", x, w)
     ones = splat(tirx.const(1, "int16"), 16)
     return sums + tirx.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", pairs, ones)
+
+
+def _sdot(sums: Expr, x: Expr, w: Expr) -> Expr:
+    """Arm's two factors are both signed, so the input is shifted by 128."""
+    flipped = tirx.reinterpret("int8x16", _to_every_lane(x, w)) ^ splat(
+        tirx.const(-128, "int8"), 16
+    )
+    return tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.sdot", sums, flipped, w)
 
 
 def vpshufb(block: Expr, picks: Expr) -> Expr:
@@ -60,12 +74,16 @@ def vpshufb(block: Expr, picks: Expr) -> Expr:
     )
 
 
+def _spread(x: Expr, like: Expr) -> Expr:
+    return splat(x, lanes_of(like) // lanes_of(x))
+
+
 def _integer_step(sums: Expr, x: Expr, w: Expr) -> Expr:
-    return sums + splat(cast("int32", x), lanes_of(w)) * cast("int32", w)
+    return sums + _spread(cast("int32", x), w) * cast("int32", w)
 
 
 def _float_step(sums: Expr, x: Expr, w: Expr) -> Expr:
-    return splat(x, lanes_of(w)) * w + sums
+    return _spread(x, w) * w + sums
 
 
 def _native_fma(a: Expr, b: Expr, c: Expr) -> Expr:
@@ -81,6 +99,7 @@ INTEGER_DOTS = {
     "avx512-vnni": Dot(16, 4, 7, "uint8", "int8", "int32", _vpdpbusd, _native_fma),
     "avx-vnni": Dot(8, 4, 6, "uint8", "int8", "int32", _vpdpbusd, _native_fma),
     "avx2": Dot(8, 2, 6, "int16", "int16", "int32", _vpmaddwd, _native_fma),
+    "arm-dot": Dot(4, 4, 8, "uint8", "int8", "int32", _sdot, _native_fma, input_offset=128),
     "portable": Dot(4, 1, 4, "int16", "int16", "int32", _integer_step, _portable_fma),
 }
 # Faster than vpmaddwd, and exact on the weights that `pairing` has arranged.

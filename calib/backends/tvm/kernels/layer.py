@@ -32,6 +32,8 @@ class Layer:
     weight_scales: np.ndarray | None = None  # One per output channel, for int8 weights.
     has_residual: bool = False  # The residual has the output's shape.
     residual_grid: Grid | None = None
+    # If given, GELU comes before the clamp, and each channel is then multiplied by its gain.
+    gelu_gains: np.ndarray | None = None
     clamp: tuple[float, float] = (-math.inf, math.inf)
     output_grid: Grid | None = None
 

@@ -40,6 +40,13 @@ def join(vectors: Sequence[Expr], lanes: int) -> Expr:
     return tirx.Shuffle(list(vectors), list(range(lanes)))
 
 
+def pick(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
+    """These lanes of the vectors laid end to end. A lane may be picked more than once."""
+    missing = len(lanes) - sum(map(lanes_of, vectors))  # TVM wants as many as it gives.
+    filler = [vectors[-1]] * -(-missing // lanes_of(vectors[-1]))
+    return tirx.Shuffle([*vectors, *filler], list(lanes))
+
+
 def zeros(dtype: str, lanes: int) -> Expr:
     return splat(tirx.const(0, dtype), lanes)
 

@@ -1,0 +1,97 @@
+"""Attention runs as one kernel, and GELU inside the layer before it."""
+
+import numpy as np
+import pytest
+
+from calib.backends.tvm.cpu import NAMES, find_cpu
+
+TARGETS = [name for name in NAMES if find_cpu(name).runs_here]
+
+
+def heads(g, name, batch, tokens, count, depth, perm=(0, 2, 1, 3)):
+    return g("Transpose", g.input(batch, tokens, count, depth, name=name), perm=perm)
+
+
+def attention(g, queries=37, keys=37, outputs=8, mask=None, guarded=False):
+    q, v = heads(g, "q", 2, queries, 3, 8), heads(g, "v", 2, keys, 3, outputs)
+    scores = g("Div", g("MatMul", q, heads(g, "k", 2, keys, 3, 8, (0, 2, 3, 1))), 0.7)
+    weights = g("Softmax", scores if mask is None else g("Add", mask, scores))
+    if guarded:
+        weights = g("Where", g("IsNaN", weights), 0.0, weights)
+    return g("Transpose", g("MatMul", weights, v), perm=[0, 2, 1, 3])
+
+
+def kinds(g, y):
+    return [kind for kind, _ in g.calls(y)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_attention_is_one_kernel_on_every_target(floating, target):
+    y = attention(floating, outputs=43)
+    floating.check(y, target=target)
+    assert kinds(floating, y) == ["attention"]
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "shape"),
+    [(1, 9, (2, 1, 1, 9)), (5, 1, (5, 1)), (35, 11, (2, 1, 35, 11)), (3, 6, (3, 3, 6))],
+)
+def test_masks_of_any_shape(floating, queries, keys, shape):
+    g = floating
+    values = np.where(g.normal(*shape) > 0, np.float32(-3.4e38), g.normal(*shape))
+    y = attention(g, queries, keys, mask=g.input(name="mask", values=values))
+    g.check(y)
+    assert "attention" in kinds(g, y)
+
+
+def test_a_query_with_every_key_masked_gives_zeros(floating):
+    causal = np.triu(np.full((6, 6), -np.inf, np.float32))
+    y = attention(floating, 6, 6, mask=causal, guarded=True)
+    floating.check(y)
+    assert "attention" in kinds(floating, y)
+
+
+def test_keys_and_values_may_be_shared_by_all_heads(floating):
+    g = floating
+    scores = g("MatMul", g.input(4, 5, 6, name="q"), g.input(6, 7, name="k"))
+    y = g("MatMul", g("Softmax", scores), g.input(1, 7, 3, name="v"))
+    g.check(y)
+    assert kinds(g, y) == ["attention"]
+
+
+def test_weights_that_others_read_or_another_axis_stay_right(floating):
+    g = floating
+    x = g.input(2, 4, 4)
+    weights = g("Softmax", g("MatMul", x, x))
+    across = g("Softmax", g("MatMul", x, x), axis=1)
+    g.check(weights, g("MatMul", weights, x), g("MatMul", across, x))
+
+
+def erf_term(g, x):
+    return g("Add", g("Erf", g("Div", x, 2**0.5)), 1.0)
+
+
+SPELLINGS = {
+    "torch": lambda g, x: g("Mul", g("Mul", x, erf_term(g, x)), 0.5),
+    "half-first": lambda g, x: g("Mul", g("Mul", 0.5, x), erf_term(g, x)),
+    "operator": lambda g, x: g("Gelu", x),
+    "smoothed": lambda g, x: g("Mul", g("Gelu", x), np.linspace(1, 3, 40, dtype=np.float32)),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_gelu_before_rounding_is_fused(quantized, spelling):
+    g = quantized
+    g.opset = 20
+    y = g.grid(SPELLINGS[spelling](g, g.linear(g.grid(g.input(9, 16)), 16, 40)))
+    g.check(y)
+    assert g.calls(y) == [(None, "uint8"), ("int8", "uint8"), (None, "float32")]
+
+
+def test_what_only_looks_like_gelu_is_not_taken_for_it(quantized):
+    g = quantized
+    x, other = (g.linear(g.grid(g.input(9, 16, name=name)), 16, 8) for name in "ab")
+    g.check(
+        g.grid(g("Mul", g("Mul", x, erf_term(g, x)), 0.6)),
+        g.grid(g("Mul", g("Mul", other, erf_term(g, x)), 0.5)),
+    )
