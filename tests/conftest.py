@@ -8,3 +8,4 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["NNCF_CI"] = "1"
+os.environ["CALIB_CACHE_DIR"] = ""  # Tests leave the home folder alone, and always compile.

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from calib.backends.base import Backend, Program, Runner
-from calib.errors import BackendError, BackendUnavailableError
+from calib.errors import BackendUnavailableError
 from calib.plan.placement import Placement
 from calib.signature import TensorSpec
 
@@ -59,20 +59,12 @@ class TvmBackend(Backend):
     def save(self, program: Program, path: Path) -> None:
         """Write a shared library for the usual shapes."""
         self.require()
-        from tvm.support import cc
-
-        from calib.backends.tvm.compiler import compile_model
         from calib.backends.tvm.cpu import find_cpu
+        from calib.backends.tvm.library import write_library
 
-        if cc.get_cc() is None:
-            raise BackendError("Saving a TVM library needs a C++ compiler, such as g++ or clang++.")
-        cpu = find_cpu(program.target)
-        executable = compile_model(ir.load(program.graph), _usual_inputs(program), cpu)
-        try:
-            # Left to itself, TVM picks the format from the name, which may be a temporary one.
-            executable.export_library(str(path), fcompile=cc.create_shared)
-        except RuntimeError as error:
-            raise BackendError(f"Cannot link the TVM library: {error}") from error
+        write_library(
+            ir.load(program.graph), _usual_inputs(program), find_cpu(program.target), path
+        )
 
     def relax_module(self, program: Program) -> Any:
         """The `tvm.IRModule` that `open` and `save` compile for the usual shapes."""

@@ -1,6 +1,7 @@
 """From an ONNX model to an executable for the Relax VM."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 import tvm
@@ -24,13 +25,15 @@ def pass_context() -> tvm.transform.PassContext:
     return tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True})
 
 
-def compile_model(model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu) -> relax.VMExecutable:
+def compile_model(
+    model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu, last_passes: Sequence[Any] = ()
+) -> relax.VMExecutable:
     # These passes plan the memory statically, so that tensors share a few buffers.
     lowering = pipeline.dataflow_lower_passes(cpu.target) + pipeline.finalize_passes(cpu.target)
     try:
         module = relax_module(model, inputs, cpu)
         with pass_context():
-            passes = tvm.transform.Sequential(lowering)
+            passes = tvm.transform.Sequential([*lowering, *last_passes])
             return relax.build(module, cpu.target, relax_pipeline=passes)
     except CalibError:
         raise

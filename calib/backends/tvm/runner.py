@@ -1,6 +1,8 @@
 """Run a model on the Relax VM, compiling it once for each set of input shapes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -8,10 +10,14 @@ import tvm
 from tvm import relax
 
 from calib.backends.base import Program
-from calib.backends.per_shape import Machine, PerShapeRunner
-from calib.backends.tvm.compiler import compile_model
+from calib.backends.per_shape import PerShapeRunner
+from calib.backends.tvm.cache import Cache
+from calib.backends.tvm.compiler import compile_model, relax_module
 from calib.backends.tvm.cpu import Cpu
+from calib.backends.tvm.library import write_library
+from calib.backends.tvm.profile import profile_kernels
 from calib.backends.tvm.threads import use_threads
+from calib.data.conform import conform_inputs
 from calib.errors import BackendError
 from calib.signature import TensorSpec
 
@@ -19,11 +25,9 @@ from calib.signature import TensorSpec
 class _Machine:
     """A VM for one set of shapes, with input buffers that have the alignment TVM needs."""
 
-    def __init__(
-        self, executable: relax.VMExecutable, inputs: Sequence[TensorSpec], threads: int | None
-    ) -> None:
-        self._vm = relax.VirtualMachine(executable, tvm.cpu())
-        self._main = self._vm["main"]
+    def __init__(self, executable: Any, inputs: Sequence[TensorSpec], threads: int | None) -> None:
+        self.vm = relax.VirtualMachine(executable, tvm.cpu())
+        self._main = self.vm["main"]
         self._buffers = [tvm.runtime.empty(spec.shape, spec.dtype.name) for spec in inputs]
         self._threads = threads
 
@@ -39,15 +43,23 @@ class _Machine:
 
 class TvmRunner(PerShapeRunner):
     def __init__(self, program: Program, cpu: Cpu, threads: int | None) -> None:
-        self._model: ir.Model | None = ir.load(program.graph)
-        self._cpu = cpu
-        self._threads = threads
+        self._program, self._cpu, self._threads = program, cpu, threads
+        self._cache = Cache(program.graph, cpu)
         super().__init__(program)
 
-    def _build(self, inputs: Sequence[TensorSpec]) -> Machine:
-        assert self._model is not None
-        return _Machine(compile_model(self._model, inputs, self._cpu), inputs, self._threads)
+    def profile(self, inputs: Sequence[np.ndarray], runs: int = 20) -> list[tuple[str, float]]:
+        """Each kernel's name and median milliseconds, in the order that they run."""
+        arrays = conform_inputs(inputs, self.inputs)
+        specs = [replace(spec, shape=x.shape) for spec, x in zip(self.inputs, arrays, strict=True)]
+        module = relax_module(ir.load(self._program.graph), specs, self._cpu)
+        machine = self._build(specs)  # One of its own, since watching a VM slows it for good.
+        return profile_kernels(module, machine.vm, lambda: machine(arrays), runs)
 
-    def close(self) -> None:
-        super().close()
-        self._model = None
+    def _build(self, inputs: Sequence[TensorSpec]) -> _Machine:
+        graph, cpu = self._program.graph, self._cpu
+        executable = self._cache.library(
+            inputs, lambda path: write_library(ir.load(graph), inputs, cpu, path)
+        )
+        if executable is None:
+            executable = compile_model(ir.load(graph), inputs, cpu)
+        return _Machine(executable, inputs, self._threads)

@@ -1,0 +1,98 @@
+"""Compiled models kept on disk. Whatever goes wrong with it only costs a compilation.
+
+A library's name is the digest of all that went into it, and then the digest of its own bytes. So a
+damaged file is never loaded, and processes that write at once leave whole, equivalent files.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from calib.backends.tvm.cpu import Cpu
+from calib.errors import BackendError
+from calib.signature import TensorSpec
+
+_LARGEST_GRAPH = 2**30  # A library cannot hold much more.
+_KEPT_BYTES = 4 * 2**30
+
+
+class Cache:
+    """The libraries of one graph. `CALIB_CACHE_DIR` says where; if it is empty, there are none."""
+
+    def __init__(self, graph: Path, cpu: Cpu) -> None:
+        self._folder = _folder()
+        files = [file for file in (graph, graph.with_name(f"{graph.name}.data")) if file.exists()]
+        if sum(file.stat().st_size for file in files) > _LARGEST_GRAPH:
+            self._folder = None
+        if self._folder is not None:
+            self._identity = (_digest(files), str(cpu.target), tvm.__version__, _own_sources())
+
+    def library(self, inputs: Sequence[TensorSpec], write: Callable[[Path], None]) -> Any | None:
+        """The library for these inputs, made by `write` if need be; `None` without a cache."""
+        if self._folder is None:
+            return None
+        key = hashlib.sha256(repr((self._identity, tuple(inputs))).encode()).hexdigest()[:32]
+        try:
+            path = _find(self._folder, key) or _add(self._folder, key, write)
+            return tvm.runtime.load_module(str(path))
+        except (OSError, RuntimeError, ValueError, BackendError):
+            return None
+
+
+def _find(folder: Path, key: str) -> Path | None:
+    for path in folder.glob(f"{key}-*.so"):
+        is_whole = path.stem == f"{key}-{_digest([path])}"
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            path.touch() if is_whole else path.unlink()
+        if is_whole:
+            return path
+    return None
+
+
+def _add(folder: Path, key: str, write: Callable[[Path], None]) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".calib-", dir=folder) as scratch:
+        written = Path(scratch, "model.so")
+        write(written)
+        with contextlib.suppress(OSError):  # Another process may be making room too.
+            _make_room(folder, written.stat().st_size)
+        return written.replace(folder / f"{key}-{_digest([written])}.so")
+
+
+def _make_room(folder: Path, size: int) -> None:
+    ours = folder.glob(f"{'[0-9a-f]' * 32}-*.so")
+    for path in sorted(ours, key=lambda path: -path.stat().st_mtime):
+        size += path.stat().st_size
+        if size > _KEPT_BYTES:
+            path.unlink()
+
+
+def _folder() -> Path | None:
+    if (chosen := os.environ.get("CALIB_CACHE_DIR")) is not None:
+        return Path(chosen, "tvm") if chosen else None
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "calib", "tvm")
+    except RuntimeError:  # A container's user may have no home.
+        return None
+
+
+@functools.cache
+def _own_sources() -> str:
+    """Stands for calib's version, and also changes when someone edits a kernel."""
+    return _digest(sorted(Path(__file__).parent.rglob("*.py")))
+
+
+def _digest(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()[:32]

@@ -1,0 +1,84 @@
+"""A model as a shared library, which refuses to run on a CPU that lacks its instructions."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+import tvm
+from tvm import relax
+from tvm.support import cc
+
+from calib.backends.tvm.compiler import compile_model
+from calib.backends.tvm.cpu import Cpu
+from calib.errors import BackendError
+from calib.signature import TensorSpec
+
+_GUARD = "calib_require_cpu"
+# Compiled for the oldest CPU of its architecture, so that it can run where the kernels cannot.
+_GUARD_SOURCE = """
+#ifdef __x86_64__
+#include <cpuid.h>
+static inline bool has_avx_vnni() {{
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+}}
+#elif defined(__linux__)
+#include <sys/auxv.h>
+static inline bool has_arm_dot() {{ return getauxval(AT_HWCAP) >> 20 & 1; }}
+#else
+static inline bool has_arm_dot() {{ return true; }}  // As all of Apple's have.
+#endif
+
+extern "C" void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message);
+
+extern "C" int __tvm_ffi_{guard}(void*, const void*, int, void*) {{
+    static const bool usable = {test};
+    if (usable) return 0;
+    TVMFFIErrorSetRaisedFromCStr("RuntimeError",
+        "this model was built for the target {name}, whose instructions this CPU lacks; "
+        "quantize it again with another target");
+    return -1;
+}}
+"""
+
+
+def find_linker(cpu: Cpu) -> str:
+    """The C++ compiler that links for this target."""
+    wanted = os.environ.get("CALIB_CXX") or (f"{cpu.triple}-g++" if cpu.is_foreign else cc.get_cc())
+    if wanted is None or shutil.which(wanted) is None:
+        raise BackendError(
+            f"Saving a TVM library for {cpu.name} needs a C++ compiler, and "
+            f"{wanted or 'g++ or clang++'} is not installed. CALIB_CXX can name another."
+        )
+    return wanted
+
+
+def write_library(model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu, path: Path) -> None:
+    linker = find_linker(cpu)
+    executable = compile_model(model, inputs, cpu, last_passes=[_call_guard_first])
+    with tempfile.TemporaryDirectory(prefix="calib-") as folder:
+        guard = Path(folder, "guard.cc")
+        guard.write_text(_GUARD_SOURCE.format(guard=_GUARD, name=cpu.name, test=cpu.test))
+        try:
+            # Left to itself, TVM picks the format from the name, which may be a temporary one.
+            executable.export_library(
+                str(path),
+                fcompile=cc.cross_compiler(linker, get_target_triple=lambda: cpu.triple),
+                addons=[str(guard)],
+            )
+        except RuntimeError as error:
+            raise BackendError(f"Cannot link the TVM library: {error}") from error
+
+
+@tvm.transform.module_pass(opt_level=0)
+def _call_guard_first(module: tvm.IRModule, context: object) -> tvm.IRModule:
+    main, nothing = module["main"], relax.TupleType([])
+    builder = relax.BlockBuilder()
+    call = builder.normalize(relax.Call(relax.ExternFunc(_GUARD), [], None, [nothing]))
+    first = relax.BindingBlock([relax.VarBinding(relax.Var("checked", nothing), call)])
+    body = builder.normalize(relax.SeqExpr([first, *main.body.blocks], main.body.body))
+    module["main"] = relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
+    return module

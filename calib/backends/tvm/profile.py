@@ -1,0 +1,53 @@
+"""Where a compiled model's time goes."""
+
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from calib.backends.tvm.graph.layers import LAYER
+
+
+def profile_kernels(
+    module: tvm.IRModule, vm: relax.VirtualMachine, run: Callable[[], object], runs: int
+) -> list[tuple[str, float]]:
+    """Each kernel call's name and median milliseconds, in order, for a VM built from `module`."""
+    names = _names_by_function(module)
+    seconds: dict[tuple[str, int], list[float]] = defaultdict(list)
+    calls: Counter[str] = Counter()
+    start = 0.0
+
+    def watch(function: Any, symbol: str, before: bool, *values: Any) -> int:
+        nonlocal start
+        if not before and symbol in names:
+            seconds[symbol, calls[symbol]].append(time.perf_counter() - start)
+            calls[symbol] += 1
+        start = time.perf_counter()
+        return 0  # Do not skip the call.
+
+    vm.set_instrument(watch)
+    for _ in range(runs):
+        calls.clear()
+        run()
+    return [
+        (names[symbol].get(call, symbol), 1000 * statistics.median(times))
+        for (symbol, call), times in seconds.items()
+    ]
+
+
+def _names_by_function(module: tvm.IRModule) -> dict[str, dict[int, str]]:
+    """Layers of one shape share a function, so each call is known by the variable that it binds."""
+    names: dict[str, dict[int, str]] = {each.name_hint: {} for each in module.get_global_vars()}
+    for block in module["main"].body.blocks:
+        for binding in block.bindings:
+            call = binding.value
+            is_kernel = isinstance(call, relax.Call) and call.op == tvm.ir.Op.get("relax.call_tir")
+            if is_kernel and LAYER in module[call.args[0]].attrs:
+                known = names[call.args[0].name_hint]
+                known[len(known)] = binding.var.name
+    del names["main"]
+    return names
