@@ -15,7 +15,7 @@ from calib.data.batch import batch_dimension
 from calib.data.rebatch import fit_batch
 from calib.errors import OptionError
 from calib.graph import Model
-from calib.graph.editing import Editor, name_of
+from calib.graph.editing import Editor, name_of, operator
 from calib.graph.rules import Layer, as_layer
 from calib.graph.session import Session
 from calib.refine import matrices
@@ -161,12 +161,21 @@ class Workspace:
         probed = self._source.onnx.clone()
         editor = Editor(probed.graph)
         values = ir.convenience.create_value_mapping(probed.graph, include_subgraphs=False)
-        probes = {}
+        probes: dict[str, ir.Value] = {}
+        rectified = self._rectified()
         for name, (source, gains) in self._amplified.items():
-            factors = editor.constant(f"{name}_gains", gains)
-            product = editor.node("Mul", f"{name}_probe", [values[source], factors])
-            probed.graph.outputs.append(product)
-            probes[name] = name_of(product)
+            if name not in rectified:
+                factors = editor.constant(f"{name}_gains", gains)
+                probes[name] = editor.node("Mul", f"{name}_probe", [values[source], factors])
+        probed.graph.outputs.extend(probes.values())
         statistics = collect(replace(self._source, onnx=probed), self._recording)
-        rescaled = {name: statistics.pop(probe) for name, probe in probes.items()}
+        rescaled = {name: statistics.pop(name_of(probe)) for name, probe in probes.items()}
+        for name, before in rectified.items():
+            rescaled[name] = rescaled[before].rectified()
         return statistics, rescaled
+
+    def _rectified(self) -> dict[str, str]:
+        """The input of each Relu in a rescaled stream, which tells all about its output."""
+        relus = (node for node in self.graph if operator(node) == "Relu")
+        pairs = ((node.outputs[0], node.inputs[0]) for node in relus)
+        return {name_of(y): name_of(x) for y, x in pairs if x and x.name in self._amplified}
