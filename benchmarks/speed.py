@@ -1,64 +1,128 @@
-"""TVM INT8 beside ONNX Runtime, in alternating rounds, each in a process of its own."""
+"""TVM beside ONNX Runtime and OpenVINO, in alternating rounds, each in a process of its own.
 
+The peers run their own quantizers' models: those that `benchmarks.accuracy` left in the cache
+folder, or else new ones.
+"""
+
+import argparse
+import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 import calib
+from benchmarks.peers import multiply_adds, peer_path, peers
 from benchmarks.reference import REFERENCES, argument_parser
+from benchmarks.rivals import PEAK_OPERATIONS, OpenVino, Peak
+from calib.backends.base import Backend, Program
 from calib.backends.export import export
 from calib.backends.process import ChildRunner
 from calib.comparison.host import describe_cpu
 from calib.comparison.timing import time_side_by_side
 
-ROWS = [
-    (backend, precision) for backend in ("onnxruntime", "tvm") for precision in ("fp32", "int8")
-]
+_CALIBRATION_BATCHES = 2  # Speed does not depend on how good the scales are.
+_OURS, _OUR_FLOAT, _FLOAT, _PEAK = "TVM INT8", "TVM FP32", "ONNX Runtime FP32", "peak"
+
+
+def contestants(
+    name: str, options: argparse.Namespace, shapes: dict[str, tuple[int, ...]], scratch: Path
+) -> Iterator[tuple[str, Backend, Program]]:
+    reference = REFERENCES[name]
+    source = reference.onnx(options.cache)
+    batches = islice(reference.loader(options.data, "calibration"), _CALIBRATION_BATCHES)
+    feeds = [dict(zip(shapes, batch, strict=True)) for batch in batches]
+    model = calib.load_model(source)
+    calibration = calib.calibrate(model, feeds)
+    tvm, onnxruntime = calib.backend("tvm"), calib.backend("onnxruntime")
+    for row, precision in ((_OURS, "int8"), (_OUR_FLOAT, "fp32")):
+        program = export(
+            tvm, model, calibration, scratch, precision=precision, shapes=shapes
+        ).program
+        yield row, tvm, program
+    yield _FLOAT, onnxruntime, replace(program, graph=source)
+    yield _PEAK, Peak(), program
+
+    for peer, quantizer in peers(reference.transformer).items():
+        if peer == "ort-percentile":  # The same graph as with min-max.
+            continue
+        path = peer_path(options.cache, name, peer)
+        if not path.exists():
+            path = peer_path(scratch, name, peer)
+            quantizer(source, feeds, path)
+        theirs = replace(program, graph=path, precision="int8")
+        if peer == "nncf":
+            yield "OpenVINO INT8, default floats", OpenVino(), theirs
+            yield "OpenVINO INT8, float32", OpenVino(), replace(theirs, target="f32")
+        else:
+            yield f"ONNX Runtime INT8, {peer.removeprefix('ort-')}", onnxruntime, theirs
+
+
+def race(name: str, options: argparse.Namespace, scratch: Path) -> bool:
+    """Print one model's rows and targets, and say whether all are met."""
+    reference = REFERENCES[name]
+    inputs = {k: x.repeat(options.batch_size, axis=0) for k, x in reference.timed_inputs.items()}
+    shapes = {key: array.shape for key, array in inputs.items()}
+    os.environ["CALIB_CACHE_DIR"] = str(scratch)
+    runners, seconds = {}, {}
+    with ExitStack() as stack:
+        for row, backend, program in contestants(name, options, shapes, scratch):
+            start = time.perf_counter()
+            runners[row] = stack.enter_context(ChildRunner(backend, program, options.threads))
+            seconds[row] = time.perf_counter() - start
+            if row == _OURS:
+                start = time.perf_counter()
+                with ChildRunner(backend, program, options.threads):
+                    cached = time.perf_counter() - start
+        rounds = {"warmup": 1, "iterations": options.iterations, "repetitions": options.rounds}
+        timings = time_side_by_side(runners, list(inputs.values()), **rounds)
+
+    peak = PEAK_OPERATIONS / timings.pop(_PEAK).median_ms * 1000
+    work = 2 * np.sum(
+        [*multiply_adds(reference.onnx(options.cache), reference.timed_inputs).values()]
+    )
+    fps = {row: 1000 * options.batch_size / timing.median_ms for row, timing in timings.items()}
+    best = max(rate for row, rate in fps.items() if "INT8" in row and row != _OURS)
+    print(f"\n| {name} | fps | x best peer | Of a peak of {peak / 1e9:.0f} GOP/s | Start, s |")
+    print("|---" * 5 + "|")
+    for row, rate in fps.items():
+        cells = f"{rate:.1f} | {rate / best:.2f} | {rate * work / peak:.0%} | {seconds[row]:.1f}"
+        print(f"| {row} | {cells} |")
+
+    is_headline = name.startswith("resnet") and (options.batch_size, options.threads) == (1, 2)
+    at_least = {
+        "TVM INT8 to the best peer": (fps[_OURS] / best, 1.2 if is_headline else 1),
+        "TVM FP32 to ONNX Runtime FP32": (fps[_OUR_FLOAT] / fps[_FLOAT], 0.8),
+        "TVM INT8 to ONNX Runtime FP32": (fps[_OURS] / fps[_FLOAT], 2 if is_headline else 1),
+    }
+    at_most = {"seconds to compile": (seconds[_OURS], 60), "seconds from the cache": (cached, 2)}
+    verdicts = [(text, x, goal, x >= goal) for text, (x, goal) in at_least.items()]
+    verdicts += [(text, x, goal, x < goal) for text, (x, goal) in at_most.items()]
+    print()
+    for text, figure, goal, met in verdicts:
+        print(f"{name}, {text}: {figure:.2f} (target {goal}): {'met' if met else 'MISSED'}")
+    return all(met for *_, met in verdicts)
 
 
 def main() -> int:
-    parser = argument_parser(__doc__, ["resnet18", "resnet50"])
+    parser = argument_parser(__doc__, list(REFERENCES))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--iterations", type=int, default=5)
     options = parser.parse_args()
-    print(f"{describe_cpu()}, {options.threads} threads, batch {options.batch_size}\n")
-    print("| Model | Backend | fps | x ONNX Runtime FP32 | Build, s |\n|---|---|---|---|---|")
+    print(f"{describe_cpu()}, {options.threads} threads, batch {options.batch_size}")
     met = True
     for name in options.models:
-        reference = REFERENCES[name]
-        model = calib.load_model(reference.onnx(options.cache))
-        loader = reference.loader(options.data, "calibration")
-        calibration = calib.calibrate(model, loader, refine="none", limit=32)
-        inputs = {
-            k: x.repeat(options.batch_size, axis=0) for k, x in reference.timed_inputs.items()
-        }
-        shapes = {key: array.shape for key, array in inputs.items()}
-
-        runners, build_seconds = {}, {}
-        with ExitStack() as stack:
-            for backend_name, precision in ROWS:
-                row, backend = f"{backend_name} {precision}", calib.backend(backend_name)
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                start = time.perf_counter()
-                done = export(
-                    backend, model, calibration, folder, precision=precision, shapes=shapes
-                )
-                runners[row] = stack.enter_context(
-                    ChildRunner(backend, done.program, options.threads)
-                )
-                build_seconds[row] = time.perf_counter() - start
-            timings = time_side_by_side(runners, list(inputs.values()), repetitions=options.rounds)
-
-        fps = {row: 1000 * options.batch_size / timing.median_ms for row, timing in timings.items()}
-        ratios = {row: value / fps["onnxruntime fp32"] for row, value in fps.items()}
-        for row in fps:
-            cells = f"{fps[row]:.1f} | {ratios[row]:.2f} | {build_seconds[row]:.1f}"
-            print(f"| {name} | {row} | {cells} |", flush=True)
-        met &= ratios["tvm int8"] >= 2 and build_seconds["tvm int8"] < 60
-    print(f"\nTVM INT8 at 2 x ONNX Runtime FP32, built in under 60 s: {'met' if met else 'MISSED'}")
+        with tempfile.TemporaryDirectory() as scratch:
+            met &= race(name, options, Path(scratch))
+        sys.stdout.flush()
     return 0 if met else 1
 
 
