@@ -39,7 +39,7 @@ def as_rows(values):
         (calib.Global(3), Batched(), (-3, 3)),
         (calib.Global(0, 6), Batched(), (0, 6)),
     ],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_values_worked_out_by_hand(calibrator, loader, wanted):
     assert range_of(loader, calibrator) == pytest.approx(wanted)
