@@ -25,6 +25,12 @@ def operator(node: ir.Node) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
+def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
+    """The node that makes the value, if it is one of these operators."""
+    node = None if value is None else value.producer()
+    return node if node is not None and operator(node) in operators else None
+
+
 def sole_reader(value: ir.Value) -> ir.Node | None:
     """The only node that sees the value, if there is just one and the user does not see it."""
     uses = list(value.uses())

@@ -10,6 +10,7 @@ from calib.errors import CalibrationError
 from calib.graph.editing import Editor, constant, input_at, name_of
 from calib.graph.rules import Layer, as_layer
 from calib.plan.schemes import weight_scales
+from calib.refine.matrices import along_outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +65,7 @@ class Rounding:
             if self.integers.shape != layer.weights.shape:
                 raise _misfit(name_of(layer.node))
             scales = weight_scales(layer.weights, layer.channel_axis)
-            later_axes = layer.weights.ndim - 1 - layer.channel_axis
-            weights = self.integers * scales.reshape(-1, *[1] * later_axes)
-            _set_constant(editor, layer.node, 1, weights)
+            _set_constant(editor, layer.node, 1, self.integers * along_outputs(layer, scales))
         if self.bias_shift is not None:
             slot = bias_slot(layer)
             if slot is None or len(self.bias_shift) != layer.channels:

@@ -16,6 +16,7 @@ from calib.backends.tvm.graph.operators import Operand
 from calib.backends.tvm.graph.tensors import Order, Tensor, constant, reshape, row_major
 from calib.backends.tvm.kernels.attention import Attention, Layout, build_attention
 from calib.backends.tvm.kernels.instructions import FLOAT_DOTS
+from calib.graph.editing import made_by
 from calib.signature import Shape
 
 Lookup = Callable[[ir.Value | None], Operand]
@@ -23,7 +24,7 @@ Lookup = Callable[[ir.Value | None], Operand]
 
 def emit_attention(mixing: ir.Node, operand: Lookup, cpu: Cpu) -> Tensor | None:
     """The result of a MatMul of attention weights and values; `None` for any other MatMul."""
-    softmax = _made_by(_unguarded(mixing.inputs[0], operand), "Softmax")
+    softmax = made_by(_unguarded(mixing.inputs[0], operand), "Softmax")
     found = softmax and _find_scores(softmax.inputs[0], operand)
     if not softmax or not found:
         return None
@@ -75,16 +76,11 @@ def emit_attention(mixing: ir.Node, operand: Lookup, cpu: Cpu) -> Tensor | None:
     return Tensor.stored(weights.builder, data, order)
 
 
-def _made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
-    node = value and value.producer()
-    return node if node and not node.domain and node.op_type in operators else None
-
-
 def _unguarded(weights: ir.Value | None, operand: Lookup) -> ir.Value | None:
     """Exporters turn the NaN of a wholly masked row into zero, as the kernel does by itself."""
-    if where := _made_by(weights, "Where"):
+    if where := made_by(weights, "Where"):
         test, filler, source = where.inputs
-        is_nan = _made_by(test, "IsNaN")
+        is_nan = made_by(test, "IsNaN")
         if is_nan and is_nan.inputs[0] is source and _scalar(operand(filler)) == 0:
             return source
     return weights
@@ -94,15 +90,15 @@ def _find_scores(
     logits: ir.Value | None, operand: Lookup
 ) -> tuple[ir.Node, float, Operand | None] | None:
     """The MatMul behind a Softmax's input, the factor on its result, and what is added to that."""
-    add = _made_by(logits, "Add")
+    add = made_by(logits, "Add")
     for value, mask in (add.inputs, add.inputs[::-1]) if add else [(logits, None)]:
         scale = 1.0
-        if scaling := _made_by(value, "Mul", "Div"):
+        if scaling := made_by(value, "Mul", "Div"):
             value, factor = scaling.inputs[0], _scalar(operand(scaling.inputs[1]))
             if not factor:
                 continue
             scale = factor if scaling.op_type == "Mul" else 1 / factor
-        if scores := _made_by(value, "MatMul"):
+        if scores := made_by(value, "MatMul"):
             return scores, scale, None if mask is None else operand(mask)
     return None
 

@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from calib.graph.editing import constant, operator, sole_reader
+from calib.graph.editing import constant, made_by, operator, sole_reader
 
 
 def gelu_input(node: ir.Node) -> tuple[ir.Value, int] | None:
@@ -49,8 +49,7 @@ def _product(node: ir.Node) -> tuple[float, list[ir.Value]]:
 
 def _inner(value: ir.Value | None, *operators: str) -> ir.Node | None:
     """The node that makes a value which only one node reads."""
-    node = value.producer() if value is not None and sole_reader(value) else None
-    return node if node is not None and operator(node) in operators else None
+    return made_by(value, *operators) if value is not None and sole_reader(value) else None
 
 
 def _number(value: ir.Value | None) -> float | None:

@@ -21,6 +21,7 @@ from calib.backends.tvm.graph.resize import emit_resize
 from calib.backends.tvm.graph.tensors import Tensor, reshape
 from calib.backends.tvm.kernels.layer import Grid
 from calib.errors import BackendError, CalibError
+from calib.graph.editing import input_at
 from calib.signature import TensorSpec
 
 Result: TypeAlias = Operand | OpenLayer | Weights
@@ -140,7 +141,7 @@ class _Walk:
         if not isinstance(x, Tensor) or not isinstance(weights, np.ndarray | Weights):
             return None
         layer = open_layer(node, x, weights)
-        if layer is None or _optional(node, 2) is None:
+        if layer is None or input_at(node, 2) is None:
             return layer
         bias = self._shared(node.inputs[2])
         beta = np.float32(node.attributes.get_float("beta", 1.0))
@@ -157,7 +158,7 @@ class _Walk:
 
     def _deconvolution(self, node: ir.Node) -> Result | None:
         x, weights = self.operand(node.inputs[0]), self.operand(node.inputs[1])
-        bias = self._result(_optional(node, 2))
+        bias = self._result(input_at(node, 2))
         if not isinstance(x, Tensor) or not isinstance(weights, np.ndarray):
             return None
         if not isinstance(bias, np.ndarray | None):
@@ -166,7 +167,7 @@ class _Walk:
 
     def _resize(self, node: ir.Node) -> Result | None:
         x = self.operand(node.inputs[0])
-        scales, sizes = (self._result(_optional(node, index)) for index in (2, 3))
+        scales, sizes = (self._result(input_at(node, index)) for index in (2, 3))
         if isinstance(scales, np.ndarray | None) and isinstance(sizes, np.ndarray | None):
             return emit_resize(node, x, scales, sizes) if isinstance(x, Tensor) else None
         return None
@@ -227,7 +228,7 @@ class _Walk:
         x, grid = self._shared(node.inputs[0]), self._grid(node)
         if isinstance(x, Tensor):
             return replace(x, grid=grid) if grid is not None and x.dtype == "uint8" else None
-        scales, zero_points = self._result(node.inputs[1]), self._result(_optional(node, 2))
+        scales, zero_points = self._result(node.inputs[1]), self._result(input_at(node, 2))
         if not (_is_constant(x, np.int8) and _is_constant(scales, np.float32)):
             return None
         assert isinstance(x, np.ndarray) and isinstance(scales, np.ndarray)
@@ -242,7 +243,7 @@ class _Walk:
 
     def _grid(self, node: ir.Node) -> Grid | None:
         """The parameters of a Q or DQ node, if they are those of a uint8 activation."""
-        scale, zero_point = self._result(node.inputs[1]), self._result(_optional(node, 2))
+        scale, zero_point = self._result(node.inputs[1]), self._result(input_at(node, 2))
         if zero_point is None and "output_dtype" not in node.attributes:
             zero_point = np.zeros((), np.uint8)
         if not (_is_constant(scale, np.float32) and _is_constant(zero_point, np.uint8)):
@@ -255,10 +256,6 @@ def _has_other_readers(value: ir.Value | None) -> bool:
     assert value is not None
     readers = sum(node.op_type not in _SHAPE_QUERIES for node, _ in value.uses())
     return readers + value.is_graph_output() > 1
-
-
-def _optional(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
 
 
 def _is_constant(result: Result | None, dtype: type) -> bool:
