@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from calib.backends.base import Program, Runner
+from calib.backends.buckets import Buckets, Shapes
 from calib.errors import BackendError
-from calib.signature import Shape, TensorSpec
+from calib.signature import TensorSpec
 
 Machine = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
@@ -18,11 +19,12 @@ _KEPT_BUILDS = 16
 
 
 class PerShapeRunner(Runner):
-    """Builds for the usual shapes at once, and for any others on their first use."""
+    """Builds for the usual shapes at once, and for a bucket of others on its first use."""
 
     def __init__(self, program: Program) -> None:
         super().__init__(program.inputs)
-        self._machines: dict[tuple[Shape, ...], Machine] = {}
+        self._machines: dict[Shapes, Machine] = {}
+        self._buckets = Buckets(program)
         self._lock = threading.Lock()
         self._closed = False
         self._machine(tuple(tuple(program.shapes[spec.name].opt) for spec in self.inputs))
@@ -32,16 +34,22 @@ class PerShapeRunner(Runner):
         """Compile the model for these inputs, whose shapes are all fixed."""
 
     def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        shapes = tuple(array.shape for array in inputs)
         with self._lock:
-            return self._machine(tuple(array.shape for array in inputs))(inputs)
+            if self._closed:
+                raise BackendError("This runner is closed.")
+            if shapes not in self._machines and (
+                bucket := self._buckets.find(inputs, self._machines)
+            ):
+                return bucket.crop(self._machine(bucket.shapes)(bucket.pad(inputs)))
+            return self._machine(shapes)(inputs)
 
     def close(self) -> None:
         self._closed = True
         self._machines.clear()
+        self._buckets.close()
 
-    def _machine(self, shapes: tuple[Shape, ...]) -> Machine:
-        if self._closed:
-            raise BackendError("This runner is closed.")
+    def _machine(self, shapes: Shapes) -> Machine:
         machine = self._machines.pop(shapes, None)
         if machine is None:
             given = zip(self.inputs, shapes, strict=True)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calib.graph.attention import Attention
-from calib.graph.editing import Editor, constant, name_of
+from calib.graph.editing import Editor, constant, made_by, name_of, operator
 from calib.graph.rules import Layer
 from calib.plan.placement import Placement
 from calib.plan.schemes import QParams, make_room_for_bias, round_weights, weight_scales
@@ -35,6 +35,16 @@ def write_qdq(model: ir.Model, sites: Sites, placement: Placement) -> None:
         if stored and value.is_graph_output():
             editor.replace_output(value, rounded)
     model.graph.sort()
+    RemoveUnusedNodesPass()(model)
+
+
+def remove_rounding(model: ir.Model) -> None:
+    """Let every reader of a Q/DQ pair read the pair's input."""
+    for node in model.graph:
+        if operator(node) == "DequantizeLinear" and (
+            pair := made_by(node.inputs[0], "QuantizeLinear")
+        ):
+            node.outputs[0].replace_all_uses_with(pair.inputs[0], replace_graph_outputs=True)
     RemoveUnusedNodesPass()(model)
 
 

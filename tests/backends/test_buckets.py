@@ -1,0 +1,103 @@
+"""New shapes are padded into a few builds, but only where that leaves the outputs as they are."""
+
+import numpy as np
+import onnx
+import pytest
+
+from calib.backends.base import Program
+from calib.backends.buckets import bucket_size
+from calib.backends.per_shape import PerShapeRunner
+from calib.signature import ShapeRange, TensorSpec
+from tests.graphs import normal, parse, run
+
+ATTENTION = """(float[N, T, 4] x, int64[N, T] mask) => (float[N, T, 4] y, float[N, 4] first) {
+    zero = Constant<value = int64 {0}>()
+    one = Constant<value = int64[1] {1}>()
+    low = Constant<value = float {-1e30}>()
+    none = Constant<value = float {0}>()
+    keys = Transpose<perm = [0, 2, 1]>(x)
+    scores = MatMul(x, keys)
+    row = Unsqueeze(mask, one)
+    hidden = Equal(row, zero)
+    bias = Where(hidden, low, none)
+    masked = Add(scores, bias)
+    weights = Softmax(masked)
+    y = MatMul(weights, x)
+    first = Gather<axis = 1>(y, zero)
+}"""
+
+
+class Counting(PerShapeRunner):
+    """Runs the graph as it is, and notes the shapes that a compiler would be asked for."""
+
+    def __init__(self, model, folder, usual):
+        self.model, self.builds = model, []
+        onnx.save(model, folder / "model.onnx")
+        specs = [
+            TensorSpec(value.name, array.dtype, declared(value))
+            for value, array in zip(model.graph.input, usual, strict=True)
+        ]
+        shapes = {s.name: ShapeRange(*[x.shape] * 3) for s, x in zip(specs, usual, strict=True)}
+        super().__init__(Program(folder / "model.onnx", "fp32", tuple(specs), shapes))
+
+    def _build(self, inputs):
+        self.builds.append(inputs[0].shape)
+        return lambda arrays: run(self.model, *arrays)
+
+    def check(self, *inputs):
+        for got, wanted in zip(self(inputs), run(self.model, *inputs), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
+
+
+def declared(value):
+    return tuple(dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim)
+
+
+def tokens(batch, length):
+    return normal(batch, length, 4), np.ones((batch, length), np.int64)
+
+
+def test_bucket_sizes():
+    sizes = sorted(set(map(bucket_size, range(1, 400))))
+    assert sizes == [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512]
+
+
+def test_masked_sequences_of_any_length_need_few_builds(tmp_path):
+    with Counting(parse(ATTENTION), tmp_path, tokens(2, 12)) as runner:
+        for length in range(5, 33):
+            runner.check(*tokens(2, length))
+        runner.check(*tokens(3, 20))
+    assert runner.builds == [(2, 12, 4), (2, 8, 4), (2, 16, 4), (2, 32, 4), (4, 32, 4)]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = ReduceMean<axes = [1]>(x)",
+        "r = Relu(x)  y = ReduceMax<axes = [1]>(r)",  # Zeros alone would not show.
+        "y = Softmax<axis = 1>(x)",
+        "y = MaxPool<kernel_shape = [1]>(x)  s = Shape(x)  t = Cast<to = 1>(s)  z = Mul(y, t)",
+    ],
+)
+def test_only_the_batch_is_padded_where_positions_mix(tmp_path, body):
+    output = "z" if "z =" in body else "y"
+    model = parse(f"(float[N, T, 3] x) => (float[?, ?, 3] {output}) {{ {body} }}")
+    with Counting(model, tmp_path, [normal(1, 4, 3)]) as runner:
+        runner.check(normal(3, 7, 3))
+    assert runner.builds[1] == ((3, 7, 3) if output == "z" else (4, 7, 3))
+
+
+def test_a_model_with_too_few_positions_for_the_bucket_is_built_exactly(tmp_path):
+    model = parse(
+        """(float[1, T] x) => (float[1, T] y) {
+            start = Constant<value = int64[2] {0, 0}>()
+            end = Shape(x)
+            used = Slice(positions, start, end)
+            y = Add(x, used)
+        }""",
+        positions=(1, 12),
+    )
+    with Counting(model, tmp_path, [normal(1, 2)]) as runner:
+        runner.check(normal(1, 11))
+        runner.check(normal(1, 7))
+    assert runner.builds == [(1, 2), (1, 11), (1, 8)]
