@@ -3,7 +3,7 @@
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.kernels.depthwise import build_depthwise, is_depthwise
 from calib.backends.tvm.kernels.direct import build_direct, weight_matrices
-from calib.backends.tvm.kernels.instructions import FLOAT_DOTS, INTEGER_DOTS
+from calib.backends.tvm.kernels.instructions import FLOAT_DOTS, INTEGER_DOTS, WIDE_DOTS
 from calib.backends.tvm.kernels.layer import Grid, Kernel, Layer
 from calib.backends.tvm.kernels.pairing import PairedPanels
 from calib.backends.tvm.kernels.panels import PlainPanels
@@ -17,10 +17,11 @@ def build_kernel(layer: Layer, cpu: Cpu) -> Kernel:
     dot = (INTEGER_DOTS if layer.input_grid else FLOAT_DOTS)[cpu.name]
     if is_depthwise(layer):
         return build_depthwise(layer, dot)
+    if layer.input_grid and cpu.name in WIDE_DOTS:
+        wide, direct_cost = WIDE_DOTS[cpu.name]
+        if transform := choose_transform(layer, direct_cost):
+            return build_winograd(layer, wide, transform)
     matrices = weight_matrices(layer)
-    if layer.input_grid and cpu.name == "avx2":
-        if transform := choose_transform(layer):
-            return build_winograd(layer, dot, transform)
-        if (paired := PairedPanels(matrices)).pays:
-            return build_direct(layer, paired)
+    if layer.input_grid and cpu.name == "avx2" and (paired := PairedPanels(matrices)).pays:
+        return build_direct(layer, paired)
     return build_direct(layer, PlainPanels(matrices, dot))

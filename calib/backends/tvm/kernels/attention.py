@@ -5,6 +5,7 @@ needs no reduction across lanes, and any number of keys fills whole vectors.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,8 +16,17 @@ from calib.backends.tvm.kernels.functions import exp_of_negative, number
 from calib.backends.tvm.kernels.instructions import Dot
 from calib.backends.tvm.kernels.layer import Kernel
 from calib.backends.tvm.kernels.panels import used_lanes
-from calib.backends.tvm.kernels.program import Buffer, Expr, Program, join, load, pick, splat, zeros
-from calib.backends.tvm.kernels.tiling import ceil_div
+from calib.backends.tvm.kernels.program import (
+    Buffer,
+    Expr,
+    Program,
+    ceil_div,
+    join,
+    load,
+    pick,
+    splat,
+    zeros,
+)
 from calib.signature import Shape
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -46,14 +56,14 @@ class Attention:
 
 def build_attention(attention: Attention, dot: Dot) -> Kernel:
     """Called as `function(scale, queries, keys, values, [mask,] output)`, on flat tensors."""
-    return _Attention(attention, dot).build()
+    return AttentionWriter(attention, dot).build()
 
 
 class _Matrices:
     """A parameter of the kernel, and where the current task's matrix lies in it."""
 
-    def __init__(self, program: Program, name: str, layout: Layout) -> None:
-        self.buffer = program.parameter(name, [layout.size], "float32")
+    def __init__(self, program: Program, name: str, layout: Layout, dtype: str = "float32") -> None:
+        self._buffer = program.parameter(name, [layout.size], dtype)
         *self._stack, self.down, self._across = layout.strides
         self._program, self._start = program, 0
 
@@ -61,22 +71,29 @@ class _Matrices:
         steps = (i * stride for i, stride in zip(index, self._stack, strict=True))
         self._start = self._program.let(sum(steps, tirx.const(0, "int32")))
 
-    def offset(self, row: Expr, column: Expr) -> Expr:
+    def load(self, row: Expr, column: Expr, lanes: int = 1) -> Expr:
+        return load(self._buffer, self._offset(row, column), lanes)
+
+    def store(self, row: Expr, column: Expr, value: Expr) -> None:
+        self._program.store(self._buffer, self._offset(row, column), value)
+
+    def _offset(self, row: Expr, column: Expr) -> Expr:
         return self._start + row * self.down + column * self._across
 
-    def load(self, row: Expr, column: Expr, lanes: int = 1) -> Expr:
-        return load(self.buffer, self.offset(row, column), lanes)
 
+class AttentionWriter:
+    """Writes the kernel. A subclass may replace the two matrix products."""
 
-class _Attention:
+    element = "float32"  # Of queries, keys and values.
+
     def __init__(self, attention: Attention, dot: Dot) -> None:
         self.form, self.dot, self.width = attention, dot, dot.width
         self.used = min(attention.queries, dot.width)
         self.program = program = Program()
-        self.scale = program.constant("scale", np.array([attention.scale], np.float32))
-        self.queries = _Matrices(program, "queries", attention.query_layout)
-        self.keys = _Matrices(program, "keys", attention.key_layout)
-        self.values = _Matrices(program, "values", attention.value_layout)
+        self.declare_constants()
+        self.queries = _Matrices(program, "queries", attention.query_layout, self.element)
+        self.keys = _Matrices(program, "keys", attention.key_layout, self.element)
+        self.values = _Matrices(program, "values", attention.value_layout, self.element)
         masking = attention.mask_layout
         self.mask = None if masking is None else _Matrices(program, "mask", masking)
         self.output = _Matrices(program, "output", attention.output_layout)
@@ -85,7 +102,7 @@ class _Attention:
         program, form, width = self.program, self.form, self.width
         chunks = ceil_div(form.queries, width)
         with program.threads(math.prod(form.stack) * chunks) as share:
-            queries = program.scratch("transposed", form.depth * width, "float32")
+            self.declare_scratch()
             # A row for each key, and a last one for what normalises them.
             weights = program.scratch("weights", (form.keys + 1) * width, "float32")
             with share as task:
@@ -99,33 +116,72 @@ class _Attention:
                 # The last chunk steps back rather than overhang.
                 fresh = program.let(task % chunks * width)
                 first = program.let(tirx.min(fresh, form.queries - self.used))
-                self._transpose(first, queries)
-                self._exponentiate(weights, self._score(first, queries, weights))
-                self._mix(first, fresh, weights)
+                self.prepare(task // chunks, first)
+                self._exponentiate(weights, self._score(first, weights))
+                self.mix(first, fresh, weights)
         return program.finish()
 
-    def _transpose(self, first: Expr, queries: Buffer) -> None:
+    def declare_constants(self) -> None:
+        self.scale = load(self.program.constant("scale", np.array([self.form.scale], "float32")), 0)
+
+    def declare_scratch(self) -> None:
+        self.query_panel = self.program.scratch("panel", self.form.depth * self.width, "float32")
+
+    def prepare(self, matrix: Expr, first: Expr) -> None:
+        """Lay out what the products need, for this matrix of the stack and chunk of queries."""
         program, width = self.program, self.width
-        scale = program.let(splat(load(self.scale, 0), width))
+        scale = program.let(splat(self.scale, width))
         with program.loop("step", self.form.depth) as step:
             lanes = [self.queries.load(first + min(i, self.used - 1), step) for i in range(width)]
-            program.store(queries, step * width, join(lanes, width) * scale)
+            program.store(self.query_panel, step * width, join(lanes, width) * scale)
 
-    def _score(self, first: Expr, queries: Buffer, scores: Buffer) -> Expr:
+    def scores(self, key: Expr, rows: int) -> list[Expr]:
+        """The scaled scores of the chunk's queries, for each of `rows` keys."""
+        program, width = self.program, self.width
+        sums = [program.variable("sum", zeros("float32", width)) for _ in range(rows)]
+        with program.loop("step", self.form.depth) as step:
+            lanes = program.let(load(self.query_panel, step * width, width))
+            for row, total in enumerate(sums):
+                factor = self.keys.load(step, key + row)
+                program.assign(total, self.dot.step(load(total, 0), factor, lanes))
+        return [load(total, 0) for total in sums]
+
+    def mix(self, first: Expr, fresh: Expr, weights: Buffer) -> None:
+        """Write the outputs of the chunk's queries from `fresh` on."""
+        program, form, width = self.program, self.form, self.width
+        rows = min(width // 4, self.used)
+        for query, panel in self.output_tiles(first, fresh, rows):
+            for lanes in used_lanes(program, panel, form.outputs, width):
+                sums = [program.variable("sum", zeros("float32", lanes)) for _ in range(rows)]
+                with program.loop("key", form.keys) as key:
+                    values = program.let(self.values.load(key, panel * width, lanes))
+                    for row, total in enumerate(sums):
+                        weight = load(weights, key * width + query + row)
+                        program.assign(total, self.dot.step(load(total, 0), weight, values))
+                for row, total in enumerate(sums):
+                    share = splat(load(weights, form.keys * width + query + row), lanes)
+                    self.output.store(first + query + row, panel * width, load(total, 0) * share)
+
+    def output_tiles(self, first: Expr, fresh: Expr, rows: int) -> Iterator[tuple[Expr, Expr]]:
+        """Emit the loop's body for each tile: its first query in the chunk, and its panel."""
+        program = self.program
+        with program.loop("tile", ceil_div(self.used, rows)) as tile:
+            query = program.let(tirx.min(tile * rows, self.used - rows))
+            with (
+                program.when(first + query + rows > fresh),
+                program.loop("panel", ceil_div(self.form.outputs, self.width)) as panel,
+            ):
+                yield query, panel
+
+    def _score(self, first: Expr, scores: Buffer) -> Expr:
         """Write the masked scores, and return each query's greatest."""
         program, form, width = self.program, self.form, self.width
         rows = min(self.dot.max_rows, form.keys)
         top = program.variable("top", number(-math.inf, width))
         with program.loop("tile", ceil_div(form.keys, rows)) as tile:
             key = program.let(tirx.min(tile * rows, form.keys - rows))
-            sums = [program.variable("sum", zeros("float32", width)) for _ in range(rows)]
-            with program.loop("step", form.depth) as step:
-                lanes = program.let(load(queries, step * width, width))
-                for row, total in enumerate(sums):
-                    factor = self.keys.load(step, key + row)
-                    program.assign(total, self.dot.step(load(total, 0), factor, lanes))
-            for row, total in enumerate(sums):
-                score = program.let(self._masked(load(total, 0), first, key + row))
+            for row, product in enumerate(self.scores(key, rows)):
+                score = program.let(self._masked(product, first, key + row))
                 program.store(scores, (key + row) * width, score)
                 program.assign(top, tirx.Max(load(top, 0), score))
         return program.let(load(top, 0))
@@ -148,24 +204,3 @@ class _Attention:
         # A query for which every key is masked out gives zeros.
         share = tirx.Select(top < level, number(0, width), number(1, width) / load(total, 0))
         program.store(weights, self.form.keys * width, share)
-
-    def _mix(self, first: Expr, fresh: Expr, weights: Buffer) -> None:
-        program, form, width = self.program, self.form, self.width
-        rows = min(width // 4, self.used)
-        with program.loop("tile", ceil_div(self.used, rows)) as tile:
-            query = program.let(tirx.min(tile * rows, self.used - rows))
-            with (
-                program.when(first + query + rows > fresh),
-                program.loop("panel", ceil_div(form.outputs, width)) as panel,
-            ):
-                for lanes in used_lanes(program, panel, form.outputs, width):
-                    sums = [program.variable("sum", zeros("float32", lanes)) for _ in range(rows)]
-                    with program.loop("key", form.keys) as key:
-                        values = program.let(self.values.load(key, panel * width, lanes))
-                        for row, total in enumerate(sums):
-                            weight = load(weights, key * width + query + row)
-                            program.assign(total, self.dot.step(load(total, 0), weight, values))
-                    for row, total in enumerate(sums):
-                        share = splat(load(weights, form.keys * width + query + row), lanes)
-                        at = self.output.offset(first + query + row, panel * width)
-                        program.store(self.output.buffer, at, load(total, 0) * share)

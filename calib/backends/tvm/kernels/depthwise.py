@@ -14,8 +14,17 @@ from calib.backends.tvm.kernels.instructions import Dot
 from calib.backends.tvm.kernels.layer import Kernel, Layer
 from calib.backends.tvm.kernels.packing import pad_to_multiple
 from calib.backends.tvm.kernels.panels import used_lanes
-from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, load, pick, zeros
-from calib.backends.tvm.kernels.tiling import Tiling, ceil_div
+from calib.backends.tvm.kernels.program import (
+    Buffer,
+    Expr,
+    Program,
+    cast,
+    ceil_div,
+    load,
+    pick,
+    zeros,
+)
+from calib.backends.tvm.kernels.tiling import Tiling
 
 _MAX_PIXELS = 7
 

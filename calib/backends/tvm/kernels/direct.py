@@ -7,8 +7,8 @@ from calib.backends.tvm.kernels.epilogue import Epilogue
 from calib.backends.tvm.kernels.image import Image, element_type
 from calib.backends.tvm.kernels.layer import Kernel, Layer
 from calib.backends.tvm.kernels.panels import Lookahead, Panels, used_lanes
-from calib.backends.tvm.kernels.program import Program
-from calib.backends.tvm.kernels.tiling import Tiling, ceil_div, on_change
+from calib.backends.tvm.kernels.program import Program, ceil_div
+from calib.backends.tvm.kernels.tiling import Tiling, on_change
 from calib.backends.tvm.kernels.windows import Windows
 
 _CHUNK_BYTES = 128 * 1024  # Gathered windows stay in the second-level cache.

@@ -46,6 +46,11 @@ def _vpdpbusd(sums: Expr, x: Expr, w: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(sums.ty.dtype, name, sums, _to_every_lane(x, w), w)
 
 
+def _vpdpwssd(sums: Expr, x: Expr, w: Expr) -> Expr:
+    name = f"llvm.x86.avx512.vpdpwssd.{32 * lanes_of(sums)}"
+    return tirx.call_llvm_pure_intrin(sums.ty.dtype, name, sums, _to_every_lane(x, w), w)
+
+
 def _vpmaddwd(sums: Expr, x: Expr, w: Expr) -> Expr:
     name = "llvm.x86.avx2.pmadd.wd"
     return sums + tirx.call_llvm_pure_intrin(sums.ty.dtype, name, _to_every_lane(x, w), w)
@@ -104,6 +109,12 @@ INTEGER_DOTS = {
 }
 # Faster than vpmaddwd, and exact on the weights that `pairing` has arranged.
 PAIRED_DOT = Dot(8, 4, 5, "uint8", "int8", "int32", _vpmaddubsw, _native_fma)
+# For Winograd's 16-bit factors, each with the cost of an 8-bit product in products of its own.
+WIDE_DOTS = {
+    "avx512-vnni": (Dot(16, 2, 7, "int16", "int16", "int32", _vpdpwssd, _native_fma), 0.5),
+    "avx-vnni": (Dot(8, 2, 6, "int16", "int16", "int32", _vpdpwssd, _native_fma), 0.5),
+    "avx2": (INTEGER_DOTS["avx2"], 0.8),
+}
 FLOAT_DOTS = {
     name: Dot(dot.lanes, 1, dot.max_rows, "float32", "float32", "float32", _float_step, dot.fma)
     for name, dot in INTEGER_DOTS.items()

@@ -17,6 +17,10 @@ Buffer = Any  # A flat TIR buffer.
 _STACK_LIMIT = 1024
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def vector_type(dtype: str, lanes: int) -> str:
     return dtype if lanes == 1 else f"{dtype}x{lanes}"
 
@@ -130,15 +134,42 @@ class Program:
     def threads(self, tasks: int) -> Iterator[AbstractContextManager[Expr]]:
         """Every thread runs this block, with its own scratch memory and variables.
 
-        It is given a loop over the tasks, of which each thread takes an equal, consecutive share.
+        It is given a loop over its share of the tasks. It must do no harm to run a task twice.
         """
         if tasks == 1:
             yield self.loop("task", 1)
             return
+        spacing = ceil_div(_STACK_LIMIT, tasks)  # Few tasks get a cache line each.
+        begun = self.scratch("begun", tasks * spacing, "uint8")
+        with self.loop("task", tasks) as task:
+            self.store(begun, task * spacing, zeros("uint8", 1))
         with self._block() as body:
-            yield self.loop("task", tasks, tirx.ForKind.PARALLEL)
+            yield self._share(tasks, begun, spacing)
         launch = tirx.AttrStmt(0, "pragma_parallel_launch_point", 1, _sequence(body))
         self._statements.append(launch)
+
+    @contextmanager
+    def _share(self, tasks: int, begun: Buffer, spacing: int) -> Iterator[Expr]:
+        """Take an equal, consecutive share, then help the thread before from the end of its own.
+
+        Cores are seldom equally fast. There is no lock: at worst, both run the task between them.
+        """
+        first, count = (self.variable(name, tirx.const(0, "int32")) for name in ("first", "count"))
+        with self.loop("task", tasks, tirx.ForKind.PARALLEL) as task:
+            self.assign(first, task - load(count, 0))
+            self.assign(count, load(count, 0) + 1)
+        turn = self.variable("turn", tirx.Select(load(count, 0) > 0, 0, tasks))
+        with self._block() as body:
+            now, start, own = (self.let(load(each, 0)) for each in (turn, first, count))
+            step = tirx.Select(now < own, now, tasks + own - 1 - now)
+            # The bound changes nothing, but TVM needs it to divide the index.
+            task = self.let(tirx.max(start + step, 0) % tasks)
+            self.assign(turn, tirx.const(tasks, "int32"))
+            with self.when(load(begun, task * spacing) == zeros("uint8", 1)):
+                self.store(begun, task * spacing, tirx.const(1, "uint8"))
+                self.assign(turn, now + 1)
+                yield task
+        self._statements.append(tirx.While(load(turn, 0) < tasks, _sequence(body)))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

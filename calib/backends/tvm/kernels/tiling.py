@@ -6,11 +6,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, load
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, ceil_div, load
 
 
 @dataclass(frozen=True)

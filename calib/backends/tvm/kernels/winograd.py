@@ -1,4 +1,4 @@
-"""Exact integer Winograd convolution, for 3x3 layers on CPUs with no 8-bit dot product."""
+"""Exact integer Winograd convolution, which trades 8-bit products for far fewer 16-bit ones."""
 
 from dataclasses import replace
 
@@ -14,12 +14,13 @@ from calib.backends.tvm.kernels.program import (
     Buffer,
     Expr,
     Program,
+    ceil_div,
     load,
     splat,
     times,
     vector_type,
 )
-from calib.backends.tvm.kernels.tiling import Tiling, ceil_div, on_change
+from calib.backends.tvm.kernels.tiling import Tiling, on_change
 from calib.backends.tvm.kernels.transforms import F2, F4, Transform
 from calib.backends.tvm.kernels.windows import Windows
 
@@ -28,13 +29,12 @@ _MIN_PATCHES = 25
 _POINTS_AHEAD = 2
 
 # Costs, in 16-bit products.
-_DIRECT_COST = 0.8  # One 8-bit product.
 _TRANSFORM_COST = 10  # Transforming one input or output.
 _WEIGHT_COST = 6  # Fetching one weight from memory.
 
 
-def choose_transform(layer: Layer) -> Transform | None:
-    """The cheapest exact transform, if one beats the direct kernel."""
+def choose_transform(layer: Layer, direct_cost: float) -> Transform | None:
+    """The cheapest exact transform, if one beats the direct kernel at this cost for a product."""
     batch, height, width, _ = layer.output_shape
     outputs, inputs, *size = layer.weights.shape
     form = (size, layer.strides, layer.dilations, layer.groups)
@@ -47,7 +47,7 @@ def choose_transform(layer: Layer) -> Transform | None:
         point = 1 + _TRANSFORM_COST / inputs + _TRANSFORM_COST / outputs
         return transform.points**2 * (patches * point + _WEIGHT_COST)
 
-    direct = 9 * batch * height * width * _DIRECT_COST
+    direct = 9 * batch * height * width * direct_cost
     cheaper = sorted((t for t in (F2, F4) if cost(t) < direct), key=cost)
     return next((t for t in cheaper if t.is_exact(layer.weights)), None)
 

@@ -5,16 +5,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 from tvm_ffi import libinfo
 
 from calib.backends.tvm import TvmBackend
 from calib.backends.tvm.cpu import find_cpu
-from calib.backends.tvm.kernels import build_kernel
+from calib.backends.tvm.kernels import Grid, build_kernel
+from calib.backends.tvm.kernels.attention import Attention, Layout
+from calib.backends.tvm.kernels.instructions import INTEGER_DOTS
+from calib.backends.tvm.kernels.integer_attention import Grids, build_integer_attention
 from tests.backends.tvm.kernels.reference import compile_kernel, expected, random_tensor
 from tests.backends.tvm.kernels.test_kernels import SAME, fused_layer
 
 pytestmark = pytest.mark.slow
 
+ARM = find_cpu("arm-dot")
 COMPILER = "aarch64-linux-gnu-g++"
 TYPE_CODES = {"i": 0, "u": 1, "f": 2}
 ELF_MACHINE, AARCH64 = 18, 183
@@ -29,6 +34,24 @@ def harness(tmp_path_factory):
     return path
 
 
+def emulate(harness, folder, kernel, arrays):
+    """Call the kernel on these arrays, and return what it wrote into the last."""
+    module = compile_kernel(kernel, ARM)
+    assert "sdot" in module.inspect_source("asm")
+    module.write_to_file(str(folder / "kernel.o"))
+    # What stays unresolved only reports bad arguments.
+    link = [COMPILER, "-static", "-Wl,--unresolved-symbols=ignore-all", harness, "kernel.o"]
+    subprocess.run(link, cwd=folder, check=True)
+
+    command = ["qemu-aarch64", "-cpu", "cortex-a76", "./a.out"]
+    for index, array in enumerate(arrays):
+        array.tofile(folder / str(index))
+        shape = ",".join(map(str, array.shape))
+        command.append(f"{index}:{TYPE_CODES[array.dtype.kind]}:{8 * array.itemsize}:{shape}")
+    subprocess.run(command, cwd=folder, check=True)
+    return np.fromfile(folder / str(index), array.dtype).reshape(array.shape)
+
+
 @pytest.mark.parametrize(
     "fields",
     [
@@ -40,26 +63,27 @@ def harness(tmp_path_factory):
     ],
 )
 def test_results_are_exact(harness, tmp_path, fields):
-    layer, cpu = fused_layer(**fields), find_cpu("arm-dot")
-    kernel = build_kernel(layer, cpu)
-    module = compile_kernel(kernel, cpu)
-    assert "sdot" in module.inspect_source("asm")
-    module.write_to_file(str(tmp_path / "kernel.o"))
-    # What stays unresolved only reports bad arguments.
-    link = [COMPILER, "-static", "-Wl,--unresolved-symbols=ignore-all", harness, "kernel.o"]
-    subprocess.run(link, cwd=tmp_path, check=True)
-
+    layer = fused_layer(**fields)
     x = random_tensor(layer.input_shape, layer.input_grid)
     residual = random_tensor(layer.output_shape, layer.residual_grid, seed=2)
+    kernel = build_kernel(layer, ARM)
     arrays = [x, *kernel.constants, residual, np.zeros(layer.output_shape, np.uint8)]
-    command = ["qemu-aarch64", "-cpu", "cortex-a76", "./a.out"]
-    for index, array in enumerate(arrays):
-        array.tofile(tmp_path / str(index))
-        shape = ",".join(map(str, array.shape))
-        command.append(f"{index}:{TYPE_CODES[array.dtype.kind]}:{8 * array.itemsize}:{shape}")
-    subprocess.run(command, cwd=tmp_path, check=True)
-    got = np.fromfile(tmp_path / str(len(arrays) - 1), np.uint8).reshape(layer.output_shape)
+    got = emulate(harness, tmp_path, kernel, arrays)
     np.testing.assert_array_equal(got, expected(layer, x, residual))
+
+
+def test_integer_attention_makes_good_the_shifted_inputs(harness, tmp_path):
+    tokens, depth = 11, 12
+    rows, columns = Layout(tokens * depth, (depth, 1)), Layout(tokens * depth, (1, depth))
+    form = Attention((), tokens, tokens, depth, depth, 1.0, rows, columns, rows, rows, None)
+    grids = Grids(Grid(0.01, 100), Grid(0.01, 150), Grid(0.004, 3), Grid(0.02, 90))
+    kernel = build_integer_attention(form, grids, INTEGER_DOTS[ARM.name])
+    levels = np.random.default_rng(0).integers(0, 256, (3, tokens * depth), np.uint8)
+    output = np.zeros(tokens * depth, np.float32)
+    got = emulate(harness, tmp_path, kernel, [*kernel.constants, *levels, output])
+    q, k, v = levels.reshape(3, tokens, depth) - np.reshape([100, 150, 90], (3, 1, 1))
+    weights = np.rint(softmax(q @ k.T * 1e-4, axis=1) / 0.004) * 0.004
+    np.testing.assert_allclose(got, (weights @ v * 0.02).ravel(), atol=1e-5)
 
 
 def test_a_whole_model_cross_compiles(quantized, tmp_path):

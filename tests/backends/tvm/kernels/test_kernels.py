@@ -28,6 +28,7 @@ SHAPES = [
     case("one-value", (1, 1, 1, 1), 1, marks=SLOW),
     case("3x3", (2, 13, 11, 37), 35, (3, 3), pads=SAME, marks=SLOW),
     case("strided-1x1", (3, 7, 7, 64), 96, strides=(2, 2), marks=SLOW),
+    case("many-tasks", (1, 56, 56, 64), 256, marks=SLOW),
     case("only-padding", (1, 1, 2, 5), 7, pads=(2, 3, 2, 3), marks=SLOW),
     case("multiplier", (1, 6, 6, 4), 12, (3, 3), groups=4, pads=SAME, marks=SLOW),
     case("narrow-depthwise", (1, 9, 9, 3), 3, (5, 2), groups=3, dilations=(2, 3), marks=SLOW),

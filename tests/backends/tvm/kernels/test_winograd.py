@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from calib.backends.tvm.kernels.instructions import INTEGER_DOTS
+from calib.backends.tvm.kernels.instructions import WIDE_DOTS
 from calib.backends.tvm.kernels.transforms import F2, F4
 from calib.backends.tvm.kernels.winograd import build_winograd, choose_transform
 from tests.backends.tvm.kernels.reference import assert_exact, random_layer
@@ -11,14 +11,21 @@ from tests.backends.tvm.kernels.reference import assert_exact, random_layer
 TRANSFORMS = pytest.mark.parametrize("transform", [F2, F4], ids=["F2", "F4"])
 
 
+@pytest.fixture
+def wide(cpu):
+    if cpu.name not in WIDE_DOTS:
+        pytest.skip("This target has no 16-bit dot product.")
+    return WIDE_DOTS[cpu.name][0]
+
+
 @TRANSFORMS
-def test_odd_shapes_are_exact(avx2, transform):
+def test_odd_shapes_are_exact(cpu, wide, transform):
     layer = random_layer((2, 19, 22, 19), 21, (3, 3), pads=(0, 1, 2, 0))
-    assert_exact(build_winograd(layer, INTEGER_DOTS["avx2"], transform), avx2, layer)
+    assert_exact(build_winograd(layer, wide, transform), cpu, layer)
 
 
 @TRANSFORMS
-def test_the_largest_inputs_and_weights_are_exact(avx2, transform):
+def test_the_largest_inputs_and_weights_are_exact(cpu, wide, transform):
     layer = random_layer((3, 6, 6, 112), 16, (3, 3))
     weights = np.full_like(layer.weights, 127)
     weights[1::2] = -128
@@ -28,15 +35,15 @@ def test_the_largest_inputs_and_weights_are_exact(avx2, transform):
     x = 255 * np.stack([peaks > 0, peaks < 0, peaks < 2]).astype(np.uint8)
     x = x[..., None].repeat(112, axis=3)
     assert transform.is_exact(weights)
-    assert_exact(build_winograd(layer, INTEGER_DOTS["avx2"], transform), avx2, layer, x)
+    assert_exact(build_winograd(layer, wide, transform), cpu, layer, x)
 
 
 def test_sums_that_could_pass_25_bits_get_the_smaller_transform():
     layer = random_layer((1, 28, 28, 128), 128, (3, 3), pads=(1, 1, 1, 1))
-    assert choose_transform(layer) is F4
-    assert choose_transform(replace(layer, weights=np.full_like(layer.weights, 127))) is F2
+    assert choose_transform(layer, 0.8) is F4
+    assert choose_transform(replace(layer, weights=np.full_like(layer.weights, 127)), 0.8) is F2
 
 
 @pytest.mark.parametrize("fields", [{"strides": (2, 1)}, {"dilations": (1, 2)}, {"groups": 2}])
 def test_other_convolutions_are_left_to_the_direct_kernel(fields):
-    assert choose_transform(random_layer((1, 56, 56, 64), 64, (3, 3), **fields)) is None
+    assert choose_transform(random_layer((1, 56, 56, 64), 64, (3, 3), **fields), 0.8) is None

@@ -1,0 +1,193 @@
+"""Attention whose two matrix products are in 8 bits. The softmax between them stays in float32.
+
+Dot products want one factor signed, so queries and values are moved down by 128. The zero-points
+are then made good with sums of the factors.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from tvm import tirx
+
+from calib.backends.tvm.kernels.attention import Attention, AttentionWriter
+from calib.backends.tvm.kernels.functions import ROUNDER, number
+from calib.backends.tvm.kernels.instructions import Dot
+from calib.backends.tvm.kernels.layer import Grid, Kernel
+from calib.backends.tvm.kernels.panels import Sums, Tile, used_lanes
+from calib.backends.tvm.kernels.program import (
+    Buffer,
+    Expr,
+    cast,
+    ceil_div,
+    join,
+    lanes_of,
+    load,
+    pick,
+    splat,
+    vector_type,
+    zeros,
+)
+from calib.backends.tvm.kernels.tiling import on_change
+
+_MIDDLE = 128
+
+
+class Grids(NamedTuple):
+    queries: Grid
+    keys: Grid
+    weights: Grid  # The softmax's result.
+    values: Grid
+
+
+def build_integer_attention(attention: Attention, grids: Grids, dot: Dot) -> Kernel:
+    """For queries and keys whose depth adjoins in memory, and is a multiple of the dot's."""
+    return _IntegerWriter(attention, grids, dot).build()
+
+
+class _IntegerWriter(AttentionWriter):
+    element = "uint8"
+
+    def __init__(self, attention: Attention, grids: Grids, dot: Dot) -> None:
+        self.grids = grids
+        self.steps = ceil_div(attention.keys, dot.depth)
+        self.panels = ceil_div(attention.outputs, dot.width)
+        super().__init__(attention, dot)
+
+    def declare_constants(self) -> None:
+        def scalar(name: str, value: float, dtype: str) -> Expr:
+            return load(self.program.constant(name, np.array([value], dtype)), 0)
+
+        queries, keys, weights, values = self.grids
+        self.scale = scalar("scale", self.form.scale * queries.scale * keys.scale, "float32")
+        self.weight_gain = scalar("weight_gain", 1 / weights.scale, "float32")
+        self.output_scale = scalar("output_scale", weights.scale * values.scale, "float32")
+        self.weight_zero = scalar("weight_zero", weights.zero_point, "int32")
+        self.query_shift = scalar("query_shift", _MIDDLE - queries.zero_point, "int32")
+        self.value_shift = scalar("value_shift", _MIDDLE - values.zero_point, "int32")
+
+    def declare_scratch(self) -> None:
+        form, dot, scratch = self.form, self.dot, self.program.scratch
+        panel = self.steps * dot.depth * dot.width
+        self.latest = self.program.variable("latest", tirx.const(-1, "int32"))
+        self.query_panel = scratch("query_panel", form.depth * dot.width, dot.weight_type)
+        self.key_rows = scratch("key_rows", form.keys * form.depth, dot.input_type)
+        self.value_panels = scratch("value_panels", self.panels * panel, dot.weight_type)
+        self.levels = scratch("levels", panel, dot.input_type)
+        self.key_offsets = scratch("key_offsets", form.keys, "int32")
+        self.query_offsets = scratch("query_offsets", dot.width, "int32")
+        self.value_offsets = scratch("value_offsets", self.panels * dot.width, "int32")
+
+    def prepare(self, matrix: Expr, first: Expr) -> None:
+        program, dot = self.program, self.dot
+        with on_change(program, self.latest, matrix):
+            self._copy_keys()
+            self._pack_values()
+        with (
+            program.loop("lane", dot.width) as lane,
+            program.loop("step", self.form.depth // dot.depth) as step,
+        ):
+            query = first + tirx.min(lane, self.used - 1)
+            part = _centred(self.queries.load(query, step * dot.depth, dot.depth))
+            at = (step * dot.width + lane) * dot.depth
+            program.store(self.query_panel, at, cast(dot.weight_type, part))
+
+    def scores(self, key: Expr, rows: int) -> list[Expr]:
+        """They are off by a constant for each query, which the softmax ignores."""
+        depth, width = self.form.depth, self.width
+        starts = [(key + row) * depth for row in range(rows)]
+        steps = depth // self.dot.depth
+        sums = self._multiply(self.key_rows, starts, self.dot.depth, self.query_panel, 0, steps)
+        offsets = (splat(load(self.key_offsets, key + row), width) for row in range(rows))
+        exact = (join(row, width) + offset for row, offset in zip(sums, offsets, strict=True))
+        return [cast("float32", each) * splat(self.scale, width) for each in exact]
+
+    def mix(self, first: Expr, fresh: Expr, weights: Buffer) -> None:
+        program, dot, width = self.program, self.dot, self.width
+        self._round(weights)
+        rows, stride = min(width // 4, dot.max_rows, self.used), width * dot.depth
+        for query, panel in self.output_tiles(first, fresh, rows):
+            starts = [(query + row) * dot.depth for row in range(rows)]
+            start = panel * self.steps * stride
+            sums = self._multiply(self.levels, starts, stride, self.value_panels, start, self.steps)
+            for lanes in used_lanes(program, panel, self.form.outputs, width):
+                for row, vectors in enumerate(sums):
+                    total = join(vectors, lanes) + load(self.value_offsets, panel * width, lanes)
+                    total += splat(load(self.query_offsets, query + row), lanes)
+                    result = cast("float32", total) * splat(self.output_scale, lanes)
+                    self.output.store(first + query + row, panel * width, result)
+
+    def _multiply(
+        self, inputs: Buffer, rows: list[Expr], stride: int, panels: Buffer, start: Expr, steps: int
+    ) -> Sums:
+        dot, tile = self.dot, Tile(self.program, self.dot, len(rows))
+        with self.program.loop("step", steps) as step:
+            values = [load(inputs, row + step * stride, dot.depth) for row in rows]
+            tile.add_products(values, panels, start + step * dot.width * dot.depth)
+        return tile.sums
+
+    def _copy_keys(self) -> None:
+        program, form = self.program, self.form
+        with program.loop("key", form.keys) as key:
+            total = program.variable("total", zeros("int32", 1))
+            with program.loop("step", form.depth) as step:
+                level = program.let(self.keys.load(step, key))
+                at = key * form.depth + step
+                program.store(self.key_rows, at, cast(self.dot.input_type, level))
+                program.assign(total, load(total, 0) + cast("int32", level))
+            program.store(self.key_offsets, key, load(total, 0) * self.query_shift)
+
+    def _pack_values(self) -> None:
+        program, dot, width = self.program, self.dot, self.width
+        shift = splat(dot.input_offset - self.weight_zero, width)
+        with program.loop("panel", self.panels) as panel:
+            for lanes in used_lanes(program, panel, self.form.outputs, width):
+
+                def row(key: Expr, lanes: int = lanes) -> Expr:
+                    part = program.let(_centred(self.values.load(key, panel * width, lanes)))
+                    return pick([part], [min(lane, lanes - 1) for lane in range(width)])
+
+                start = panel * self.steps * width * dot.depth
+                total = self._interleave(row, self.value_panels, start, dot.weight_type)
+                program.store(self.value_offsets, panel * width, total * shift)
+
+    def _round(self, weights: Buffer) -> None:
+        program, keys, width = self.program, self.form.keys, self.width
+        gain = program.let(load(weights, keys * width, width) * splat(self.weight_gain, width))
+        zero = program.let(splat(self.weight_zero, width))
+        most = program.let(cast("float32", number(255, width, "int32") - zero))
+
+        def row(key: Expr) -> Expr:
+            level = tirx.Min(most, load(weights, key * width, width) * gain) + ROUNDER
+            bits = tirx.reinterpret(vector_type("int32", width), level)
+            return (bits & number(255, width, "int32")) + zero
+
+        total = self._interleave(row, self.levels, 0, self.dot.input_type)
+        total -= zero * number(keys, width, "int32")
+        program.store(self.query_offsets, 0, total * splat(self.value_shift, width))
+
+    def _interleave(self, row: Callable[[Expr], Expr], to: Buffer, start: Expr, dtype: str) -> Expr:
+        """Store each key's row so that a lane holds one step's keys, and return the rows' sum."""
+        program, depth, width = self.program, self.dot.depth, self.width
+        total = program.variable("total", zeros("int32", width))
+        with program.loop("step", self.steps) as step:
+            for count in used_lanes(program, step, self.form.keys, depth):
+                rows = [program.let(row(step * depth + each)) for each in range(count)]
+                program.assign(total, sum(rows, load(total, 0)))
+                program.store(to, start + step * width * depth, _side_by_side(rows, depth, dtype))
+        return load(total, 0)
+
+
+def _side_by_side(rows: list[Expr], depth: int, dtype: str) -> Expr:
+    """Each 32-bit lane holds that lane of every row, narrowed, and zeros for missing rows."""
+    if depth == 1:
+        return cast(dtype, rows[0])
+    lanes, bits = lanes_of(rows[0]), 32 // depth
+    word = zeros("int32", lanes)
+    for index, row in enumerate(rows):
+        word |= (row & number(2**bits - 1, lanes, "int32")) << number(bits * index, lanes, "int32")
+    return tirx.reinterpret(vector_type(dtype, lanes * depth), word)
+
+
+def _centred(levels: Expr) -> Expr:
+    return cast("int32", levels) - number(_MIDDLE, lanes_of(levels), "int32")
