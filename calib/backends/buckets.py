@@ -61,7 +61,7 @@ class Buckets:
         self._resources.close()
 
     def _candidates(self, shapes: Shapes, built: Iterable[Shapes]) -> Iterator[Shapes]:
-        """What is built already and not too large, then all free axes rounded up, then the first."""
+        """A build that is not too large, then all free axes rounded up, then only the first."""
         if any(0 in shape for shape in shapes):
             return
         widest = self._rounded(shapes, axes=math.inf)
@@ -73,7 +73,9 @@ class Buckets:
     def _rounded(self, shapes: Shapes, axes: float) -> Shapes:
         def rounded(shape: Shape, declared: Sequence[int | str] | None) -> Shape:
             return tuple(
-                bucket_size(size) if declared and isinstance(declared[i], str) and i < axes else size
+                bucket_size(size)
+                if declared and isinstance(declared[i], str) and i < axes
+                else size
                 for i, size in enumerate(shape)
             )
 

@@ -41,10 +41,9 @@ def write_qdq(model: ir.Model, sites: Sites, placement: Placement) -> None:
 def remove_rounding(model: ir.Model) -> None:
     """Let every reader of a Q/DQ pair read the pair's input."""
     for node in model.graph:
-        if operator(node) == "DequantizeLinear" and (
-            pair := made_by(node.inputs[0], "QuantizeLinear")
-        ):
-            node.outputs[0].replace_all_uses_with(pair.inputs[0], replace_graph_outputs=True)
+        pair = operator(node) == "DequantizeLinear" and made_by(node.inputs[0], "QuantizeLinear")
+        if pair and (source := pair.inputs[0]):
+            node.outputs[0].replace_all_uses_with(source, replace_graph_outputs=True)
     RemoveUnusedNodesPass()(model)
 
 

@@ -88,4 +88,7 @@ class _Session:
 
 
 def _backend(request: wire.Header) -> Backend:
-    return pkgutil.resolve_name(request["backend"])(**request["options"])
+    backend = pkgutil.resolve_name(request["backend"])(**request["options"])
+    for module in backend.unused_modules:
+        sys.modules.setdefault(module, None)  # type: ignore[arg-type]  # Importing it now fails.
+    return backend

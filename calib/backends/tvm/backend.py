@@ -6,8 +6,6 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
 from calib.backends.base import Backend, Program, Runner
 from calib.errors import BackendUnavailableError
 from calib.plan.placement import Placement
@@ -22,6 +20,16 @@ class TvmBackend(Backend):
     name = "tvm"
     module = "tvm"
     extra = "tvm"
+    # TVM imports these if it can, which takes seconds, for features that calib does not use.
+    unused_modules = ("torch",)
+
+    def __init__(self, *, label: str | None = None, int8_attention: bool = False) -> None:
+        super().__init__(label=label)
+        self.int8_attention = int8_attention
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {**super().options, "int8_attention": self.int8_attention}
 
     def require(self) -> None:
         super().require()
@@ -41,7 +49,7 @@ class TvmBackend(Backend):
             )
 
     def placement(self, target: str | None) -> Placement:
-        return Placement(fuses_residual=True)
+        return Placement(fuses_residual=True, attention=self.int8_attention)
 
     def open(self, program: Program, threads: int | None) -> Runner:
         self.require()
@@ -62,9 +70,7 @@ class TvmBackend(Backend):
         from calib.backends.tvm.cpu import find_cpu
         from calib.backends.tvm.library import write_library
 
-        write_library(
-            ir.load(program.graph), _usual_inputs(program), find_cpu(program.target), path
-        )
+        write_library(program.graph, _usual_inputs(program), find_cpu(program.target), path)
 
     def relax_module(self, program: Program) -> Any:
         """The `tvm.IRModule` that `open` and `save` compile for the usual shapes."""
@@ -73,7 +79,7 @@ class TvmBackend(Backend):
         from calib.backends.tvm.cpu import find_cpu
 
         cpu = find_cpu(program.target)
-        return relax_module(ir.load(program.graph), _usual_inputs(program), cpu)
+        return relax_module(program.graph, _usual_inputs(program), cpu)
 
 
 def _usual_inputs(program: Program) -> list[TensorSpec]:

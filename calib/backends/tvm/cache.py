@@ -23,6 +23,10 @@ _LARGEST_GRAPH = 2**30  # A library cannot hold much more.
 _KEPT_BYTES = 4 * 2**30
 
 
+class LinkError(BackendError):
+    """The model may be fine, but no library could be made of it."""
+
+
 class Cache:
     """The libraries of one graph. `CALIB_CACHE_DIR` says where; if it is empty, there are none."""
 
@@ -42,7 +46,7 @@ class Cache:
         try:
             path = _find(self._folder, key) or _add(self._folder, key, write)
             return tvm.runtime.load_module(str(path))
-        except (OSError, RuntimeError, ValueError, BackendError):
+        except (OSError, RuntimeError, ValueError, LinkError):
             return None
 
 

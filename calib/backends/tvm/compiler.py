@@ -1,6 +1,7 @@
 """From an ONNX model to an executable for the Relax VM."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -15,9 +16,9 @@ from calib.errors import BackendError, CalibError
 from calib.signature import TensorSpec
 
 
-def relax_module(model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu) -> tvm.IRModule:
+def relax_module(graph: Path, inputs: Sequence[TensorSpec], cpu: Cpu) -> tvm.IRModule:
     """The model as calls of fused, scheduled functions, for inputs of static shapes."""
-    return fuse(import_graph(model, inputs, cpu), cpu.target)
+    return fuse(import_graph(ir.load(graph), inputs, cpu), cpu.target)
 
 
 def pass_context() -> tvm.transform.PassContext:
@@ -26,12 +27,12 @@ def pass_context() -> tvm.transform.PassContext:
 
 
 def compile_model(
-    model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu, last_passes: Sequence[Any] = ()
+    graph: Path, inputs: Sequence[TensorSpec], cpu: Cpu, last_passes: Sequence[Any] = ()
 ) -> relax.VMExecutable:
     # These passes plan the memory statically, so that tensors share a few buffers.
     lowering = pipeline.dataflow_lower_passes(cpu.target) + pipeline.finalize_passes(cpu.target)
     try:
-        module = relax_module(model, inputs, cpu)
+        module = relax_module(graph, inputs, cpu)
         with pass_context():
             passes = tvm.transform.Sequential([*lowering, *last_passes])
             return relax.build(module, cpu.target, relax_pipeline=passes)

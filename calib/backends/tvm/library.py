@@ -6,14 +6,13 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import onnx_ir as ir
 import tvm
 from tvm import relax
 from tvm.support import cc
 
+from calib.backends.tvm.cache import LinkError
 from calib.backends.tvm.compiler import compile_model
 from calib.backends.tvm.cpu import Cpu
-from calib.errors import BackendError
 from calib.signature import TensorSpec
 
 _GUARD = "calib_require_cpu"
@@ -49,16 +48,16 @@ def find_linker(cpu: Cpu) -> str:
     """The C++ compiler that links for this target."""
     wanted = os.environ.get("CALIB_CXX") or (f"{cpu.triple}-g++" if cpu.is_foreign else cc.get_cc())
     if wanted is None or shutil.which(wanted) is None:
-        raise BackendError(
+        raise LinkError(
             f"Saving a TVM library for {cpu.name} needs a C++ compiler, and "
             f"{wanted or 'g++ or clang++'} is not installed. CALIB_CXX can name another."
         )
     return wanted
 
 
-def write_library(model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu, path: Path) -> None:
+def write_library(graph: Path, inputs: Sequence[TensorSpec], cpu: Cpu, path: Path) -> None:
     linker = find_linker(cpu)
-    executable = compile_model(model, inputs, cpu, last_passes=[_call_guard_first])
+    executable = compile_model(graph, inputs, cpu, last_passes=[_call_guard_first])
     with tempfile.TemporaryDirectory(prefix="calib-") as folder:
         guard = Path(folder, "guard.cc")
         guard.write_text(_GUARD_SOURCE.format(guard=_GUARD, name=cpu.name, test=cpu.test))
@@ -70,7 +69,7 @@ def write_library(model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu, path:
                 addons=[str(guard)],
             )
         except RuntimeError as error:
-            raise BackendError(f"Cannot link the TVM library: {error}") from error
+            raise LinkError(f"Cannot link the TVM library: {error}") from error
 
 
 @tvm.transform.module_pass(opt_level=0)

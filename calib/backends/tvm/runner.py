@@ -1,21 +1,18 @@
-"""Run a model on the Relax VM, compiling it once for each set of input shapes."""
+"""Run a model on the Relax VM, from the cache where it can."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import tvm
-from tvm import relax
+from tvm.runtime.vm import VirtualMachine
 
 from calib.backends.base import Program
 from calib.backends.per_shape import PerShapeRunner
 from calib.backends.tvm.cache import Cache
-from calib.backends.tvm.compiler import compile_model, relax_module
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm.library import write_library
-from calib.backends.tvm.profile import profile_kernels
 from calib.backends.tvm.threads import use_threads
 from calib.data.conform import conform_inputs
 from calib.errors import BackendError
@@ -26,7 +23,7 @@ class _Machine:
     """A VM for one set of shapes, with input buffers that have the alignment TVM needs."""
 
     def __init__(self, executable: Any, inputs: Sequence[TensorSpec], threads: int | None) -> None:
-        self.vm = relax.VirtualMachine(executable, tvm.cpu())
+        self.vm = VirtualMachine(executable, tvm.cpu())
         self._main = self.vm["main"]
         self._buffers = [tvm.runtime.empty(spec.shape, spec.dtype.name) for spec in inputs]
         self._threads = threads
@@ -49,17 +46,25 @@ class TvmRunner(PerShapeRunner):
 
     def profile(self, inputs: Sequence[np.ndarray], runs: int = 20) -> list[tuple[str, float]]:
         """Each kernel's name and median milliseconds, in the order that they run."""
+        from calib.backends.tvm.compiler import relax_module
+        from calib.backends.tvm.profile import profile_kernels
+
         arrays = conform_inputs(inputs, self.inputs)
         specs = [replace(spec, shape=x.shape) for spec, x in zip(self.inputs, arrays, strict=True)]
-        module = relax_module(ir.load(self._program.graph), specs, self._cpu)
+        module = relax_module(self._program.graph, specs, self._cpu)
         machine = self._build(specs)  # One of its own, since watching a VM slows it for good.
         return profile_kernels(module, machine.vm, lambda: machine(arrays), runs)
 
     def _build(self, inputs: Sequence[TensorSpec]) -> _Machine:
-        graph, cpu = self._program.graph, self._cpu
-        executable = self._cache.library(
-            inputs, lambda path: write_library(ir.load(graph), inputs, cpu, path)
-        )
+        # The compiler takes seconds to import, and a cached model does not need it.
+        def write(path: Path) -> None:
+            from calib.backends.tvm.library import write_library
+
+            write_library(self._program.graph, inputs, self._cpu, path)
+
+        executable = self._cache.library(inputs, write)
         if executable is None:
-            executable = compile_model(ir.load(graph), inputs, cpu)
+            from calib.backends.tvm.compiler import compile_model
+
+            executable = compile_model(self._program.graph, inputs, self._cpu)
         return _Machine(executable, inputs, self._threads)

@@ -10,7 +10,7 @@ import pytest
 import tvm
 from tvm import relax
 
-from calib.backends.tvm import TvmBackend, runner
+from calib.backends.tvm import TvmBackend, compiler
 from calib.backends.tvm.cpu import NAMES, find_cpu
 from calib.errors import BackendError, BackendUnavailableError
 
@@ -21,13 +21,13 @@ def classifier(g):
 
 
 def test_each_shape_is_compiled_once(quantized, monkeypatch):
-    compiled, compile_model = [], runner.compile_model
+    compiled, compile_model = [], compiler.compile_model
 
     def counting(model, inputs, cpu):
         compiled.append(inputs[0].shape)
         return compile_model(model, inputs, cpu)
 
-    monkeypatch.setattr(runner, "compile_model", counting)
+    monkeypatch.setattr(compiler, "compile_model", counting)
     with TvmBackend().open(quantized.program(classifier(quantized)), threads=2) as run:
         assert compiled == [(4, 6)]
         batches = [quantized.normal(size, 6) for size in (4, 1, 4, 1)]

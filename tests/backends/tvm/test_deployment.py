@@ -3,9 +3,11 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from calib.backends.process import ChildRunner
 from calib.backends.tvm import TvmBackend, cache, library
 from calib.backends.tvm.cpu import Cpu, find_cpu
 from calib.errors import BackendError
@@ -40,6 +42,17 @@ def test_only_a_change_is_compiled_again(quantized, folder, compilations):
     assert len(compilations) == 1
     quantized.check(quantized.linear(quantized.grid(y), 3, 3))
     assert len(compilations) == len(list(folder.iterdir())) == 2
+
+
+def test_a_child_runs_a_cached_model_without_the_compiler_or_torch(quantized, folder):
+    y = layer(quantized)
+    quantized.check(y)
+    with ChildRunner(TvmBackend(), quantized.program(y)) as run:
+        quantized.assert_close(run(quantized.feeds), quantized.expected())
+        loaded = Path(f"/proc/{run.pid}/maps").read_text()
+    assert str(folder) in loaded
+    assert "libtorch" not in loaded
+    assert "onnx_cpp2py_export" not in loaded
 
 
 def test_a_damaged_library_is_replaced(quantized, folder, compilations):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from calib.backends.tvm.cpu import NAMES, find_cpu
+from calib.backends.tvm.cpu import NAMES, Cpu, find_cpu
 
 TARGETS = [name for name in NAMES if find_cpu(name).runs_here]
 
@@ -42,6 +42,43 @@ def test_masks_of_any_shape(floating, queries, keys, shape):
     y = attention(g, queries, keys, mask=g.input(name="mask", values=values))
     g.check(y)
     assert "attention" in kinds(g, y)
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_a_mask_that_replaces_scores_is_fused_too(floating, kept):
+    g = floating
+    x, mask = g.input(2, 9, 4), g.input(name="mask", values=g.normal(2, 1, 9) > 0)
+    scores = g("MatMul", x, g("Transpose", x, perm=[0, 2, 1]))
+
+    def attend(filler):
+        branches = (filler, scores) if kept else (scores, filler)
+        return g("MatMul", g("Softmax", g("Where", mask, *branches)), x)
+
+    fused, mild = attend(-3.4e38), attend(-2.0)
+    g.check(fused, mild)
+    assert "attention" in kinds(g, fused)
+    assert "attention" not in kinds(g, mild)
+
+
+def integer_attention(g, queries, keys, depth, outputs, weight_zero=0):
+    q = g.grid(heads(g, "q", 2, queries, 3, depth), 1 / 40, 100)
+    k = g.grid(heads(g, "k", 2, keys, 3, depth, (0, 2, 3, 1)), 1 / 50, 150)
+    v = g.grid(heads(g, "v", 2, keys, 3, outputs), 1 / 60, 90)
+    scores = g("Add", g("MatMul", q, k), g.input(2, 1, 1, keys, name="mask"))
+    return g("MatMul", g.grid(g("Softmax", scores), 1 / 300, weight_zero), v)
+
+
+@pytest.mark.parametrize("form", [(37, 39, 8, 43, 128), (1, 2, 4, 3), (32, 16, 64, 64)], ids=str)
+def test_rounded_attention_is_one_integer_kernel(quantized, cpu, monkeypatch, form):
+    monkeypatch.setattr("calib.backends.tvm.cpu.find_cpu", lambda target: cpu)
+    monkeypatch.setattr(Cpu, "runs_here", True)
+    y = integer_attention(quantized, *form)
+    quantized.check(y)
+    assert "int8 attention" in kinds(quantized, y)
+
+
+def test_rounded_attention_of_an_odd_depth_is_still_right(quantized):
+    quantized.check(integer_attention(quantized, 5, 7, 3, 4))
 
 
 def test_a_query_with_every_key_masked_gives_zeros(floating):
