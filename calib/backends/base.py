@@ -82,7 +82,7 @@ class Backend(ABC):
     can_be_simulated: bool = False
     module: ClassVar[str]  # What must be importable,
     extra: ClassVar[str | None] = None  # and the extra of calib that installs it.
-    unused_modules: ClassVar[tuple[str, ...]] = ()  # Its child processes do without these.
+    unused_modules: ClassVar[tuple[str, ...]] = ()  # Hidden while a child imports `module`.
 
     def __init__(self, *, label: str | None = None) -> None:
         self.label = label or self.name

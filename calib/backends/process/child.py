@@ -11,6 +11,7 @@ import socket
 import sys
 import warnings
 from contextlib import ExitStack, suppress
+from importlib import import_module
 
 import numpy as np
 
@@ -89,6 +90,12 @@ class _Session:
 
 def _backend(request: wire.Header) -> Backend:
     backend = pkgutil.resolve_name(request["backend"])(**request["options"])
-    for module in backend.unused_modules:
-        sys.modules.setdefault(module, None)  # type: ignore[arg-type]  # Importing it now fails.
+    if hidden := [name for name in backend.unused_modules if name not in sys.modules]:
+        backend.require()
+        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None fails an import.
+        try:
+            import_module(backend.module)
+        finally:
+            for name in hidden:
+                del sys.modules[name]
     return backend

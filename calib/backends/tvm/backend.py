@@ -20,8 +20,8 @@ class TvmBackend(Backend):
     name = "tvm"
     module = "tvm"
     extra = "tvm"
-    # TVM imports these if it can, which takes seconds, for features that calib does not use.
-    unused_modules = ("torch",)
+    # TVM imports these if it can, which takes seconds, for tensors that calib never passes.
+    unused_modules = ("torch", "ml_dtypes")
 
     def __init__(self, *, label: str | None = None, int8_attention: bool = False) -> None:
         super().__init__(label=label)
