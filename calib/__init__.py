@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from calib.errors import *  # noqa: F403
     from calib.graph import *  # noqa: F403
     from calib.plan.schemes import QParams as QParams
+    from calib.sweeps import *  # noqa: F403
 
 # Names are imported on first use, so that `import calib` and `calib --help` are instant.
 _PUBLIC = {
@@ -29,6 +30,7 @@ _PUBLIC = {
     "calib.backends.quantized": "QuantizedModel quantize",
     "calib.comparison": "Report Row compare",
     "calib.analysis": "LayerSensitivity Sensitivity Tuning inspect tune",
+    "calib.sweeps": "SweepResults sweep",
     "calib.errors": "BackendError BackendUnavailableError CalibError CalibWarning CalibrationError "
     "DataError ModelError OptionError",
 }

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from calib.comparison.records import EXACT_SQNR_DB
-from calib.files import PathLike, atomic_write
+from calib.files import PathLike, write_json
 
 _TITLES = ("output dB", "own dB", "clipped", "compute", "operator", "layer")
 
@@ -49,14 +47,7 @@ class Sensitivity:
 
     def save(self, path: PathLike) -> None:
         """Write the result as JSON. A failure leaves an earlier file intact."""
-        write_json(path, "calib-sensitivity", vars(self))
-
-
-def write_json(path: PathLike, kind: str, content: dict[str, Any]) -> None:
-    head = {"format": kind, "format_version": 1}
-    text = json.dumps(head | content, indent=2, allow_nan=False, default=asdict)
-    with atomic_write(path) as scratch:
-        scratch.write_text(text + "\n", encoding="utf-8")
+        write_json(path, "calib-sensitivity", 1, vars(self))
 
 
 def table(layers: Sequence[LayerSensitivity]) -> list[str]:

@@ -11,12 +11,11 @@ from calib.analysis.layers import (
     decibels,
     percent,
     table,
-    write_json,
 )
 from calib.calibration import Calibration
 from calib.comparison.gate import Gate
 from calib.comparison.records import Row
-from calib.files import PathLike
+from calib.files import PathLike, write_json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +45,7 @@ class Tuning:
     def save(self, path: PathLike) -> None:
         """Write the evidence as JSON. The calibration has a `save` of its own."""
         evidence = {name: value for name, value in vars(self).items() if name != "calibration"}
-        write_json(path, "calib-tuning", {"passed": self.passed, **evidence})
+        write_json(path, "calib-tuning", 1, {"passed": self.passed, **evidence})
 
     def _scores(self) -> Iterator[str]:
         row = self.before

@@ -1,6 +1,6 @@
 """From a model and data to a `Calibration`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,8 +17,8 @@ from calib.graph import Model, ModelSource, load_model, torch_export
 from calib.graph.model import load_module
 from calib.graph.selection import select_nodes
 from calib.plan.fragile import fragile_tensors
-from calib.refine import Refine, as_passes
-from calib.refine.workspace import Workspace
+from calib.refine import Refine, Refinement, as_passes
+from calib.refine.workspace import Measurements, Workspace
 from calib.signature import TensorSpec
 
 
@@ -50,15 +50,29 @@ def calibrate(
                 f"exclude, overrides and refine need an ONNX graph; {native.name} has none"
             )
         return _calibrate_native(native, data, calibrator, limit)
-    with _load_and_record(model, data, limit) as (model, recording):
-        excluded = select_nodes(model.onnx.graph, exclude)
-        methods = calibrators_by_tensor(model.onnx.graph, overrides or {})
+    with load_and_record(model, data, limit) as (model, recording):
         checks.warn_if_normalising_changed_outputs(model, recording)
-        workspace = Workspace(model, recording, calibrator, methods)
-        for refinement in passes:
-            refinement.refine(workspace)
-        statistics = workspace.source_statistics
-    checks.warn_of_dead_tensors(model, statistics)
+        calibration = calibrate_recording(model, recording, calibrator, passes, exclude, overrides)
+    checks.warn_of_dead_tensors(model, calibration.statistics)
+    return calibration
+
+
+def calibrate_recording(
+    model: Model,
+    recording: Recording,
+    calibrator: Calibrator,
+    passes: Sequence[Refinement],
+    exclude: str | Iterable[str] = (),
+    overrides: Mapping[str, Override] | None = None,
+    measurements: Measurements | None = None,
+) -> Calibration:
+    """`calibrate`, on data that is drawn already. What is in `measurements` is not run again."""
+    excluded = select_nodes(model.onnx.graph, exclude)
+    methods = calibrators_by_tensor(model.onnx.graph, overrides or {})
+    workspace = Workspace(model, recording, calibrator, methods, measurements)
+    for refinement in passes:
+        refinement.refine(workspace)
+    statistics = workspace.source_statistics
     return Calibration(
         method=repr(calibrator),
         samples=recording.num_samples,
@@ -93,9 +107,10 @@ def _calibrate_native(
 
 
 @contextmanager
-def _load_and_record(
+def load_and_record(
     source: ModelSource, data: Any, limit: int | None
 ) -> Iterator[tuple[Model, Recording]]:
+    """The model, and the data drawn for it."""
     if not torch_export.is_module(source):
         model = load_model(source)
         with record(data, model.inputs, limit=limit) as recording:

@@ -78,14 +78,20 @@ class Bench:
             entry.add_export(self._export(backend, precision, scheme, target))
         return entry
 
-    def evaluate(self, entries: Sequence[Entry], metric: Metric | None) -> Reference:
-        """Build and score every row. Their runners stay open for timing."""
+    def open_reference(self, program: Program | None = None) -> Runner:
+        """The float model that rows are scored against."""
+        program = program or self._export(self.reference_backend, "fp32").program
+        return self._open(self.reference_backend, program, "the FP32 reference")
+
+    def evaluate(
+        self, entries: Sequence[Entry], metric: Metric | None, runner: Runner | None = None
+    ) -> Reference:
+        """Build and score every row, against `runner` if given. Rows stay open for timing."""
         twin = next(filter(self._is_reference, entries), None)
-        program = (twin and twin.program) or self._export(self.reference_backend, "fp32").program
         spool = self.resources.enter_context(closing(Spool(bounded=True)))
         names = [spec.name for spec in self.model.outputs]
         try:
-            runner = self._open(self.reference_backend, program, "the FP32 reference")
+            runner = runner or self.open_reference(twin.program if twin else None)
             reference = Reference(runner, self.samples, spool, names, metric)
         except BackendError as error:
             message = f"the FP32 reference failed on {self.reference_name}: {error}"

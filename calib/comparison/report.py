@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict, dataclass, fields
-from pathlib import Path
 from typing import Any, TypeVar
 
 from calib.comparison.gate import Gate
 from calib.comparison.records import Row, Setup
 from calib.comparison.table import render
 from calib.errors import CalibError
-from calib.files import PathLike, atomic_write
+from calib.files import PathLike, read_json, write_json
 
 FORMAT = "calib-report"
 FORMAT_VERSION = 1
@@ -44,25 +42,13 @@ class Report:
 
     def save(self, path: PathLike) -> None:
         """Write the report as JSON. A failure leaves an earlier file intact."""
-        head = {"format": FORMAT, "format_version": FORMAT_VERSION, "passed": self.passed}
-        text = json.dumps({**head, **asdict(self)}, indent=2, allow_nan=False)
-        with atomic_write(path) as scratch:
-            scratch.write_text(text + "\n", encoding="utf-8")
+        write_json(path, FORMAT, FORMAT_VERSION, {"passed": self.passed, **asdict(self)})
 
     @classmethod
     def load(cls, path: PathLike) -> Report:
         """Read what `save` wrote."""
+        saved = read_json(path, FORMAT, FORMAT_VERSION, "report")
         try:
-            saved = json.loads(Path(path).read_bytes())
-        except OSError as error:
-            raise CalibError(f"cannot read {path}: {error.strerror or error}") from error
-        except ValueError as error:
-            raise CalibError(f"{path} is not a report, or is cut off: {error}") from error
-        if not isinstance(saved, dict) or saved.get("format") != FORMAT:
-            raise CalibError(f"{path} is not a report that calib wrote")
-        try:
-            if saved["format_version"] > FORMAT_VERSION:
-                raise CalibError(f"{path} is in a newer format than this calib reads; upgrade it")
             rows = [_restore(Row, row) for row in saved["rows"]]
             return cls(_restore(Setup, saved["setup"]), _restore(Gate, saved["gate"]), rows)
         except (KeyError, TypeError) as error:

@@ -15,7 +15,7 @@ from calib.comparison.gate import Gate
 from calib.comparison.records import Setup
 from calib.comparison.report import Report
 from calib.comparison.samples import Samples
-from calib.comparison.scoring import Metric
+from calib.comparison.scoring import Metric, metric_name
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
 from calib.data import record
 
@@ -98,7 +98,7 @@ def compare(
         model=loaded.name,
         method=calibration.method,
         samples=samples.count,
-        metric=None if accuracy is None else _metric_name(metric),
+        metric=None if accuracy is None else metric_name(metric),
         reference_accuracy=accuracy,
         threads=int(threads),
         batch_size=samples.batch_size,
@@ -110,10 +110,3 @@ def compare(
     )
     # Nobody asked for the eager row, so it has no say in the verdict.
     return Report(setup, gate, [gate.judge(e.row) if e.backend else e.row for e in entries])
-
-
-def _metric_name(metric: Metric | None) -> str:
-    if metric is None:
-        return "top-1"
-    name = getattr(metric, "__name__", "")
-    return name if name.isidentifier() else "metric"

@@ -104,6 +104,13 @@ class Scorer:
         return value
 
 
+def metric_name(metric: Metric | None) -> str:
+    if metric is None:
+        return "top-1"
+    name = getattr(metric, "__name__", "")
+    return name if name.isidentifier() else "metric"
+
+
 def _bounded(sqnr_db: float | None) -> float | None:
     return None if sqnr_db is None else min(max(sqnr_db, -EXACT_SQNR_DB), EXACT_SQNR_DB)
 

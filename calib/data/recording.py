@@ -29,6 +29,7 @@ class Recording:
         num_batches: The batches in one pass.
         num_samples: The samples in one pass.
         batched: Whether the data came from a `BatchedDataLoader`.
+        batch_size: If so, its batch size.
         labelled: Whether the batches have labels.
         shapes: For each input, the shapes that the model is fed, after `fit_batch`.
     """
@@ -37,6 +38,7 @@ class Recording:
         stream = stream.for_model(specs)
         self.num_batches = 0
         self.num_samples = 0
+        self.batch_size = stream.batch_size
         self.batched = stream.batch_size is not None
         self.labelled = False
         self._stream = stream

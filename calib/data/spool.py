@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Iterator
+from typing import IO
 
 import numpy as np
 
@@ -31,18 +32,14 @@ class Spool:
         self._batches = 0
 
     def append(self, batch: Batch) -> None:
-        arrays = [*batch.inputs] if batch.labels is None else [*batch.inputs, batch.labels]
-        size = self._file.tell() + sum(array.nbytes for array in arrays)
+        size = self._file.tell() + sum(array.nbytes for array in _arrays(batch))
         if size > self._max_bytes or self._batches == self._max_batches:
             raise DataError(
                 f"The data had not ended at the spool's cap, after {self._batches} batches and "
                 f"{size / GIB:.3g} GiB. Is the loader endless? {_ADVICE}"
             )
-        header = np.array([batch.samples, len(batch.inputs), batch.labels is not None])
         try:
-            for array in (header, *arrays):
-                storable = array.astype(str) if array.dtype.hasobject else array
-                np.save(self._file, storable, allow_pickle=False)
+            write_batch(self._file, batch)
         except OSError as error:
             raise DataError(
                 f"Cannot spool the data in {tempfile.gettempdir()}: {error}. {_ADVICE}"
@@ -54,13 +51,29 @@ class Spool:
         for _ in range(self._batches):
             with self._lock:
                 self._file.seek(position)
-                samples, inputs, labelled = np.load(self._file).tolist()
-                arrays = [np.load(self._file) for _ in range(inputs + labelled)]
+                batch = read_batch(self._file)
                 position = self._file.tell()
-            yield Batch(arrays[:inputs], arrays[-1] if labelled else None, samples)
+            yield batch
 
     def close(self) -> None:
         self._file.close()
+
+
+def write_batch(file: IO[bytes], batch: Batch) -> None:
+    """Equal batches give equal bytes."""
+    header = np.array([batch.samples, len(batch.inputs), batch.labels is not None])
+    for array in (header, *_arrays(batch)):
+        np.save(file, array.astype(str) if array.dtype.hasobject else array, allow_pickle=False)
+
+
+def read_batch(file: IO[bytes]) -> Batch:
+    samples, inputs, labelled = np.load(file).tolist()
+    arrays = [np.load(file) for _ in range(inputs + labelled)]
+    return Batch(arrays[:inputs], arrays[-1] if labelled else None, samples)
+
+
+def _arrays(batch: Batch) -> list[np.ndarray]:
+    return [*batch.inputs] if batch.labels is None else [*batch.inputs, batch.labels]
 
 
 def _caps(bounded: bool) -> tuple[float, int | None]:

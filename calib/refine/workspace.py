@@ -1,5 +1,6 @@
 """The model, its data and the changes so far, as each refinement pass finds them."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -27,6 +28,10 @@ from calib.stats.collect import collect
 
 SURVEYED_SAMPLES = 64
 
+# Statistics of one model on the same data, by a digest of how the model was rescaled.
+Measurements = dict[str, dict[str, TensorStatistics]]
+NOT_RESCALED = hashlib.sha256().hexdigest()
+
 
 class Workspace:
     """What a `Refinement` works on. Nothing is measured until a pass asks for it.
@@ -43,7 +48,9 @@ class Workspace:
         recording: Recording,
         calibrator: Calibrator,
         overrides: Mapping[str, Calibrator],
+        measurements: Measurements | None = None,
     ) -> None:
+        self._measurements = {} if measurements is None else measurements
         self._source, self._recording = model, recording
         self._calibrator, self._overrides = calibrator, overrides
         self._rescaled = model.onnx.clone()
@@ -162,13 +169,16 @@ class Workspace:
         editor = Editor(probed.graph)
         values = ir.convenience.create_value_mapping(probed.graph, include_subgraphs=False)
         probes: dict[str, ir.Value] = {}
-        rectified = self._rectified()
+        rectified, digest = self._rectified(), hashlib.sha256()
         for name, (source, gains) in self._amplified.items():
+            digest.update(repr((name, source, gains.shape)).encode() + gains.tobytes())
             if name not in rectified:
                 factors = editor.constant(f"{name}_gains", gains)
                 probes[name] = editor.node("Mul", f"{name}_probe", [values[source], factors])
         probed.graph.outputs.extend(probes.values())
-        statistics = collect(replace(self._source, onnx=probed), self._recording)
+        if (key := digest.hexdigest()) not in self._measurements:
+            self._measurements[key] = collect(replace(self._source, onnx=probed), self._recording)
+        statistics = dict(self._measurements[key])
         rescaled = {name: statistics.pop(name_of(probe)) for name, probe in probes.items()}
         for name, before in rectified.items():
             rescaled[name] = rescaled[before].rectified()

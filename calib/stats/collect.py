@@ -1,7 +1,7 @@
 """One pass of the data through the float model."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 
@@ -24,6 +24,20 @@ _ARITHMETIC = {"Add", "Div", "Erf", "Gelu", "Mul", "Pow", "Sigmoid", "Sub", "Tan
 
 def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
     """Statistics of every float tensor, holding the activations of only one batch at a time."""
+    return merged(collect_batches(model, recording))
+
+
+def merged(parts: Iterable[Mapping[str, TensorStatistics]]) -> dict[str, TensorStatistics]:
+    """The statistics of these batches, or runs of batches, together."""
+    totals: dict[str, TensorStatistics] = {}
+    for part in parts:
+        for name, statistics in part.items():
+            totals.setdefault(name, TensorStatistics()).merge(statistics)
+    return totals
+
+
+def collect_batches(model: Model, recording: Recording) -> Iterator[dict[str, TensorStatistics]]:
+    """Statistics of every float tensor, for each batch by itself."""
     activations = _activations(model.onnx.graph)
     rectified = {
         name_of(node.outputs[0]): name_of(source)
@@ -32,26 +46,25 @@ def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
     }
     names = [name for name in activations if name not in rectified]
     with Session(model.onnx, names) as session:
-        measured = measure(
+        for measured in measure_batches(
             lambda inputs: _floats(names, session(inputs)),
             model.inputs,
             recording,
             incidental=_incidental(model.onnx.graph),
-        )
-    for name, before in rectified.items():
-        if before in measured:
-            measured[name] = measured[before].rectified()
-    return {name: measured[name] for name in activations if name in measured}
+        ):
+            for name, before in rectified.items():
+                if before in measured:
+                    measured[name] = measured[before].rectified()
+            yield {name: measured[name] for name in activations if name in measured}
 
 
-def measure(
+def measure_batches(
     run: Run, specs: Sequence[TensorSpec], recording: Recording, incidental: Collection[str] = ()
-) -> dict[str, TensorStatistics]:
-    """Statistics of the named tensors that `run` gives for the inputs of a model.
+) -> Iterator[dict[str, TensorStatistics]]:
+    """Each batch's statistics of the named tensors that `run` gives for the inputs of a model.
 
     Sequences have rare outliers that matter, so only `incidental` ones are subsampled.
     """
-    totals: dict[str, TensorStatistics] = {}
     most = samples_per_run(run, specs, recording)
     with (
         ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads,
@@ -73,10 +86,9 @@ def measure(
                         f"tensor {name!r} holds NaN in batch {number}; check the data's "
                         "preprocessing, and that the float model runs on it"
                     )
-                statistics = reduction.statistics(batch.samples if recording.batched else 1)
-                totals.setdefault(name, TensorStatistics()).merge(statistics)
+            size = batch.samples if recording.batched else 1
+            yield {name: reduction.statistics(size) for name, reduction in reductions.items()}
             task.advance()
-    return totals
 
 
 def _activations(graph: ir.Graph) -> list[str]:

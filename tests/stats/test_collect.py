@@ -82,7 +82,7 @@ def test_a_batch_too_large_for_memory_is_run_in_pieces(monkeypatch):
         return {"x": inputs[0]}
 
     with record(data, model.inputs) as recording:
-        statistics = collect.measure(run, model.inputs, recording)["x"]
+        statistics = collect.merged(collect.measure_batches(run, model.inputs, recording))["x"]
     assert max(sizes) == 3
     assert (list(statistics.batch_highs), statistics.size) == ([data.max()], 28)
 

@@ -23,7 +23,7 @@ from calib.data import Recording
 from calib.errors import ModelError
 from calib.signature import TensorSpec
 from calib.stats import TensorStatistics
-from calib.stats.collect import measure
+from calib.stats.collect import measure_batches, merged
 
 
 class RelayModel(NativeModel):
@@ -75,7 +75,7 @@ class RelayModel(NativeModel):
             executor.run()
             return {name: executor.get_output(index).numpy() for index, name in enumerate(wanted)}
 
-        return measure(run, self.inputs, recording)
+        return merged(measure_batches(run, self.inputs, recording))
 
     def write_float(self, path: Path) -> None:
         write_module(self._source, path)

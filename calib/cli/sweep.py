@@ -1,0 +1,55 @@
+"""`calib sweep`."""
+
+from pathlib import Path
+
+import click
+
+import calib
+from calib.cli import options
+from calib.cli.outputs import check_output
+from calib.errors import OptionError
+
+
+@click.command()
+@click.argument("path", metavar="FILE.toml", type=options.PATH)
+@click.option(
+    "--store",
+    type=options.PATH,
+    help="The folder of finished trials, from which a sweep resumes.  [default: FILE.trials]",
+)
+@click.option("--csv", "csv_path", type=options.PATH, help="Also write the results here.")
+@click.option("--json", "json_path", type=options.PATH, help="Also write the results here.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+@click.option(
+    "--jobs",
+    type=options.COUNT,
+    help="How many jobs to keep under way on it.  [default: one for each of its threads]",
+)
+@options.quiet
+def sweep(
+    path: Path,
+    store: Path | None,
+    csv_path: Path | None,
+    json_path: Path | None,
+    scheduler: str | None,
+    jobs: int | None,
+) -> None:
+    """Try every combination of the settings in a file."""
+    from calib.cli.sweep_file import read_sweep
+
+    if csv_path and json_path and csv_path.resolve() == json_path.resolve():
+        raise OptionError("--csv and --json name the same file")
+    arguments, inputs = read_sweep(path)
+    for output in filter(None, (csv_path, json_path)):
+        for model, *_ in arguments["models"].values():
+            check_output(output, model, path, *inputs)
+    store = store or path.with_suffix(".trials")
+    results = calib.sweep(**arguments, store=store, scheduler=scheduler, jobs=jobs)
+    try:
+        click.echo(results)
+    finally:  # A closed pipe must not cost the files.
+        if csv_path:
+            results.to_csv(csv_path)
+        if json_path:
+            results.to_json(json_path)
+    click.get_current_context().exit(results.exit_status)

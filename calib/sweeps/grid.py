@@ -1,0 +1,164 @@
+"""What a sweep varies, checked before any work is done."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from calib import backends
+from calib.backends.base import Backend
+from calib.calibration.native import as_native
+from calib.calibrators import DEFAULT, Calibrator, as_calibrator
+from calib.comparison.options import check_count, choose_backends
+from calib.errors import OptionError
+from calib.graph import Model, torch_export
+from calib.plan.schemes import SCHEMES
+from calib.refine import Refine, Refinement, as_passes
+
+_Item = TypeVar("_Item")
+
+
+class Source(NamedTuple):
+    model: Any
+    calibration_data: Any
+    data: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """A calibrator, and what the user called it."""
+
+    name: str
+    calibrator: Calibrator
+
+
+@dataclass(frozen=True, eq=False)
+class Recovery:
+    """Refinement passes, and what the user called them."""
+
+    name: str
+    passes: tuple[Refinement, ...]
+
+
+class Draw(NamedTuple):
+    """Which samples calibrate: so many, chosen by `seed`, or all as they come."""
+
+    samples: int | None
+    seed: int
+
+
+class Trial(NamedTuple):
+    """The settings of one row. Those that come first are the dearest to change."""
+
+    model: str
+    draw: Draw
+    recovery: Recovery
+    method: Method
+    scheme: str | None
+    backend: Backend
+
+
+@dataclass(frozen=True)
+class Grid:
+    models: dict[str, Source]
+    draws: list[Draw]
+    recoveries: list[Recovery]
+    methods: list[Method]
+    schemes: list[str | None]
+    backends: list[Backend]
+
+    def __iter__(self) -> Iterator[Trial]:
+        return itertools.starmap(Trial, itertools.product(*vars(self).values()))
+
+
+def make_grid(models: Any, calibration_data: Any, data: Any, **axes: Any) -> Grid:
+    def axis(name: str, read: Callable[[Any], _Item]) -> list[_Item]:
+        values = _listed(axes[name])
+        if not values:
+            raise OptionError(f"{name} is empty, so there would be no trials")
+        spelled = list(map(repr, values))
+        if twice := next((each for each in spelled if spelled.count(each) > 1), None):
+            raise OptionError(f"{name} has {twice} twice")
+        return list(map(read, values))
+
+    draws = itertools.product(axis("samples", _count), axis("seeds", _seed))
+    return Grid(
+        _sources(models, calibration_data, data),
+        list(itertools.starmap(Draw, draws)),
+        axis("refinements", _recovery),
+        axis("calibrators", _method),
+        axis("schemes", _scheme),
+        choose_backends([backends.backend(each) for each in _listed(axes["backends"])]),
+    )
+
+
+def _listed(values: Any) -> list[Any]:
+    is_one = isinstance(values, str | Mapping) or not isinstance(values, Iterable)
+    return [values] if is_one else list(values)
+
+
+def _sources(models: Any, calibration_data: Any, data: Any) -> dict[str, Source]:
+    if not isinstance(models, Mapping):
+        several = isinstance(models, list | tuple) and not as_native(models)
+        given = list(models) if several else [models]
+        names = list(map(_name, given))
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise OptionError(f"two models are called {twice!r}; give models as {{name: model}}")
+        models = dict(zip(names, given, strict=True))
+    if not models:
+        raise OptionError("models is empty, so there would be no trials")
+    sources = {}
+    for name, model in models.items():
+        has_data = isinstance(model, tuple) and len(model) == len(Source._fields)
+        source = Source(*model) if has_data else Source(model, calibration_data, data)
+        if native := as_native(source.model):
+            raise OptionError(f"a sweep needs an ONNX graph; {native.name} has none")
+        if source.calibration_data is None or source.data is None:
+            raise OptionError(f"the model {name!r} needs both calibration_data and data")
+        sources[str(name)] = source
+    return sources
+
+
+def _name(model: Any) -> str:
+    if isinstance(model, str | os.PathLike):
+        return Path(model).name
+    if isinstance(model, Model):
+        return model.name
+    if torch_export.is_module(model):
+        return type(model).__name__
+    return getattr(getattr(model, "graph", None), "name", None) or "model"
+
+
+def _count(count: Any) -> int | None:
+    if count is None:
+        return None
+    check_count("each of samples", count)
+    return int(count)
+
+
+def _seed(seed: Any) -> int:
+    check_count("each of seeds", seed, least=0)
+    return int(seed)
+
+
+def _method(choice: Calibrator | str | None) -> Method:
+    calibrator = as_calibrator(choice)
+    return Method(_spelling(DEFAULT if choice is None else choice), calibrator)
+
+
+def _recovery(refine: Refine) -> Recovery:
+    parts = _listed(refine)
+    passes = tuple(as_passes(parts))
+    return Recovery(",".join(map(_spelling, parts)) or "none", passes)
+
+
+def _spelling(choice: object) -> str:
+    return choice if isinstance(choice, str) else repr(choice)
+
+
+def _scheme(scheme: str | None) -> str | None:
+    if scheme not in (None, *SCHEMES):
+        raise OptionError(f"unknown scheme {scheme!r}; choose from {', '.join(SCHEMES)}")
+    return scheme

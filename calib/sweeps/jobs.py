@@ -1,0 +1,184 @@
+"""What workers do: collect statistics, calibrate and evaluate. All inputs are on the shelf."""
+
+import hashlib
+import os
+import pickle
+import socket
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calib.backends.base import Backend, Runner
+from calib.calibration import Calibration
+from calib.calibration.calibrate import calibrate_recording
+from calib.calibrators import Calibrator, MinMax
+from calib.comparison import host
+from calib.comparison.bench import Bench
+from calib.comparison.samples import Samples
+from calib.comparison.scoring import Metric, metric_name
+from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
+from calib.data import Batch
+from calib.data.spool import read_batch, write_batch
+from calib.refine import Refinement
+from calib.refine.workspace import NOT_RESCALED, Measurements
+from calib.stats.collect import collect_batches, merged
+from calib.sweeps.cores import Cores
+from calib.sweeps.shelf import Shelf
+from calib.sweeps.subjects import ShelvedData, ShelvedModel
+
+ROUNDS = {"warmup": WARMUP, "iterations": ITERATIONS, "repetitions": REPETITIONS}
+
+
+@dataclass(frozen=True)
+class Options:
+    """What all trials have in common."""
+
+    exclude: tuple[str, ...]
+    target: str | None
+    metric: Metric | None
+    timed: bool
+    threads: int | None
+    batch_size: int | None
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Job:
+    """Work on one model and some of its data. It must do no harm to run a job twice."""
+
+    model: ShelvedModel
+    data: ShelvedData
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """All that must be on the shelf."""
+        return (*self.model.files, *self.data.files)
+
+    def run(self, shelf: Shelf, cores: Cores) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Collect(Job):
+    """Gives the measurements of each batch."""
+
+    def run(self, shelf: Shelf, cores: Cores) -> list[bytes]:
+        model = self.model.load(shelf)
+        batches = collect_batches(model, self.data.open(shelf, model.inputs))
+        return [pickle.dumps({NOT_RESCALED: statistics}) for statistics in batches]
+
+
+@dataclass(frozen=True)
+class CollectRescaled(Job):
+    """Gives the measurements of all the data, for the model as these passes leave it."""
+
+    passes: tuple[Refinement, ...]
+
+    def run(self, shelf: Shelf, cores: Cores) -> list[bytes]:
+        model = self.model.load(shelf)
+        found: Measurements = {}
+        recording = self.data.open(shelf, model.inputs)
+        calibrate_recording(model, recording, MinMax(), self.passes, measurements=found)
+        return [pickle.dumps(found)]
+
+
+@dataclass(frozen=True)
+class Calibrate(Job):
+    """Gives a calibration file."""
+
+    measurements: tuple[str, ...]
+    calibrator: Calibrator
+    passes: tuple[Refinement, ...]
+    exclude: tuple[str, ...]
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (*super().files, *self.measurements)
+
+    def run(self, shelf: Shelf, cores: Cores) -> bytes:
+        model = self.model.load(shelf)
+        known: Measurements = {}
+        for name in self.measurements:
+            for key, part in pickle.loads(shelf.read(name)).items():
+                known[key] = merged([known.get(key, {}), part])
+        recording = self.data.open(shelf, model.inputs)
+        calibration = calibrate_recording(
+            model, recording, self.calibrator, self.passes, self.exclude, measurements=known
+        )
+        with tempfile.TemporaryDirectory(prefix="calib-") as folder:
+            calibration.save(path := Path(folder, "trial.calib"))
+            return path.read_bytes()
+
+
+@dataclass(frozen=True)
+class Evaluate(Job):
+    """Gives what was measured of one trial."""
+
+    calibration: str
+    backend: Backend
+    scheme: str | None
+    options: Options
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (*super().files, self.calibration)
+
+    def run(self, shelf: Shelf, cores: Cores) -> dict[str, Any]:
+        model, options = self.model.load(shelf), self.options
+        calibration = Calibration.load(shelf.folder / self.calibration)
+        recording = self.data.open(shelf, model.inputs)
+        samples = Samples(recording, model.inputs, model.outputs, options.batch_size, {})
+        samples.warn_if_unlike(calibration.statistics)
+        threads, shapes = options.threads or host.usable_cpus(), samples.free_shapes
+        with ExitStack() as resources:
+            bench = Bench(model, calibration, samples, shapes, threads, options.timeout, resources)
+            entry = bench.enter(self.backend, "int8", self.scheme, options.target, requested=True)
+            reference = bench.evaluate([entry], options.metric, self._reference(shelf, bench))
+            if options.timed and entry.runner:
+                with cores.alone():
+                    bench.time([entry], ROUNDS)
+        accuracy = reference.scores.accuracy
+        ranges = repr(sorted(calibration.ranges.items()))
+        return {
+            **vars(entry.row),
+            "scheme": entry.row.scheme or self.scheme or self.backend.schemes[0],
+            "metric": None if accuracy is None else metric_name(options.metric),
+            "reference_accuracy": accuracy,
+            "threads": threads,
+            "batch_size": samples.batch_size,
+            "ranges_digest": hashlib.sha256(ranges.encode()).hexdigest(),
+            **whereabouts([bench.reference_backend, self.backend]),
+        }
+
+    def _reference(self, shelf: Shelf, bench: Bench) -> Runner:
+        """The float model runs once on each machine, and is replayed for later trials."""
+        name = f"{self.model.fingerprint}-{self.data.digest}.outputs"
+        if not shelf.has(name):
+            with bench.open_reference() as run, shelf.writing(name) as to, to.open("wb") as file:
+                for batch in bench.samples:
+                    write_batch(file, Batch(run(batch.inputs), None, batch.samples))
+        return bench.resources.enter_context(_Replay(shelf.folder / name, bench))
+
+
+class _Replay(Runner):
+    def __init__(self, path: Path, bench: Bench) -> None:
+        super().__init__(bench.model.inputs)
+        self._file = path.open("rb")
+
+    def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        return read_batch(self._file).inputs
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def whereabouts(backends: Sequence[Backend] = ()) -> dict[str, Any]:
+    """The machine and the software that this process runs on."""
+    versions = host.versions(backends, torch=False)
+    process = {"host": socket.gethostname(), "worker": os.getpid()}
+    return process | {"cpu": host.describe_cpu(), "versions": versions}

@@ -1,0 +1,67 @@
+"""A trial as a flat record of plain values. What was not measured is `None`."""
+
+import json
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import calib
+from calib.comparison.scoring import Metric
+from calib.sweeps.dispatch import Failure
+from calib.sweeps.grid import Trial
+from calib.sweeps.jobs import Options
+from calib.sweeps.subjects import Subject
+from calib.sweeps.summary import AXES, Record
+
+_OUTCOME = (
+    *("status", "reason", "accuracy", "reference_accuracy", "top5", "drop", "agreement", "sqnr_db"),
+    *("fps", "latency_ms", "latency_p95_ms", "integer_share", "size_bytes", "metric"),
+    *("scheme", "threads", "batch_size", "ranges_digest", "host", "worker", "cpu", "versions"),
+)
+
+
+def settings(trial: Trial, subject: Subject, options: Options) -> Record:
+    """All that decides a trial's result, the machine aside."""
+    drawn = subject.draws[trial.draw]
+    chosen = {
+        "model": trial.model,
+        "calibrator": trial.method.name,
+        "samples": drawn.samples,
+        "seed": trial.draw.seed,
+        "refine": trial.recovery.name,
+        "scheme": trial.scheme,
+        "backend": trial.backend.label,
+        "method": repr(trial.method.calibrator),
+        "passes": list(map(repr, trial.recovery.passes)),
+        "backend_options": {"name": trial.backend.name, **trial.backend.options},
+        "exclude": options.exclude,
+        "target": options.target,
+        "timed": options.timed,
+        "threads": options.threads,
+        "batch_size": options.batch_size,
+        "metric_function": _identity(options.metric),
+        "evaluation_samples": subject.evaluation.samples,
+        "model_fingerprint": subject.model.fingerprint,
+        "calibration_digest": drawn.digest,
+        "evaluation_digest": subject.evaluation.digest,
+        "calib_version": calib.__version__,
+    }
+    return json.loads(json.dumps(chosen, default=str))  # As it will be once stored.
+
+
+def completed(chosen: Record, outcome: Mapping[str, Any] | Failure) -> Record:
+    """The settings that are varied, then the results, then the rest."""
+    if isinstance(outcome, Failure):
+        outcome = {"status": "failed", "reason": outcome.reason, **outcome.whereabouts}
+    results = {name: outcome.get(name, chosen.get(name)) for name in _OUTCOME}
+    return dict.fromkeys([*AXES, *results]) | chosen | results
+
+
+def _identity(metric: Metric | None) -> str | None:
+    """The function's name, and for a `functools.partial` its arguments too."""
+    if metric is None:
+        return None
+    if isinstance(metric, partial):
+        return f"{_identity(metric.func)}{(metric.args, metric.keywords)!r}"
+    named: Any = metric if hasattr(metric, "__qualname__") else type(metric)
+    return f"{named.__module__}:{named.__qualname__}"

@@ -1,0 +1,87 @@
+"""What a sweep found, and its files."""
+
+from __future__ import annotations
+
+import csv
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from calib.errors import CalibError
+from calib.files import PathLike, atomic_write, read_json, write_json
+from calib.sweeps.summary import AXES, Record, ran, summarise
+from calib.text import spreadsheet_text
+
+FORMAT = "calib-sweep"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, repr=False)
+class SweepResults:
+    """One record for each trial: its settings, its figures, and where it ran. Print for a table."""
+
+    records: list[Record]
+
+    @property
+    def exit_status(self) -> int:
+        """3 if a trial could not run, else 0."""
+        return 0 if all(map(ran, self.records)) else 3
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self.records)
+
+    def __repr__(self) -> str:
+        return summarise(self.records)
+
+    def to_dataframe(self) -> Any:
+        """The records as a `pandas.DataFrame`."""
+        try:
+            import pandas
+        except ImportError:
+            raise CalibError(
+                'a DataFrame needs pandas; run pip install ".[pandas]" in calib\'s folder'
+            ) from None
+        return pandas.DataFrame.from_records(self.records)
+
+    def save(self, path: PathLike) -> None:
+        """Write CSV if the name ends in `.csv`, and otherwise JSON, which `load` reads."""
+        (self.to_csv if Path(path).suffix.lower() == ".csv" else self.to_json)(path)
+
+    def to_json(self, path: PathLike) -> None:
+        write_json(path, FORMAT, FORMAT_VERSION, {"trials": self.records})
+
+    def to_csv(self, path: PathLike) -> None:
+        columns = list(dict.fromkeys(name for record in self.records for name in record))
+        with (
+            atomic_write(path) as scratch,
+            scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
+            writer = csv.writer(file)
+            writer.writerow(columns)
+            writer.writerows([_cell(record.get(name)) for name in columns] for record in self)
+
+    @classmethod
+    def load(cls, path: PathLike) -> SweepResults:
+        """Read the JSON that `save` wrote, or all the trials in a sweep's store."""
+        if Path(path).is_dir():
+            files = sorted(Path(path).glob(f"{'[0-9a-f]' * 32}.json"))
+            return cls([record for file in files for record in cls.load(file)])
+        records = read_json(path, FORMAT, FORMAT_VERSION, "sweep result").get("trials")
+        if not isinstance(records, list) or not all(map(_is_record, records)):
+            raise CalibError(f"{path} is a damaged sweep result")
+        return cls(records)
+
+
+def _is_record(record: object) -> bool:
+    return isinstance(record, dict) and record.keys() >= {*AXES, "status", "reason"}
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    return spreadsheet_text(value) if isinstance(value, str) else value

@@ -1,0 +1,109 @@
+"""`sweep`: from models, data and the settings to try, to a record of each trial."""
+
+from collections.abc import Iterable
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from typing import Any
+
+from calib import progress
+from calib.backends.base import Backend
+from calib.backends.process.handle import DEFAULT_TIMEOUT
+from calib.calibrators import Calibrator
+from calib.comparison import options as checks
+from calib.comparison.scoring import Metric
+from calib.files import PathLike
+from calib.refine import Refine
+from calib.sweeps import records
+from calib.sweeps.dispatch import Dispatcher
+from calib.sweeps.grid import Trial, make_grid
+from calib.sweeps.jobs import Options
+from calib.sweeps.results import SweepResults
+from calib.sweeps.shelf import Shelf
+from calib.sweeps.stages import Outcome, Stages
+from calib.sweeps.store import Store
+from calib.sweeps.subjects import shelve
+from calib.sweeps.workers import open_workers
+
+
+def sweep(
+    models: Any,
+    calibration_data: Any = None,
+    data: Any = None,
+    *,
+    calibrators: Iterable[Calibrator | str] | Calibrator | str | None = None,
+    samples: Iterable[int | None] | int | None = None,
+    seeds: Iterable[int] | int = 0,
+    refinements: Iterable[Refine] | str = "fast",
+    schemes: Iterable[str] | str | None = None,
+    backends: Iterable[str | Backend] | str | Backend = "onnxruntime",
+    exclude: str | Iterable[str] = (),
+    target: str | None = None,
+    metric: Metric | None = None,
+    limit: int | None = None,
+    timed: bool = True,
+    threads: int | None = None,
+    batch_size: int | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    store: PathLike | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    jobs: int | None = None,
+) -> SweepResults:
+    """Calibrate and evaluate in INT8 every combination of the settings. Each is one or a list.
+
+    Args:
+        models: A model, a list of them, or `{name: model}`. In a dict, a model that has its own
+            data is `(model, calibration_data, data)`.
+        calibration_data: The pool that calibration samples are drawn from.
+        data: Evaluation data, with or without labels.
+        calibrators: Methods or their names.
+        samples: How many samples calibrate. `None` is the whole pool, as it comes.
+        seeds: Each draws other samples from the pool.
+        refinements: Each as `refine` for `calibrate`.
+        schemes: By default, each backend's best.
+        backends: Names or `backend(...)` objects.
+        exclude: As for `calibrate`.
+        target: As for `compare`, and so are `metric`, `limit`, `threads`, `batch_size` and
+            `timeout`.
+        timed: Whether to measure speed too.
+        store: A folder that gets each trial as it ends. Trials that are there do not run again.
+        executor: Runs the work. By default it all runs here, in turn.
+        scheduler: The address of a Dask scheduler, in place of an executor.
+        jobs: How many jobs to keep under way: by default one for each thread of the cluster, or
+            with an executor, for each CPU here.
+    """
+    checks.check_gate(0, metric, None)
+    checks.check_timeout(timeout)
+    for name, count in {"threads": threads, "batch_size": batch_size, "jobs": jobs}.items():
+        checks.check_count(name, 1 if count is None else count)
+    excluded = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+    options = Options(excluded, target, metric, bool(timed), threads, batch_size, timeout)
+    grid = make_grid(
+        models,
+        calibration_data,
+        data,
+        calibrators=calibrators,
+        samples=samples,
+        seeds=seeds,
+        refinements=refinements,
+        schemes=schemes,
+        backends=backends,
+    )
+    stored, shelf = Store(store), Shelf()
+    with ExitStack() as resources:
+        resources.callback(shelf.clear)
+        workers = resources.enter_context(open_workers(shelf, executor, scheduler, jobs))
+        subjects = shelve(shelf, grid.models, grid.draws, limit)
+        settings = {each: records.settings(each, subjects[each.model], options) for each in grid}
+        found = {trial: stored.find(chosen) for trial, chosen in settings.items()}
+        missing = [trial for trial, record in found.items() if record is None]
+        task = resources.enter_context(progress.task("Running trials", len(found)))
+        task.advance(len(found) - len(missing))
+
+        def report(trial: Trial, outcome: Outcome) -> None:
+            found[trial] = record = records.completed(settings[trial], outcome)
+            stored.add(settings[trial], record)
+            task.advance()
+
+        Stages(subjects, options, shelf, Dispatcher(shelf, workers), report).run(missing)
+    return SweepResults(list(filter(None, found.values())))

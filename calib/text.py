@@ -1,0 +1,36 @@
+"""Names from models and files, made safe to show. They may hold anything."""
+
+import unicodedata
+from collections.abc import Collection, Sequence
+
+from rich.cells import cell_len
+
+_BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def printable(text: str) -> str:
+    """One line, with escapes in place of whatever a terminal would act on."""
+    return "".join(ascii(each)[1:-1] if _is_control(each) else each for each in text)
+
+
+def spreadsheet_text(text: str) -> str:
+    """A CSV cell that a spreadsheet will not run as a formula."""
+    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Collection[int]) -> list[str]:
+    """The lines of a table. Columns are flush right, but for those numbered in `left`."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        space = " " * (widths[column] - cell_len(cell))
+        return cell + space if column in left else space + cell
+
+    return ["  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in cells]
+
+
+def _is_control(character: str) -> bool:
+    kind = unicodedata.category(character)
+    return kind in ("Cc", "Cs", "Zl", "Zp") or character in _BIDI_CONTROLS

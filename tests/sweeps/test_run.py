@@ -1,0 +1,198 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import onnx
+import pytest
+
+import calib
+from calib.refine import workspace
+from calib.stats import collect
+from calib.sweeps import jobs
+from tests.graphs import normal, parse, small_resnet
+from tests.sweeps.parts import Broken, essence
+
+QUICK = {"refinements": "none", "timed": False}
+
+
+@pytest.fixture
+def evaluations(monkeypatch):
+    """The calibrations that were evaluated, each with made-up figures."""
+    seen = []
+
+    def note(job, shelf, cores):
+        seen.append(calib.Calibration.load(shelf.folder / job.calibration))
+        return {"status": "measured"}
+
+    monkeypatch.setattr(jobs.Evaluate, "run", note)
+    return seen
+
+
+@pytest.fixture
+def measured_batches(monkeypatch):
+    sizes, runs = [], collect.runs
+
+    def counting(batch, *rest):
+        sizes.append(batch.samples)
+        return runs(batch, *rest)
+
+    monkeypatch.setattr(collect, "runs", counting)
+    return sizes
+
+
+def test_a_trial_is_what_calibrate_and_compare_give(job, tmp_path, monkeypatch):
+    model, pool, data = job
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    results = calib.sweep(*job, calibrators="average-max", refinements=["none", "fast"])
+    for record, refine in zip(results, ["none", "fast"], strict=True):
+        calibration = calib.calibrate(model, pool, calibrator="average-max", refine=refine)
+        report = calib.compare(
+            model, calibration, data, backends="onnxruntime", precisions="int8", iterations=1
+        )
+        [row] = report.rows
+        assert (record["accuracy"], record["sqnr_db"]) == (row.accuracy, row.sqnr_db)
+        assert record["reference_accuracy"] == report.setup.reference_accuracy
+        assert (record["refine"], record["samples"], record["scheme"]) == (refine, 40, row.scheme)
+        assert (record["host"], record["cpu"]) == (socket.gethostname(), report.setup.cpu)
+        assert record["versions"] == report.setup.versions
+        assert record["fps"] > 0
+    assert not list(tmp_path.glob("calib-sweep-*"))
+
+
+def test_each_batch_is_measured_once(job, evaluations, measured_batches):
+    results = calib.sweep(*job, calibrators=["min-max", "mse"], samples=[8, 20, 32], **QUICK)
+    assert sorted(measured_batches) == [4, 8, 8, 8, 8]
+    assert [(each["samples"], each["calibrator"]) for each in results] == [
+        (count, name) for count in (8, 20, 32) for name in ("min-max", "mse")
+    ]
+    assert sorted(each.samples for each in evaluations) == [8, 8, 20, 20, 32, 32]
+
+
+def test_calibrators_share_the_statistics_of_a_rescaled_model(job, evaluations, monkeypatch):
+    passes = []
+    monkeypatch.setattr(workspace, "collect", lambda *a: passes.append(a) or collect.collect(*a))
+    calib.sweep(*job, calibrators=["min-max", "mse"], refinements=["fast", "best"])
+    assert (len(passes), len(evaluations)) == (1, 4)
+    assert all(each.adjustments.rescalings for each in evaluations)
+
+
+def test_a_seed_draws_the_documented_samples(job, evaluations):
+    model, pool, _ = job
+    calib.sweep(*job, calibrators="average-max", samples=12, seeds=[3, 4], **QUICK)
+    for seed, found in zip([3, 4], evaluations, strict=True):
+        drawn = pool[np.random.default_rng(seed).permutation(len(pool))[:12]]
+        wanted = calib.calibrate(model, drawn, calibrator="average-max", refine="none")
+        assert found.ranges == wanted.ranges
+    assert evaluations[0].ranges != evaluations[1].ranges
+
+
+def test_sequences_of_their_own_lengths_stay_whole(evaluations):
+    text = "(float[N, T, 4] x) => (float[N, T, 3] y) { y = MatMul(x, w) }"
+    batches = [normal(2, length, 4, seed=length) for length in range(1, 6)]
+    calib.sweep(parse(text, w=normal(4, 3)), batches, batches, samples=[5], **QUICK)
+    assert [len(each.statistics["x"].batch_lows) for each in evaluations] == [3]
+
+
+def test_failures_are_rows_with_reasons(job):
+    results = calib.sweep(
+        *job,
+        calibrators=[Broken(), "min-max"],
+        backends="tensorrt",
+        schemes=["asymmetric", "symmetric"],
+        **QUICK,
+    )
+    reasons = [record["reason"] for record in results]
+    assert reasons[:2] == ["ZeroDivisionError: no range today"] * 2
+    assert "cannot run the scheme" in reasons[2]
+    assert [each["sqnr_db"] is None for each in results] == [True, True, True, False]
+    assert {record["host"] for record in results} == {socket.gethostname()}
+    assert results.exit_status == 3
+    assert "2 failed: ZeroDivisionError" in str(results)
+
+
+def test_only_new_failed_or_damaged_trials_run_again(job, tmp_path, evaluations):
+    model, pool, data = job
+    options = {"store": tmp_path / "trials", **QUICK}
+    first = calib.sweep(*job, calibrators=["min-max", "mse"], **options)
+    assert calib.sweep(*job, calibrators=["min-max", "mse"], **options) == first
+    assert len(evaluations) == 2
+    calib.sweep(*job, calibrators=["entropy", "mse"], **options)
+    assert len(evaluations) == 3
+    calib.sweep(model, pool * 2, data, calibrators="mse", **options)
+    assert len(evaluations) == 4
+
+    assert len(calib.SweepResults.load(tmp_path / "trials")) == 4
+    for number, path in enumerate((tmp_path / "trials").iterdir()):
+        text = path.read_text()
+        path.write_text(text[:40] if number % 2 else text.replace("measured", "failed"))
+    assert calib.sweep(*job, calibrators=["min-max", "mse"], **options) == first
+    assert len(evaluations) == 6
+
+
+KILLED = """
+import sys, calib, numpy
+from tests.sweeps.parts import Fatal
+x = numpy.load(sys.argv[1] + "/x.npy")
+calib.sweep(
+    sys.argv[1] + "/m.onnx", x, x, calibrators=["mse", Fatal(sys.argv[1] + "/marker")],
+    refinements="none", timed=False, store=sys.argv[1] + "/trials",
+).save(sys.argv[1] + "/results.json")
+"""
+
+
+def test_a_killed_sweep_resumes(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    onnx.save(small_resnet(), tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", job[1][:8])
+    command = [sys.executable, "-c", KILLED, tmp_path]
+    assert subprocess.run(command).returncode == -signal.SIGKILL
+    [kept] = (tmp_path / "trials").iterdir()
+    written = kept.stat().st_mtime_ns
+    subprocess.run(command, check=True)
+    assert kept.stat().st_mtime_ns == written
+    trials = json.loads((tmp_path / "results.json").read_text())["trials"]
+    assert [trial["status"] for trial in trials] == ["measured"] * 2
+
+
+@pytest.mark.slow
+def test_models_may_bring_their_own_data_and_be_torch_modules(job):
+    import torch
+
+    x = normal(8, 5)
+    models = {"resnet": job[0], "dense": (torch.nn.Linear(5, 3), x, x)}
+    results = calib.sweep(models, *job[1:], **QUICK)
+    assert [(each["model"], each["samples"]) for each in results] == [("resnet", 40), ("dense", 8)]
+    assert all(each["sqnr_db"] > 20 for each in results)
+    assert essence(results)[0] == essence(calib.sweep(*job, **QUICK))[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"calibrators": ["mse", "mse"]}, "'mse' twice"),
+        ({"calibrators": []}, "calibrators is empty"),
+        ({"calibrators": ["guess"]}, "unknown calibrator"),
+        ({"samples": [0]}, "each of samples"),
+        ({"samples": [8, 41]}, "has only 40"),
+        ({"seeds": [-1]}, "each of seeds"),
+        ({"schemes": "even"}, "unknown scheme"),
+        ({"refinements": ["most"]}, "unknown refine"),
+        ({"backends": ["tvm", "tvm"]}, "two backends"),
+        ({"executor": "tcp://127.0.0.1:1"}, "scheduler=ADDRESS"),
+        ({"jobs": 2}, "needs an executor"),
+        ({"store": __file__}, "it is a file"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_trial(job, options, message):
+    with pytest.raises(calib.CalibError, match=message):
+        calib.sweep(*job, **options)
+
+
+def test_one_iterator_cannot_serve_twice(job):
+    once = iter([job[1]])
+    with pytest.raises(calib.DataError, match="only once"):
+        calib.sweep(job[0], once, once)
