@@ -16,19 +16,21 @@ from tests.cli.conftest import contents
 
 CALIB = Path(sysconfig.get_path("scripts"), "calib")
 CALIBRATE = [CALIB, "calibrate", "model.onnx", "-o", "model.calib"]
+HEAVY = {"PIL", "jinja2", "matplotlib", "numpy", "onnx", "pandas", "rich", "scipy", "torch", "tvm"}
 
 
 def test_version():
     assert subprocess.check_output([CALIB, "--version"], text=True).split()[-1] == calib.__version__
 
 
-@pytest.mark.parametrize("command", [[], ["compare"]])
+@pytest.mark.parametrize("command", [[], ["compare"], ["sweep"]])
 def test_help_imports_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "calib", *command, "--help"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
     assert result.stdout.startswith("Usage: calib")
-    assert imported & {"click", "numpy", "onnx", "rich"} == {"click"}
+    assert "click" in imported
+    assert not imported & HEAVY
 
 
 def test_a_terminal_gets_bars_while_a_pipe_gets_the_results(folder):
