@@ -8,6 +8,9 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from calib.analysis import *  # noqa: F403
     from calib.backends import backend as backend
+    from calib.backends.base import Backend as Backend
+    from calib.backends.base import Program as Program
+    from calib.backends.base import Runner as Runner
     from calib.backends.quantized import QuantizedModel as QuantizedModel
     from calib.backends.quantized import quantize as quantize
     from calib.calibration import *  # noqa: F403
@@ -16,17 +19,22 @@ if TYPE_CHECKING:
     from calib.data import *  # noqa: F403
     from calib.errors import *  # noqa: F403
     from calib.graph import *  # noqa: F403
+    from calib.plan.placement import Placement as Placement
     from calib.plan.schemes import QParams as QParams
+    from calib.stats import TensorStatistics as TensorStatistics
     from calib.sweeps import *  # noqa: F403
 
 # Names are imported on first use, so that `import calib` and `calib --help` are instant.
 _PUBLIC = {
     "calib.data": "BatchedDataLoader DataLoader Preprocess as_loader image_folder random_loader",
     "calib.graph": "Model load_model",
+    "calib.stats": "TensorStatistics",
     "calib.calibrators": "AverageMax Calibrator Entropy Global MSE MinMax MovingAverage Percentile",
+    "calib.plan.placement": "Placement",
     "calib.plan.schemes": "QParams",
     "calib.calibration": "Calibration calibrate",
     "calib.backends": "backend",
+    "calib.backends.base": "Backend Program Runner",
     "calib.backends.quantized": "QuantizedModel quantize",
     "calib.comparison": "Report Row compare",
     "calib.analysis": "LayerSensitivity Sensitivity Tuning inspect tune",

@@ -1,29 +1,43 @@
 """Compilers and runtimes, behind one small interface."""
 
-from importlib import import_module
 from typing import Any
 
 from calib.backends.base import Backend
-from calib.errors import OptionError
+from calib.errors import BackendUnavailableError, CalibError, OptionError
+from calib.registry import Registry
 
-_CLASSES = {
-    "onnxruntime": ("calib.backends.onnxruntime", "OnnxRuntimeBackend"),
-    "openvino": ("calib.backends.openvino", "OpenVinoBackend"),
-    "relay": ("calib.backends.relay", "RelayBackend"),
-    "tensorrt": ("calib.backends.tensorrt", "TensorRTBackend"),
-    "tvm": ("calib.backends.tvm", "TvmBackend"),
-}
-BACKEND_NAMES = tuple(_CLASSES)
+BACKENDS = Registry[Backend](
+    "calib.backends",
+    Backend,
+    {
+        "onnxruntime": "calib.backends.onnxruntime:OnnxRuntimeBackend",
+        "openvino": "calib.backends.openvino:OpenVinoBackend",
+        "relay": "calib.backends.relay:RelayBackend",
+        "tensorrt": "calib.backends.tensorrt:TensorRTBackend",
+        "tvm": "calib.backends.tvm:TvmBackend",
+    },
+    error=BackendUnavailableError,
+)
+BACKEND_NAMES = BACKENDS.built_in
 
 
 def backend(name: str | Backend, **options: Any) -> Backend:
     """A backend by name. Every one takes a `label`, which names its rows in a report."""
     if isinstance(name, Backend):
         return type(name)(**{**name.options, **options}) if options else name
-    if name not in _CLASSES:
-        raise OptionError(f"unknown backend {name!r}; choose from {', '.join(BACKEND_NAMES)}")
-    module, class_name = _CLASSES[name]
+    kind = BACKENDS.find(name) if isinstance(name, str) else None
+    if kind is None:
+        raise OptionError(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
+    # Under an inherited name, a plugin's rows would pass for another backend's.
+    if getattr(kind, "name", None) != name or not hasattr(kind, "module"):
+        raise BackendUnavailableError(
+            f"the plugin {name!r} is broken: {kind.__name__} must set name = {name!r}, and module"
+        )
     try:
-        return getattr(import_module(module), class_name)(**options)
+        return kind(**options)
+    except CalibError:
+        raise
     except TypeError as error:
         raise OptionError(f"the backend {name} cannot take {options}: {error}") from error
+    except Exception as error:  # A plugin may raise anything.
+        raise BackendUnavailableError(f"the backend {name} cannot start: {error!r}") from error

@@ -6,6 +6,7 @@ from calib.calibrators.extremes import AverageMax, Global, MinMax, MovingAverage
 from calib.calibrators.mse import MSE
 from calib.calibrators.percentile import Percentile
 from calib.errors import OptionError
+from calib.registry import Registry
 
 __all__ = [
     "MSE",
@@ -21,15 +22,25 @@ __all__ = [
     "choose_ranges",
 ]
 
-CALIBRATORS: dict[str, type[Calibrator]] = {
-    "average-max": AverageMax,
-    "entropy": Entropy,
-    "global": Global,
-    "min-max": MinMax,
-    "moving-average": MovingAverage,
-    "mse": MSE,
-    "percentile": Percentile,
-}
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("-", "").replace("_", "")
+
+
+CALIBRATORS = Registry[Calibrator](
+    "calib.calibrators",
+    Calibrator,
+    {
+        "average-max": AverageMax,
+        "entropy": Entropy,
+        "global": Global,
+        "min-max": MinMax,
+        "moving-average": MovingAverage,
+        "mse": MSE,
+        "percentile": Percentile,
+    },
+    fold=_plain,
+)
 DEFAULT = "mse"
 
 
@@ -40,16 +51,12 @@ def as_calibrator(choice: Calibrator | str | None) -> Calibrator:
     if not isinstance(choice, str | None):
         raise OptionError(f"a calibrator is a name or an instance such as MinMax(), not {choice!r}")
     name, _, arguments = (DEFAULT if choice is None else choice).partition(":")
-    method = {_plain(known): each for known, each in CALIBRATORS.items()}.get(_plain(name))
+    method = CALIBRATORS.find(name)
     if method is None:
         raise OptionError(f"unknown calibrator {name!r}; choose from {', '.join(CALIBRATORS)}")
     try:
         return method(*(float(number) for number in arguments.split(",") if arguments))
     except OptionError:
         raise
-    except (TypeError, ValueError) as error:
-        raise OptionError(f"the calibrator {name} cannot take {arguments!r}") from error
-
-
-def _plain(name: str) -> str:
-    return name.strip().lower().replace("-", "").replace("_", "")
+    except Exception as error:  # A plugin may raise anything.
+        raise OptionError(f"the calibrator {name} cannot take {arguments!r}: {error}") from error

@@ -3,24 +3,24 @@
 import click
 
 import calib
-from calib.errors import BackendUnavailableError
 
 
 @click.command()
 def backends() -> None:
     """List the usable backends, and how to get the rest."""
-    from calib.backends import BACKEND_NAMES
+    from calib.backends import BACKENDS
+    from calib.text import printable
 
-    width = max(map(len, BACKEND_NAMES))
-    for name in BACKEND_NAMES:
-        click.echo(f"{name:{width}}  {_status(name)}")
+    width = max(map(len, BACKENDS))
+    for name in BACKENDS:
+        click.echo(printable(f"{name:{width}}  {_status(name)}"))
 
 
 def _status(name: str) -> str:
-    backend = calib.backend(name)
     try:
+        backend = calib.backend(name)
         backend.require()
-    except BackendUnavailableError as error:
+        versions = ", ".join(map(" ".join, backend.versions().items()))
+    except Exception as error:  # A plugin may raise anything, and the rest must still be listed.
         return f"unavailable  {error}"
-    versions = ", ".join(f"{package} {version}" for package, version in backend.versions().items())
     return f"usable       {versions or 'unknown version'}; {' or '.join(backend.schemes)}"

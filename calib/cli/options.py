@@ -15,6 +15,7 @@ COUNT = click.IntRange(min=1)
 COUNT.name = "count"  # What --help and errors call it.
 # The API says what is wrong with a path, in the same words for every caller.
 PATH = click.Path(readable=False, path_type=Path)
+SCHEME = click.Choice(["symmetric", "asymmetric"])
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -85,8 +86,8 @@ method = together(
     click.option(
         "--calibrator",
         metavar="NAME[:VALUE]",
-        help="min-max, average-max, moving-average[:0.1], percentile[:99.99], entropy, mse "
-        "or global:8.",
+        help="min-max, average-max, moving-average[:0.1], percentile[:99.99], entropy, mse, "
+        "global:8 or a plugin's.",
     ),
     click.option(
         "--refine",
@@ -112,7 +113,7 @@ method = together(
 grids = together(
     click.option(
         "--scheme",
-        type=click.Choice(["symmetric", "asymmetric"]),
+        type=SCHEME,
         help="How ranges become integers.  [default: the backend's best]",
     ),
     click.option("--target", help="The instruction set to build for.  [default: this machine's]"),

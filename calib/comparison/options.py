@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from numbers import Integral, Real
 
-from calib.backends import BACKEND_NAMES, backend
+from calib.backends import BACKENDS, backend
 from calib.backends.base import Backend
 from calib.comparison import eager
-from calib.errors import BackendUnavailableError, OptionError
+from calib.errors import BackendUnavailableError, CalibWarning, OptionError
 
 
 def choose_backends(asked: str | Backend | Sequence[str | Backend] | None) -> list[Backend]:
     """The backends asked for, or else all that are installed."""
     if asked is None:
-        return [each for each in map(backend, BACKEND_NAMES) if _is_usable(each)]
+        return list(filter(None, map(_if_usable, BACKENDS)))
     chosen = [backend(each) for each in ([asked] if isinstance(asked, str | Backend) else asked)]
     if not chosen:
         raise OptionError("backends is empty; leave it out to compare all that are installed")
@@ -66,6 +67,15 @@ def check_timeout(timeout: float | None) -> None:
 
 def _is_finite(value: object) -> bool:
     return isinstance(value, Real) and math.isfinite(value)
+
+
+def _if_usable(name: str) -> Backend | None:
+    try:
+        candidate = backend(name)
+        return candidate if _is_usable(candidate) else None
+    except Exception as error:  # Nobody asked for this plugin, so its fault stops nothing.
+        warnings.warn(f"the backend {name} is left out: {error}", CalibWarning, stacklevel=2)
+        return None
 
 
 def _is_usable(candidate: Backend) -> bool:

@@ -8,6 +8,8 @@ from calib.refine.bias import BiasCorrection
 from calib.refine.ranges import DownstreamRanges
 from calib.refine.rescaling import Equalization, Smoothing
 from calib.refine.rounding import CompensatedRounding
+from calib.refine.workspace import Workspace
+from calib.registry import Registry
 
 __all__ = [
     "BiasCorrection",
@@ -16,9 +18,10 @@ __all__ = [
     "Equalization",
     "Refinement",
     "Smoothing",
+    "Workspace",
 ]
 
-PASSES: dict[str, type[Refinement]] = {
+_BUILT_IN: dict[str, type[Refinement]] = {
     "equalization": Equalization,
     "smoothing": Smoothing,
     "compensated-rounding": CompensatedRounding,
@@ -28,8 +31,9 @@ PASSES: dict[str, type[Refinement]] = {
 PRESETS = {
     "none": (),
     "fast": ("equalization", "smoothing", "bias-correction", "downstream-ranges"),
-    "best": tuple(PASSES),
+    "best": tuple(_BUILT_IN),
 }
+PASSES = Registry[Refinement]("calib.refinements", Refinement, _BUILT_IN, reserved=PRESETS)
 Refine = str | Refinement | Iterable[str | Refinement]
 
 
@@ -38,8 +42,11 @@ def as_passes(refine: Refine) -> list[Refinement]:
     if isinstance(refine, Refinement):
         return [refine]
     if isinstance(refine, str):
-        if refine in PASSES:
-            return [PASSES[refine]()]
+        if kind := PASSES.find(refine):
+            try:
+                return [kind()]
+            except Exception as error:  # A plugin may raise anything.
+                raise OptionError(f"the pass {refine} cannot start: {error!r}") from error
         if refine in PRESETS:
             return as_passes(PRESETS[refine])
     elif isinstance(refine, Iterable):
