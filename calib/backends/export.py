@@ -11,7 +11,8 @@ import onnx_ir as ir
 from calib.backends.base import Backend, Program
 from calib.calibration import Calibration
 from calib.calibration.native import NativeModel
-from calib.errors import ModelError, OptionError, nearest
+from calib.calibration.scales import activation_grids
+from calib.errors import BackendError, CalibError, ModelError, OptionError, nearest
 from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer, as_layer
@@ -88,11 +89,9 @@ def place(
             f"{backend.name} cannot run the scheme {scheme!r}; "
             f"choose from {', '.join(backend.schemes)}"
         )
-    rescaled, placement = model.onnx.clone(), backend.placement(target)
+    rescaled, placement = model.onnx.clone(), _placement(backend, target)
     calibration.adjustments.rescale(rescaled.graph)
-    qparams = {
-        name: calibration.qparams(name, scheme) for name in _roundable(rescaled, calibration)
-    }
+    qparams = activation_grids(calibration, rescaled.graph, scheme)
     sites = find_sites(rescaled.graph, qparams, placement, calibration.exclusions)
     if not sites.layers:
         raise ModelError(_nothing_to_quantize(model, sites))
@@ -117,17 +116,17 @@ def _export_native(
     return Export(program, "symmetric", float_ops)
 
 
-def _roundable(model: ir.Model, calibration: Calibration) -> list[str]:
-    """The float32 tensors that have a range and were never infinite."""
-    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-    infinite = {name for name, tensor in calibration.statistics.items() if tensor.has_infinity}
-    return [
-        name
-        for name in calibration.ranges
-        if name in values
-        and name not in infinite
-        and values[name].dtype in (None, ir.DataType.FLOAT)
-    ]
+def _placement(backend: Backend, target: str | None) -> Placement:
+    """This runs in the parent, where a plugin's fault must still cost only its own rows."""
+    try:
+        placement = backend.placement(target)
+    except CalibError:
+        raise
+    except Exception as error:
+        raise BackendError(f"{backend.name} gave no placement: {error!r}") from error
+    if not isinstance(placement, Placement):
+        raise BackendError(f"{backend.name} gave {placement!r} as its placement")
+    return placement
 
 
 def _nothing_to_quantize(model: Model, sites: Sites) -> str:

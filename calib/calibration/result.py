@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from calib.calibration import file
 from calib.calibration.native import NativeModel, as_native
+from calib.calibration.scales import describe_scales
 from calib.calibrators import Calibrator, Range, as_calibrator, choose_ranges
 from calib.errors import CalibrationError, OptionError, nearest
 from calib.files import PathLike
@@ -55,6 +57,13 @@ class Calibration:
                 f"no range for a tensor {tensor!r}; the nearest are {nearest(tensor, self.ranges)}"
             )
         return activation_qparams(*self.ranges[tensor], scheme)
+
+    def scales(self, model: ModelSource, scheme: str = "asymmetric") -> dict[str, Any]:
+        """The scales and zero-points of activations and weights, as plain data for `json.dump`.
+
+        They fit `adjusted(model, rounded=True)`, and not the model as it came.
+        """
+        return describe_scales(self, self.adjusted(model, rounded=True), scheme)
 
     def with_calibrator(self, calibrator: Calibrator | str) -> Calibration:
         """Another method's ranges, unrefined, from the same statistics. The model does not run."""

@@ -13,6 +13,7 @@ from calib.cli.compare import compare
 from calib.cli.inspect import inspect
 from calib.cli.outcome import PlainSpokenGroup
 from calib.cli.quantize import quantize
+from calib.cli.scales import scales
 from calib.cli.sweep import sweep
 from calib.cli.tune import tune
 
@@ -20,7 +21,7 @@ from calib.cli.tune import tune
 @click.group(
     "calib",
     cls=PlainSpokenGroup,
-    commands=[backends, cache, calibrate, compare, inspect, quantize, sweep, tune],
+    commands=[backends, cache, calibrate, compare, inspect, quantize, scales, sweep, tune],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done, 1 accuracy gate failed, 2 bad input, 3 a backend could not run.",
 )
