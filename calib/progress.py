@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from calib.text import printable
+
 if TYPE_CHECKING:
     from rich.progress import TaskID
 
@@ -117,7 +119,7 @@ def task(description: str, total: int | None = None) -> Iterator[Task]:
     """Report on the work in this block. Tasks nest, and may close in any order on any thread."""
     with _lock:
         display = _display
-        opened = Task(description, total, display)
+        opened = Task(printable(description), total, display)
         display.open(opened)
     try:
         yield opened

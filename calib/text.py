@@ -3,9 +3,8 @@
 import unicodedata
 from collections.abc import Collection, Sequence
 
-from rich.cells import cell_len
-
 _BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+_NOT_CHARACTERS = frozenset("\ufffe\uffff")  # XML cannot hold them.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -14,15 +13,28 @@ def printable(text: str) -> str:
     return "".join(ascii(each)[1:-1] if _is_control(each) else each for each in text)
 
 
+def printable_lines(text: str) -> str:
+    """Likewise for a message, which keeps its line breaks."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def spreadsheet_text(text: str) -> str:
     """A CSV cell that a spreadsheet will not run as a formula."""
     return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
 
 
-def aligned(rows: Sequence[Sequence[str]], left: Collection[int]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], left: Collection[int], rule_after: int = 0) -> list[str]:
     """The lines of a table. Columns are flush right, but for those numbered in `left`."""
+    from rich.cells import cell_len
+
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    if rule_after:
+        cells.insert(rule_after, ["-" * width for width in widths])
 
     def padded(column: int, cell: str) -> str:
         space = " " * (widths[column] - cell_len(cell))
@@ -33,4 +45,8 @@ def aligned(rows: Sequence[Sequence[str]], left: Collection[int]) -> list[str]:
 
 def _is_control(character: str) -> bool:
     kind = unicodedata.category(character)
-    return kind in ("Cc", "Cs", "Zl", "Zp") or character in _BIDI_CONTROLS
+    return (
+        kind in ("Cc", "Cs", "Zl", "Zp")
+        or character in _BIDI_CONTROLS
+        or character in _NOT_CHARACTERS
+    )

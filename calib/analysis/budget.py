@@ -10,9 +10,8 @@ from typing import Any
 
 from calib import backends
 from calib.analysis.halves import split
-from calib.analysis.layers import LayerSensitivity, decibels, percent
 from calib.analysis.search import Choice, cheapest_choice
-from calib.analysis.sensitivity import DEFAULT_SAMPLES, measure, onnx_model
+from calib.analysis.sensitivity import DEFAULT_SAMPLES, onnx_model
 from calib.analysis.tuning import Tuning
 from calib.backends.base import Backend
 from calib.backends.export import place
@@ -22,6 +21,8 @@ from calib.calibration import Calibration
 from calib.comparison import host, options
 from calib.comparison.bench import Bench
 from calib.comparison.gate import Gate
+from calib.comparison.layers.measure import measure
+from calib.comparison.layers.records import LayerSensitivity, decibels, percent
 from calib.comparison.records import Row
 from calib.comparison.samples import Samples
 from calib.comparison.scoring import Metric
@@ -78,7 +79,7 @@ def tune(
         bench = Bench(loaded, calibration, searched, all_shapes, int(threads), timeout, resources)
         limits = Gate(None, float(max_drop), None if min_sqnr_db is None else float(min_sqnr_db))
         judge = _Judge(bench, chosen, scheme, target, metric, limits)
-        found = measure(loaded, calibration, searched, chosen, scheme, target, DEFAULT_SAMPLES)
+        found, _ = measure(loaded, calibration, searched, chosen, scheme, target, DEFAULT_SAMPLES)
         layers = [layer for layer in found.layers if layer.float_reason is None]
 
         @cache

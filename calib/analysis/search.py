@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from calib.analysis.layers import LayerSensitivity
+from calib.comparison.layers.records import LayerSensitivity, noise
 
 Choice = frozenset[LayerSensitivity]
 
@@ -20,7 +20,7 @@ def cheapest_choice(
     ranked = sorted(layers, key=_noise_for_work, reverse=True)
     kept = _shortest_prefix(ranked, passes)
     if kept is None:
-        kept = frozenset(layers) - {min(layers, key=_noise)}
+        kept = frozenset(layers) - {min(layers, key=noise)}
         if not passes(kept):
             return None
     dearest = sorted(ranked, key=lambda layer: layer.compute_share, reverse=True)
@@ -48,9 +48,5 @@ def _shortest_prefix(
     return frozenset(ranked[:enough])
 
 
-def _noise(layer: LayerSensitivity) -> float:
-    return 0.0 if layer.output_sqnr_db is None else 10 ** (-layer.output_sqnr_db / 10)
-
-
 def _noise_for_work(layer: LayerSensitivity) -> float:
-    return _noise(layer) / layer.compute_share if layer.compute_share else 0.0
+    return noise(layer) / layer.compute_share if layer.compute_share else 0.0

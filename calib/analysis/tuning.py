@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from calib.analysis.layers import (
+from calib.calibration import Calibration
+from calib.comparison.gate import Gate
+from calib.comparison.layers.records import (
     LayerSensitivity,
     Sensitivity,
     decibels,
     percent,
     table,
 )
-from calib.calibration import Calibration
-from calib.comparison.gate import Gate
 from calib.comparison.records import Row
 from calib.files import PathLike, write_json
+from calib.text import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class Tuning:
 
     def __str__(self) -> str:
         blocks = [list(self._scores()), list(self._choice()), [self._verdict()]]
-        return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+        return "\n\n".join("\n".join(map(printable, lines)) for lines in blocks if lines)
 
     def save(self, path: PathLike) -> None:
         """Write the evidence as JSON. The calibration has a `save` of its own."""

@@ -8,8 +8,10 @@ import click
 import calib
 from calib.cli import options, values
 from calib.cli.data import KINDS, Reader, reading_options
-from calib.cli.outputs import check_output, show
+from calib.cli.outputs import check_output, distinct, page_options, show
 from calib.errors import OptionError
+
+_LAYER_SAMPLES = 8
 
 _calibration_options = options.together(
     click.option(
@@ -98,6 +100,14 @@ def label_files(data: str, labels: str | int | None) -> list[Path]:
 @gate_options
 @_timing_options
 @options.json
+@page_options
+@click.option(
+    "--layer-samples",
+    type=click.IntRange(min=0),
+    metavar="COUNT",
+    help="Measure each layer's error on this many samples.  "
+    f"[default: {_LAYER_SAMPLES} with --html, else 0]",
+)
 @options.quiet
 def compare(
     model_path: Path,
@@ -109,6 +119,8 @@ def compare(
     limit: int | None,
     reader: Reader,
     json_path: Path | None,
+    html_path: Path | None,
+    markdown_path: Path | None,
     **settings: Any,
 ) -> None:
     """Measure FP32 and INT8 on each backend, and gate on accuracy."""
@@ -124,9 +136,9 @@ def compare(
         calib.backend(name)  # A misspelt name should not cost a calibration.
 
     model = calib.load_model(model_path)
-    if json_path:
-        inputs = (model_path, calibration_path, calibration_data, data)
-        check_output(json_path, model, *inputs, *label_files(data, labels))
+    inputs = (model_path, calibration_path, calibration_data, data, *label_files(data, labels))
+    for output in distinct(json=json_path, html=html_path, markdown=markdown_path):
+        check_output(output, model, *inputs)
     evaluation = reader.open(data, model, limit=limit, labels=labels)
     if calibration_path:
         calibration = calib.Calibration.load(calibration_path)
@@ -134,6 +146,13 @@ def compare(
         samples = reader.open(calibration_data, model, limit=calibration_limit)
         calibration = calib.calibrate(model, samples, **method)
 
+    if html_path and settings["layer_samples"] is None:
+        settings["layer_samples"] = _LAYER_SAMPLES
     report = calib.compare(model, calibration, evaluation, **options.given(**settings))
-    show(report, json_path)
+    show(
+        report,
+        (json_path, report.to_json),
+        (html_path, report.to_html),
+        (markdown_path, report.to_markdown),
+    )
     click.get_current_context().exit(report.exit_status)

@@ -40,4 +40,4 @@ def inspect(
     calibration = calib.Calibration.load(calibration_path)
     loader = reader.open(data, model, limit=limit or DEFAULT_SAMPLES)
     found = calib.inspect(model, calibration, loader, limit=None, **options.given(**settings))
-    show(found, json_path)
+    show(found, (json_path, found.save))

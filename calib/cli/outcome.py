@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import click
 
 from calib.errors import BackendError, CalibError, CalibWarning
+from calib.text import printable_lines
 
 BAD_INPUT = 2
 BACKEND_FAILED = 3
@@ -31,21 +32,24 @@ class PlainSpokenGroup(click.Group):
             _end(f"Error: {error}", BAD_INPUT)
         except KeyboardInterrupt:
             _end("Interrupted.", INTERRUPTED)
-        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+        except click.ClickException as error:
+            error.message = printable_lines(error.message)
+            raise
+        except (click.exceptions.Exit, BrokenPipeError):
             raise  # click has its own ending for these.
         except Exception:
             _end(f"{traceback.format_exc()}\ncalib did not expect this error.", BUG)
 
 
 def _end(message: str, status: int) -> NoReturn:
-    click.echo(message, err=True)
+    click.echo(printable_lines(message), err=True)
     raise click.exceptions.Exit(status)
 
 
 @contextmanager
 def _plain_warnings() -> Iterator[None]:
     def show(message: Warning | str, *origin: object) -> None:
-        print(f"Warning: {message}", file=sys.stderr)
+        print(printable_lines(f"Warning: {message}"), file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.simplefilter("default", CalibWarning)

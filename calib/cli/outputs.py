@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from calib.cli import options
 from calib.errors import OptionError
 from calib.files import check_writable
 
 if TYPE_CHECKING:
-    from calib.analysis import Sensitivity, Tuning
-    from calib.comparison import Report
     from calib.graph import Model
 
 # Data files go by many names, and shards by none in particular.
-_NEVER_DATA = (".calib", ".json")
+_NEVER_DATA = (".calib", ".json", ".html", ".md")
+
+page_options = options.together(
+    click.option(
+        "--html", "html_path", type=options.PATH, help="Also write a page with charts here."
+    ),
+    click.option(
+        "--markdown",
+        "markdown_path",
+        type=options.PATH,
+        help="Also write a summary, as for CI, here.",
+    ),
+)
 
 
 def check_output(output: Path, model: Model | None, *inputs: Path | str | None) -> None:
@@ -30,13 +43,25 @@ def check_output(output: Path, model: Model | None, *inputs: Path | str | None) 
             raise OptionError(f"cannot write {output}: it is also an input; choose another name")
 
 
-def show(result: Report | Sensitivity | Tuning, json_path: Path | None) -> None:
-    """Print a result, and save it if asked."""
-    try:
+def distinct(**outputs: Path | None) -> list[Path]:
+    """The outputs that were asked for, unless two options name the same file."""
+    asked = {name: path for name, path in outputs.items() if path}
+    for (first, path), (second, other) in combinations(asked.items(), 2):
+        if path.resolve() == other.resolve():
+            raise OptionError(f"--{first} and --{second} both name {path}")
+    return list(asked.values())
+
+
+def show(result: object, *files: tuple[Path | None, Callable[[Path], object]]) -> None:
+    """Print a result, and write each file that has a path.
+
+    A closed pipe must not cost the files, nor one file's failure the table or the other files.
+    """
+    with ExitStack() as afterwards:
+        for path, write in reversed(files):
+            if path:
+                afterwards.callback(write, path)
         click.echo(result)
-    finally:
-        if json_path:  # A closed pipe must not cost the file, nor a full disk the table.
-            result.save(json_path)
 
 
 def _files(inputs: tuple[Path | str | None, ...]) -> Iterator[Path]:

@@ -6,8 +6,7 @@ import click
 
 import calib
 from calib.cli import options
-from calib.cli.outputs import check_output
-from calib.errors import OptionError
+from calib.cli.outputs import check_output, distinct, page_options, show
 
 
 @click.command()
@@ -19,6 +18,7 @@ from calib.errors import OptionError
 )
 @click.option("--csv", "csv_path", type=options.PATH, help="Also write the results here.")
 @click.option("--json", "json_path", type=options.PATH, help="Also write the results here.")
+@page_options
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 @click.option(
     "--jobs",
@@ -31,25 +31,26 @@ def sweep(
     store: Path | None,
     csv_path: Path | None,
     json_path: Path | None,
+    html_path: Path | None,
+    markdown_path: Path | None,
     scheduler: str | None,
     jobs: int | None,
 ) -> None:
     """Try every combination of the settings in a file."""
     from calib.cli.sweep_file import read_sweep
 
-    if csv_path and json_path and csv_path.resolve() == json_path.resolve():
-        raise OptionError("--csv and --json name the same file")
+    outputs = distinct(csv=csv_path, json=json_path, html=html_path, markdown=markdown_path)
     arguments, inputs = read_sweep(path)
-    for output in filter(None, (csv_path, json_path)):
+    for output in outputs:
         for model, *_ in arguments["models"].values():
             check_output(output, model, path, *inputs)
     store = store or path.with_suffix(".trials")
     results = calib.sweep(**arguments, store=store, scheduler=scheduler, jobs=jobs)
-    try:
-        click.echo(results)
-    finally:  # A closed pipe must not cost the files.
-        if csv_path:
-            results.to_csv(csv_path)
-        if json_path:
-            results.to_json(json_path)
+    show(
+        results,
+        (csv_path, results.to_csv),
+        (json_path, results.to_json),
+        (html_path, results.to_html),
+        (markdown_path, results.to_markdown),
+    )
     click.get_current_context().exit(results.exit_status)

@@ -9,8 +9,8 @@ import calib
 from calib.cli import options
 from calib.cli.compare import evaluation_options, gate_options, label_files
 from calib.cli.data import Reader, reading_options
-from calib.cli.outputs import check_output, show
-from calib.errors import OptionError
+from calib.cli.outputs import check_output, distinct, show
+from calib.text import printable
 
 
 @click.command(short_help="Keep the least work in float that meets an accuracy budget.")
@@ -45,18 +45,12 @@ def tune(
     """Find the layers to keep in float on half of the data, and judge on the other half."""
     reader.check_applies(data)
     model = calib.load_model(model_path)
-    for path in filter(None, (output, json_path)):
+    for path in distinct(output=output, json=json_path):
         check_output(path, model, model_path, calibration_path, data, *label_files(data, labels))
-    if json_path and json_path.resolve() == output.resolve():
-        raise OptionError(f"--output and --json both name {output}")
     calibration = calib.Calibration.load(calibration_path)
     loader = reader.open(data, model, limit=limit, labels=labels)
     tuning = calib.tune(model, calibration, loader, **options.given(**settings))
     found = tuning.held_out is not None
-    try:
-        show(tuning, json_path)
-    finally:
-        if found:
-            tuning.calibration.save(output)
-    click.echo(f"{'Wrote' if found else 'Did not write'} {click.format_filename(output)}")
+    show(tuning, (json_path, tuning.save), (output if found else None, tuning.calibration.save))
+    click.echo(f"{'Wrote' if found else 'Did not write'} {printable(str(output))}")
     click.get_current_context().exit(0 if tuning.passed else 1)

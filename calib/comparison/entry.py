@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from calib.backends.base import Backend, Program, Runner
 from calib.backends.export import Export
-from calib.comparison.records import Row
+from calib.comparison import intervals
+from calib.comparison.records import Row, row_name
 from calib.comparison.samples import Samples
 from calib.comparison.scoring import Scores
 from calib.comparison.timing import Timing
@@ -26,7 +27,7 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return f"{self.row.backend} {self.row.precision}"
+        return row_name(self.row)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -63,17 +64,21 @@ class Entry:
         if scores.accuracy is not None and reference.accuracy is not None:
             drop = reference.accuracy - scores.accuracy
         self.row = replace(self.row, **vars(scores), sqnr_db=scores.sqnr_db, drop=drop)
+        if scores is reference:  # It differs from itself by nothing, whatever the samples.
+            self.row = replace(self.row, drop_interval=None)
 
     def add_timing(self, timing: Timing, samples: Samples, baseline: Timing | None) -> None:
         """`baseline` is the timing of the same backend in FP32."""
         median, p95 = timing.median_ms, timing.p95_ms
+        fps = 1000 * samples.batch_size / median
         self.row = replace(
             self.row,
             latency_ms=median,
             latency_p95_ms=p95,
             sample_latency_ms=median / samples.batch_size,
             sample_latency_p95_ms=p95 / samples.batch_size,
-            fps=1000 * samples.batch_size / median,
+            fps=fps,
+            fps_interval=intervals.of_speed(fps, timing.rounds),
             speedup=None if baseline is None or baseline.error else baseline.median_ms / median,
             shapes=samples.timed_shapes,
         )

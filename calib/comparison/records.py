@@ -22,8 +22,10 @@ class Row:
     requested: bool = False  # Whether the backend was asked for by name.
 
     accuracy: float | None = None  # Top-1, or the user's metric.
+    accuracy_interval: list[float] | None = None  # Like the other intervals, 95%: [low, high].
     top5: float | None = None
     drop: float | None = None
+    drop_interval: list[float] | None = None
     agreement: float | None = None
     sqnr_db: float | None = None  # That of the worst output.
     output_sqnr_db: dict[str, float | None] = field(default_factory=dict)
@@ -33,6 +35,7 @@ class Row:
     sample_latency_ms: float | None = None
     sample_latency_p95_ms: float | None = None
     fps: float | None = None
+    fps_interval: list[float] | None = None
     speedup: float | None = None  # Over the same backend in FP32.
     shapes: dict[str, list[int]] = field(default_factory=dict)  # Of the timed inputs.
 
@@ -43,6 +46,10 @@ class Row:
     @property
     def ran(self) -> bool:
         return self.status in ("measured", "simulated")
+
+
+def row_name(row: Row) -> str:
+    return f"{row.backend} {row.precision}"
 
 
 @dataclass(frozen=True)
@@ -63,3 +70,6 @@ class Setup:
     cpu: str
     versions: dict[str, str]
     reference: str = "ONNX Runtime"  # What ran the FP32 model that rows are scored against.
+    host: str | None = None  # Where every row ran.
+    calibration_samples: int | None = None
+    refinements: list[str] = field(default_factory=list)

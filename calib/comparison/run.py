@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -12,6 +13,7 @@ from calib.calibration import Calibration
 from calib.comparison import host, options
 from calib.comparison.bench import Bench
 from calib.comparison.gate import Gate
+from calib.comparison.layers import evidence
 from calib.comparison.records import Setup
 from calib.comparison.report import Report
 from calib.comparison.samples import Samples
@@ -40,6 +42,7 @@ def compare(
     repetitions: int = REPETITIONS,
     limit: int | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
+    layer_samples: int = 0,
 ) -> Report:
     """Measure the accuracy and speed of the model in FP32 and INT8 on each backend.
 
@@ -61,6 +64,8 @@ def compare(
         repetitions: The rounds, in which the rows take turns.
         limit: The most samples to evaluate.
         timeout: The seconds that a backend gets for a build, a batch or a round.
+        layer_samples: Also measure each layer's error, on this many of the samples, for the
+            report's page. 8 is enough; each costs one float run for each layer.
     """
     threads = host.usable_cpus() if threads is None else threads
     options.check_gate(max_drop, metric, min_sqnr_db)
@@ -70,6 +75,7 @@ def compare(
     options.check_count("warmup", warmup, least=0)
     options.check_count("iterations", iterations)
     options.check_count("repetitions", repetitions)
+    options.check_count("layer_samples", layer_samples, least=0)
     rounds = {"warmup": int(warmup), "iterations": int(iterations), "repetitions": int(repetitions)}
     chosen = options.choose_backends(backends)
     wanted = options.choose_precisions(precisions, chosen)
@@ -91,9 +97,17 @@ def compare(
         reference = bench.evaluate(entries, metric)
         bench.time(entries, rounds)
 
-    accuracy = reference.scores.accuracy
-    measure = "accuracy" if accuracy is not None else "agreement" if reference.classifier else None
-    gate = Gate(measure, float(max_drop), None if min_sqnr_db is None else float(min_sqnr_db))
+        accuracy = reference.scores.accuracy
+        measure = (
+            "accuracy" if accuracy is not None else "agreement" if reference.classifier else None
+        )
+        gate = Gate(measure, float(max_drop), None if min_sqnr_db is None else float(min_sqnr_db))
+        # Nobody asked for the eager row, so it has no say in the verdict.
+        rows = [gate.judge(entry.row) if entry.backend else entry.row for entry in entries]
+        found = (
+            evidence.gather(bench, rows, chosen, target, layer_samples) if layer_samples else None
+        )
+
     setup = Setup(
         model=loaded.name,
         method=calibration.method,
@@ -106,7 +120,9 @@ def compare(
         cpu=host.describe_cpu(),
         versions=host.versions([bench.reference_backend, *chosen], torch=loaded.module is not None),
         reference=bench.reference_name,
+        host=socket.gethostname(),
+        calibration_samples=calibration.samples,
+        refinements=list(calibration.refinements),
         **rounds,
     )
-    # Nobody asked for the eager row, so it has no say in the verdict.
-    return Report(setup, gate, [gate.judge(e.row) if e.backend else e.row for e in entries])
+    return Report(setup, gate, rows, found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import warnings
 from collections import Counter
@@ -71,6 +72,12 @@ class Samples:
         batches = iter(self._recording)
         for batch in rebatch(batches, self.batch_size, self._specs) if self._regroup else batches:
             yield from fit_batch(batch, self._specs)
+
+    def in_smallest_batches(self) -> Samples:
+        """The same samples, one at a time if the model allows it."""
+        smallest = copy.copy(self)
+        smallest.batch_size = _choose_batch_size(self._specs, None, {})
+        return smallest
 
     def without_padding(self, batch: Batch, outputs: list[np.ndarray]) -> list[np.ndarray]:
         """The outputs without the rows that only filled a fixed batch."""

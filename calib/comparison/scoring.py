@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from calib.comparison import intervals
 from calib.comparison.records import EXACT_SQNR_DB
 from calib.data import Batch
 from calib.errors import BackendError, OptionError
@@ -25,6 +26,8 @@ class Scores:
     top5: float | None
     agreement: float | None
     output_sqnr_db: dict[str, float | None]
+    accuracy_interval: list[float] | None
+    drop_interval: list[float] | None
 
     @property
     def sqnr_db(self) -> float | None:
@@ -41,6 +44,7 @@ class Scorer:
         self._classifier = classifier
         self._metric = metric
         self._top1, self._top5, self._agreement = TopK(1), TopK(5), Agreement()
+        self._lost = self._gained = 0  # Samples that only the reference, or only this, gets right.
         self._sqnr = {name: Sqnr() for name in output_names}
         self._reshaped: set[str] = set()  # Such as a detector's, which found other boxes.
         self._outputs: list[list[np.ndarray]] = []
@@ -67,7 +71,18 @@ class Scorer:
             if sqnr.values or name in self._reshaped
         }
         accuracy = self._top1.value if self._metric is None else self._apply(self._metric)
-        return Scores(accuracy, self._top5.value, self._agreement.value, sqnr_db)
+        return Scores(
+            accuracy, self._top5.value, self._agreement.value, sqnr_db, *self._intervals()
+        )
+
+    def _intervals(self) -> tuple[list[float] | None, list[float] | None]:
+        """For the accuracy and the drop. A user's metric is one number, with no spread to go by."""
+        if samples := self._top1.samples:
+            drop = intervals.of_paired_drop(self._lost, self._gained, samples)
+            return intervals.of_share(self._top1.hits, samples), drop
+        if self._metric is None and (samples := self._agreement.samples):
+            return None, intervals.of_share(samples - self._agreement.hits, samples)
+        return None, None
 
     def _compare(self, name: str, output: np.ndarray, wanted: np.ndarray) -> None:
         if output.shape != wanted.shape:
@@ -88,6 +103,10 @@ class Scorer:
         if batch.labels is not None and self._metric is None:
             classes = class_indices(batch.labels, scores)
             self._top1.update(scores, classes)
+            right = scores.argmax(axis=1) == classes
+            was_right = wanted.reshape(scores.shape).argmax(axis=1) == classes
+            self._lost += int((was_right & ~right).sum())
+            self._gained += int((right & ~was_right).sum())
             if scores.shape[1] > self._top5.k:
                 self._top5.update(scores, classes)
 

@@ -11,6 +11,9 @@ from typing import Any
 
 from calib.errors import CalibError
 from calib.files import PathLike, atomic_write, read_json, write_json
+from calib.pages.blocks import Page
+from calib.pages.readable import Readable
+from calib.sweeps.page import describe
 from calib.sweeps.summary import AXES, Record, ran, summarise
 from calib.text import spreadsheet_text
 
@@ -19,7 +22,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, repr=False)
-class SweepResults:
+class SweepResults(Readable):
     """One record for each trial: its settings, its figures, and where it ran. Print for a table."""
 
     records: list[Record]
@@ -49,8 +52,8 @@ class SweepResults:
         return pandas.DataFrame.from_records(self.records)
 
     def save(self, path: PathLike) -> None:
-        """Write CSV if the name ends in `.csv`, and otherwise JSON, which `load` reads."""
-        (self.to_csv if Path(path).suffix.lower() == ".csv" else self.to_json)(path)
+        """Write CSV, HTML or Markdown if the suffix says so, else JSON, which `load` reads."""
+        (self.to_csv if Path(path).suffix.lower() == ".csv" else super().save)(path)
 
     def to_json(self, path: PathLike) -> None:
         write_json(path, FORMAT, FORMAT_VERSION, {"trials": self.records})
@@ -75,6 +78,9 @@ class SweepResults:
         if not isinstance(records, list) or not all(map(_is_record, records)):
             raise CalibError(f"{path} is a damaged sweep result")
         return cls(records)
+
+    def _page(self) -> Page:
+        return describe(self.records)
 
 
 def _is_record(record: object) -> bool:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import mean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from calib.text import aligned, printable
 
@@ -22,25 +22,49 @@ def ran(record: Record) -> bool:
     return record["status"] in ("measured", "simulated")
 
 
+class Summary(NamedTuple):
+    fixed: dict[str, str]  # The settings that all trials share.
+    rows: list[list[str]]  # The titles come first.
+    left: set[int]  # The columns of words.
+    notes: list[str]
+
+
 def summarise(records: Sequence[Record]) -> str:
     if not records:
         return "No trials."
-    axes = [axis for axis in AXES if axis != "seed"]
-    varied = [axis for axis in axes if len({record[axis] for record in records}) > 1]
-    groups: dict[tuple[str, ...], list[Record]] = {}
-    for record in records:
-        groups.setdefault(tuple(_word(record[axis]) for axis in varied), []).append(record)
-    figures = [name for name in _FIGURES if any(each.get(name) is not None for each in records)]
+    fixed, rows, left, notes = tabulate(records)
+    shared = ", ".join(f"{axis} {value}" for axis, value in fixed.items())
+    blocks = [[shared] if shared else [], aligned(rows, left), notes]
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in blocks if lines)
+
+
+def tabulate(records: Sequence[Record]) -> Summary:
+    varied = varied_axes(records)
+    groups = grouped(records, varied)
+    figures = [name for name in _FIGURES if values_of(records, name)]
     rows = [[*varied, *(_FIGURES[name][0] for name in figures), "ran"]]
     for setting, group in groups.items():
         rows.append([*setting, *(_figure(group, name) for name in figures), _tally(group)])
     left = {column for column, axis in enumerate(varied) if axis != "samples"}
-    fixed = [f"{axis} {_word(records[0][axis])}" for axis in axes if axis not in varied]
-    lines = [printable(", ".join(fixed)), ""] if fixed else []
-    lines += aligned(rows, left | {len(rows[0]) - 1})
-    if notes := list(_notes(records, repeated=len(groups) < len(records))):
-        lines += ["", *map(printable, notes)]
-    return "\n".join(lines)
+    fixed = {axis: _word(records[0][axis]) for axis in AXES if axis not in (*varied, "seed")}
+    notes = list(_notes(records, repeated=len(groups) < len(records)))
+    return Summary(fixed, rows, left | {len(rows[0]) - 1}, notes)
+
+
+def varied_axes(records: Sequence[Record]) -> list[str]:
+    """Those that differ between the records, the seed aside."""
+    return [axis for axis in AXES if axis != "seed" and len({each[axis] for each in records}) > 1]
+
+
+def grouped(records: Sequence[Record], axes: Sequence[str]) -> dict[tuple[str, ...], list[Record]]:
+    groups: dict[tuple[str, ...], list[Record]] = {}
+    for record in records:
+        groups.setdefault(tuple(_word(record[axis]) for axis in axes), []).append(record)
+    return groups
+
+
+def values_of(records: Sequence[Record], name: str) -> list[Any]:
+    return [value for record in records if (value := record.get(name)) is not None]
 
 
 def _word(setting: object) -> str:
@@ -48,7 +72,7 @@ def _word(setting: object) -> str:
 
 
 def _figure(group: Sequence[Record], name: str) -> str:
-    values, style = [x for each in group if (x := each.get(name)) is not None], _FIGURES[name][1]
+    values, style = values_of(group, name), _FIGURES[name][1]
     if len(values) < 2:
         return format(values[0], style) if values else "-"
     return f"{mean(values):{style}} +-{stdev(values):{style}}"

@@ -1,13 +1,14 @@
-"""What `inspect` found, as plain records, a table and JSON."""
+"""What was found of the layers, as plain records, a table and JSON."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from calib.comparison.records import EXACT_SQNR_DB
 from calib.files import PathLike, write_json
+from calib.text import aligned, printable
 
 _TITLES = ("output dB", "own dB", "clipped", "compute", "operator", "layer")
 
@@ -38,7 +39,9 @@ class Sensitivity:
     def __str__(self) -> str:
         return "\n".join(
             [
-                f"{self.model} for {self.backend}, {self.scheme}; samples: {self.samples}",
+                printable(
+                    f"{self.model} for {self.backend}, {self.scheme}; samples: {self.samples}"
+                ),
                 "SQNR of the model's output with one layer in INT8, and of that layer's own result",
                 "",
                 *table(self.layers),
@@ -50,17 +53,41 @@ class Sensitivity:
         write_json(path, "calib-sensitivity", 1, vars(self))
 
 
+@dataclass(frozen=True)
+class Distribution:
+    """The values that entered a layer, in the rescaled model that the grids are made for."""
+
+    tensor: str
+    layer: str
+    span: list[float]  # The bins divide it evenly.
+    counts: list[float]
+    limits: list[float]  # The ends of the grid. Values beyond them are clipped.
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a report knows of one INT8 row's layers, or the `reason` why it knows nothing."""
+
+    backend: str | None = None
+    scheme: str | None = None
+    samples: int = 0
+    layers: list[LayerSensitivity] = field(default_factory=list)
+    tensors: list[Distribution] = field(default_factory=list)  # The worst layers' inputs.
+    reason: str | None = None
+
+
+def worst_first(layers: Sequence[LayerSensitivity]) -> list[LayerSensitivity]:
+    return sorted(layers, key=lambda x: math.inf if x.output_sqnr_db is None else x.output_sqnr_db)
+
+
+def noise(layer: LayerSensitivity) -> float:
+    """The power of the error that the layer causes at the output, over the output's own."""
+    return 0.0 if layer.output_sqnr_db is None else 10 ** (-layer.output_sqnr_db / 10)
+
+
 def table(layers: Sequence[LayerSensitivity]) -> list[str]:
     """The worst layer first. Names go last, since they can be of any length."""
-    ranked = sorted(
-        layers, key=lambda x: math.inf if x.output_sqnr_db is None else x.output_sqnr_db
-    )
-    rows = [_TITLES, *map(_cells, ranked)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join([*map(str.rjust, figures, widths), operator.ljust(widths[-2]), name])
-        for *figures, operator, name in rows
-    ]
+    return aligned([_TITLES, *map(_cells, worst_first(layers))], left={4, 5})
 
 
 def decibels(value: float | None) -> str:

@@ -1,0 +1,37 @@
+"""95% confidence intervals, each as `[low, high]`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+_QUANTILE = 0.975
+_Z = 1.959963984540054  # The normal distribution's.
+
+
+def of_share(hits: int, samples: int) -> list[float]:
+    """Wilson's score interval, which holds up with few samples and near 0 and 1."""
+    centre = (hits + _Z**2 / 2) / (samples + _Z**2)
+    reach = _Z * math.sqrt(hits * (samples - hits) / samples + _Z**2 / 4) / (samples + _Z**2)
+    return [centre - reach if hits else 0.0, centre + reach if hits < samples else 1.0]
+
+
+def of_paired_drop(lost: int, gained: int, samples: int) -> list[float]:
+    """Bonett and Price's interval. Only samples that one model alone gets right tell them apart."""
+    down, up = (lost + 1) / (samples + 2), (gained + 1) / (samples + 2)
+    reach = _Z * math.sqrt((down + up - (down - up) ** 2) / (samples + 2))
+    return [max(down - up - reach, -1.0), min(down - up + reach, 1.0)]
+
+
+def of_speed(fps: float, rounds: Sequence[Sequence[float]]) -> list[float] | None:
+    """Student's interval, from the logarithms of the rounds' median times.
+
+    The runs of a round share the machine's mood, so only rounds count as independent.
+    """
+    from scipy.special import stdtrit
+
+    if len(rounds) < 2:
+        return None
+    error = np.log(np.median(rounds, axis=1)).std(ddof=1) / math.sqrt(len(rounds))
+    factor = math.exp(stdtrit(len(rounds) - 1, _QUANTILE) * error)
+    return [fps / factor, fps * factor]

@@ -1,0 +1,119 @@
+"""The sections of a report's page that look inside the model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from calib.comparison.layers.records import (
+    Distribution,
+    Evidence,
+    LayerSensitivity,
+    decibels,
+    noise,
+    percent,
+    worst_first,
+)
+from calib.comparison.page import layer_charts
+from calib.comparison.records import Row, row_name
+from calib.pages import style
+from calib.pages.blocks import Block, Cell, Chart, Charts, Folded, Key, Paragraph, Section, Table
+from calib.text import counted
+
+_SHOWN = 8  # Lines of a table; the rest are folded away.
+_TITLE = "Error by layer"
+
+
+def sections(evidence: Evidence | None) -> Iterator[Section]:
+    if evidence is None:
+        advice = "Not measured. Pass layer_samples=8 to compare, or --layer-samples 8."
+        yield Section(_TITLE, [Paragraph(advice)])
+    elif evidence.reason is not None:
+        yield Section(_TITLE, [Paragraph(f"Not measured: {evidence.reason}")])
+    else:
+        yield Section(_TITLE, list(_errors(evidence)))
+        if evidence.tensors:
+            yield Section("Inputs of the worst layers", [_histograms(evidence)])
+
+
+def float_sections(rows: Sequence[Row]) -> Iterator[Section]:
+    blocks: list[Block] = []
+    for row in rows:
+        if row.precision == "int8" and row.ran:
+            blocks += _float_operators(row)
+    if blocks:
+        yield Section("What stayed float, and why", blocks)
+
+
+def _errors(evidence: Evidence) -> Iterator[Block]:
+    layers = evidence.layers
+    yield Paragraph(
+        f"Each layer alone in INT8, with the {evidence.scheme} grids of {evidence.backend}, run on"
+        f" ONNX Runtime over {counted(evidence.samples, 'sample')}. Output dB is the SQNR that it"
+        " leaves at the model's output, and own dB that of its own result; lower is worse."
+    )
+    total = sum(noise(layer) for layer in layers if layer.float_reason is None) or 1.0
+    shares = [None if layer.float_reason else noise(layer) / total for layer in layers]
+    keys = [Key("output dB", style.COLOURS[0], "●"), Key("own dB", style.GREY, "▲")]
+    if any(layer.float_reason and layer.output_sqnr_db is not None for layer in layers):
+        keys.append(Key("output dB of a layer that is kept in float", style.COLOURS[0], "○"))
+    draw = partial(layer_charts.draw_errors, layers=layers, shares=shares)
+    caption = "Layers' errors add up only roughly, so the shares are a guide."
+    yield Charts([Chart("Where the error comes from", caption, draw, style.WIDE, keys)], across=1)
+
+    places = {layer: place for place, layer in enumerate(layers)}
+    lines = [_line(each, places[each] + 1, shares[places[each]]) for each in worst_first(layers)]
+    titles = ["#", "layer", "operator", "noise", "output dB", "own dB", "clipped", "compute"]
+    yield Table(titles, lines[:_SHOWN], left={0, 1, 2})
+    if rest := lines[_SHOWN:]:
+        yield Folded(f"The other {counted(len(rest), 'layer')}", Table(titles, rest, {0, 1, 2}))
+
+
+def _line(layer: LayerSensitivity, number: int, share: float | None) -> list[Cell]:
+    return [
+        Cell(str(number), tone="muted"),
+        Cell(layer.name, "stays float" if layer.float_reason else ""),
+        Cell(layer.operator),
+        Cell(percent(share)),
+        *(Cell(decibels(value)) for value in (layer.output_sqnr_db, layer.sqnr_db)),
+        *(Cell(percent(value)) for value in (layer.clipped_share, layer.compute_share)),
+    ]
+
+
+def _histograms(evidence: Evidence) -> Charts:
+    numbered = {layer.name: (number, layer) for number, layer in enumerate(evidence.layers, 1)}
+
+    def chart(values: Distribution) -> Chart:
+        (low, high), (number, layer) = values.limits, numbered[values.layer]
+        caption = (
+            f"Into #{number}, {layer.name}. The dashed range, {low:.3g} to {high:.3g},"
+            f" clips {percent(layer.clipped_share)} of the values."
+        )
+        draw = partial(layer_charts.draw_histogram, values=values)
+        return Chart(values.tensor, caption, draw, style.THIRD)
+
+    return Charts([chart(values) for values in evidence.tensors], across=3)
+
+
+def _float_operators(row: Row) -> Iterator[Block]:
+    name = row_name(row)
+    if not row.float_ops:
+        yield Paragraph(f"{name} reports no operator in float.")
+        return
+    by_reason: dict[str, list[str]] = {}
+    for node, reason in row.float_ops.items():
+        by_reason.setdefault(reason, []).append(node)
+    yield Paragraph(f"{name} keeps {counted(len(row.float_ops), 'operator')} in float.")
+    lines = [
+        [Cell(reason), Cell(_some(nodes)), Cell(str(len(nodes)))]
+        for reason, nodes in by_reason.items()
+    ]
+    yield Table(["why", "operators", "count"], lines[:_SHOWN], left={0, 1})
+    if len(lines) > _SHOWN or max(map(len, by_reason.values())) > _SHOWN:
+        every = [[Cell(node), Cell(reason)] for node, reason in row.float_ops.items()]
+        yield Folded(f"All {len(every)}", Table(["operator", "why"], every, left={0, 1}))
+
+
+def _some(nodes: Sequence[str]) -> str:
+    more = f" and {len(nodes) - _SHOWN} more" if len(nodes) > _SHOWN else ""
+    return ", ".join(nodes[:_SHOWN]) + more

@@ -1,0 +1,1 @@
+"""Pages to read, as HTML and Markdown. Results describe theirs in blocks that hold plain text."""
