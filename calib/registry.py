@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from importlib import metadata
-from inspect import isabstract
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from calib.errors import CalibError, CalibWarning, OptionError
 
@@ -35,7 +34,7 @@ class Registry(Generic[_Kind]):
     def __init__(
         self,
         group: str,
-        base: type,
+        base: Any,
         built_in: Mapping[str, type[_Kind] | str],
         *,
         reserved: Collection[str] = (),
@@ -79,8 +78,8 @@ class Registry(Generic[_Kind]):
             raise self._error(f"{broken} raised {type(error).__name__}: {error}") from error
         if not (isinstance(kind, type) and issubclass(kind, self._base)):
             raise self._error(f"{broken} is not a subclass of {self._base.__name__}")
-        if isabstract(kind):
-            raise self._error(f"{broken} lacks {', '.join(sorted(kind.__abstractmethods__))}")
+        if missing := getattr(kind, "__abstractmethods__", ()):
+            raise self._error(f"{broken} lacks {', '.join(sorted(missing))}")
         return kind
 
 
