@@ -5,11 +5,12 @@ import tempfile
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from calib import backends
 from calib.backends.base import Backend, Runner
 from calib.backends.export import Export, export
+from calib.backends.tvm import TvmBackend
 from calib.calibration import Calibration
 from calib.errors import OptionError
 from calib.files import PathLike, atomic_write
@@ -42,6 +43,18 @@ class QuantizedModel:
         """Write the backend's deployable: ONNX for ONNX Runtime, a shared library for TVM."""
         with atomic_write(path) as scratch:
             self._backend.save(self._program, scratch)
+
+    def relax_module(self, stage: Literal["before", "after"] = "after") -> Any:
+        """The `tvm.IRModule` for the usual shapes, `"before"` or `"after"` calib's passes.
+
+        Before them it is the Q/DQ graph in plain Relax operators; after, what `open` compiles.
+        """
+        if not isinstance(self._backend, TvmBackend):
+            raise OptionError(
+                f"a model quantized for {self._backend.name} has no Relax module; "
+                'quantize it with backend="tvm"'
+            )
+        return self._backend.relax_module(self._program, stage)
 
     def __str__(self) -> str:
         share = self.integer_share

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from calib.backends.base import Backend, Program, Runner
-from calib.errors import BackendUnavailableError
+from calib.errors import BackendUnavailableError, OptionError
 from calib.plan.placement import Placement
 from calib.signature import TensorSpec
 
@@ -72,14 +72,20 @@ class TvmBackend(Backend):
 
         write_library(program.graph, _usual_inputs(program), find_cpu(program.target), path)
 
-    def relax_module(self, program: Program) -> Any:
-        """The `tvm.IRModule` that `open` and `save` compile for the usual shapes."""
+    def relax_module(self, program: Program, stage: str = "after") -> Any:
+        """The `tvm.IRModule` for the usual shapes, `"before"` or `"after"` calib's passes."""
+        if stage not in ("before", "after"):
+            raise OptionError(f"unknown stage {stage!r}; choose from before, after")
         self.require()
-        from calib.backends.tvm.compiler import relax_module
+        from calib.backends.tvm.compiler import plain_module, relax_module
         from calib.backends.tvm.cpu import find_cpu
 
-        cpu = find_cpu(program.target)
-        return relax_module(program.graph, _usual_inputs(program), cpu)
+        cpu, inputs = find_cpu(program.target), _usual_inputs(program)
+        if stage == "before":
+            module = plain_module(program.graph, inputs)
+        else:
+            module = relax_module(program.graph, inputs, cpu)
+        return module.with_attr("calib.target", cpu.target)
 
 
 def _usual_inputs(program: Program) -> list[TensorSpec]:

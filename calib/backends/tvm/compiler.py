@@ -12,8 +12,14 @@ from tvm.relax.backend.cpu_generic import pipeline
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.graph.fusion import fuse
 from calib.backends.tvm.graph.importer import import_graph
+from calib.backends.tvm.graph.plain import import_plain
 from calib.errors import BackendError, CalibError
 from calib.signature import TensorSpec
+
+
+def plain_module(graph: Path, inputs: Sequence[TensorSpec]) -> tvm.IRModule:
+    """The model in Relax's own operators, for others' passes. calib does not compile it."""
+    return import_plain(ir.load(graph), inputs)
 
 
 def relax_module(graph: Path, inputs: Sequence[TensorSpec], cpu: Cpu) -> tvm.IRModule:
