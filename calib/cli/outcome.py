@@ -1,5 +1,6 @@
 """How a command ends: one plain line for each problem, and an exit status that names its kind."""
 
+import io
 import signal
 import sys
 import traceback
@@ -33,8 +34,8 @@ class PlainSpokenGroup(click.Group):
         except KeyboardInterrupt:
             _end("Interrupted.", INTERRUPTED)
         except click.ClickException as error:
-            error.message = printable_lines(error.message)
-            raise
+            error.show(usage := io.StringIO())
+            _end(usage.getvalue().rstrip(), error.exit_code)
         except (click.exceptions.Exit, BrokenPipeError):
             raise  # click has its own ending for these.
         except Exception:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from calib.backends.base import Backend, Program, Runner
 from calib.backends.export import Export
 from calib.comparison import intervals
-from calib.comparison.records import Row, row_name
+from calib.comparison.records import EXACT_SQNR_DB, Row, row_name
 from calib.comparison.samples import Samples
 from calib.comparison.scoring import Scores
 from calib.comparison.timing import Timing
@@ -64,7 +64,7 @@ class Entry:
         if scores.accuracy is not None and reference.accuracy is not None:
             drop = reference.accuracy - scores.accuracy
         self.row = replace(self.row, **vars(scores), sqnr_db=scores.sqnr_db, drop=drop)
-        if scores is reference:  # It differs from itself by nothing, whatever the samples.
+        if scores.sqnr_db == EXACT_SQNR_DB:  # It is the reference, or computes the very same.
             self.row = replace(self.row, drop_interval=None)
 
     def add_timing(self, timing: Timing, samples: Samples, baseline: Timing | None) -> None:

@@ -43,7 +43,8 @@ def facts(setup: Setup) -> dict[str, str]:
         f" {counted(setup.repetitions, 'round')} of {counted(setup.iterations, 'iteration')}"
         f" after {setup.warmup} of warm-up; speed-up over the same backend's FP32",
         "Timed at": ", ".join(f"{name} {shape}" for name, shape in setup.shapes.items()),
-        "CPU": f"{setup.cpu} on {setup.host}" if setup.host else setup.cpu,
+        **({"Host": setup.host} if setup.host else {}),
+        "CPU": setup.cpu,
         "Versions": ", ".join(f"{name} {version}" for name, version in setup.versions.items()),
     }
 

@@ -77,6 +77,7 @@ class Charts:
 
     charts: Sequence[Chart]
     across: int
+    introduction: str = ""
 
 
 Block = Table | Paragraph | Notes | Facts | Folded | Charts

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator
 from calib.pages.blocks import Block, Cell, Facts, Folded, Notes, Page, Paragraph, Table
 from calib.text import printable
 
-# What starts markup anywhere, then a bare link or an emoji, then a list or a rule.
-_MARKUP = re.compile(
-    r"[\\`*_\[\]<>|&~$#@]|:(?=\S)|(?<=www)\.|^[-+=](?!\d)|(?<=\d)[.)](?= |$)", re.I
-)
+# What starts markup anywhere, and what makes an emoji or a link of bare text.
+_INLINE = re.compile(r"[\\`*_\[\]<>|&~$#@]|:(?=\S)|(?<=www)\.", re.IGNORECASE)
+_LIST_OR_RULE = re.compile(r"^(\d*)((?<!\d)[-+=]|(?<=\d)[.)](?= |$))")
 
 
 def document(page: Page) -> str:
     parts = [f"## {_text(page.kind)}: {_text(page.title)}", f"**{_text(page.verdict.text)}**"]
-    parts.append(_text(page.verdict.detail))
+    parts.append(_line(page.verdict.detail))
     for section in page.sections:
         if blocks := [text for block in section.blocks if (text := "\n".join(_lines(block)))]:
             parts += [f"### {_text(section.title)}", *blocks]
@@ -24,9 +23,9 @@ def document(page: Page) -> str:
 def _lines(block: Block) -> Iterator[str]:
     match block:
         case Paragraph(text):
-            yield _text(text)
+            yield _line(text)
         case Notes(lines):
-            yield from (f"- {_text(line)}" for line in lines)
+            yield from (f"- {_line(line)}" for line in lines)
         case Facts(pairs):
             yield from (f"- **{_text(name)}**: {_text(value)}" for name, value in pairs.items())
         case Table(titles, rows, left):
@@ -34,7 +33,7 @@ def _lines(block: Block) -> Iterator[str]:
             yield _row(":--" if column in left else "--:" for column in range(len(titles)))
             yield from (_row(map(_cell, row)) for row in rows)
         case Folded(summary, table):
-            yield from ("<details><summary>", "", _text(summary), "", "</summary>", "")
+            yield from ("<details><summary>", "", _line(summary), "", "</summary>", "")
             yield from (*_lines(table), "", "</details>")
 
 
@@ -47,5 +46,9 @@ def _cell(cell: Cell) -> str:
     return f"{text} ({_text(cell.detail)})" if cell.detail else text
 
 
+def _line(text: str) -> str:
+    return _LIST_OR_RULE.sub(r"\1\\\2", _text(text))
+
+
 def _text(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", printable(text.replace("\n", " ")).strip())
+    return _INLINE.sub(r"\\\g<0>", printable(text.replace("\n", " ")).strip())

@@ -15,7 +15,7 @@ from calib.sweeps.summary import Record, grouped, ran, values_of, varied_axes
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SPREAD = "Points are means over the seeds; whiskers reach from the lowest seed to the highest."
+_SPREAD = "Points are means over the seeds; whiskers span them all."
 
 
 class _Series(NamedTuple):

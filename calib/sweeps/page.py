@@ -35,15 +35,18 @@ def _verdict(records: Sequence[Record]) -> Cell:
 def _closest(records: Sequence[Record]) -> str:
     """SQNR ranks the settings, since it settles with far fewer samples than accuracy does."""
     axes = varied_axes(records)
+    groups = grouped(records, axes)
     means = {
         setting: mean(values)
-        for setting, group in grouped(records, axes).items()
+        for setting, group in groups.items()
         if (values := values_of(group, "sqnr_db"))
     }
     if len(means) < 2 or "model" in axes:
         return ""
     best = max(means, key=means.__getitem__)
     words = ", ".join(f"{axis} {value}" for axis, value in zip(axes, best, strict=True))
+    if "simulated" in values_of(groups[best], "status"):
+        words += " (simulated)"
     return f"The highest mean SQNR is {means[best]:.1f} dB, with {words}."
 
 

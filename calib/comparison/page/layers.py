@@ -22,6 +22,10 @@ from calib.text import counted
 
 _SHOWN = 8  # Lines of a table; the rest are folded away.
 _TITLE = "Error by layer"
+_HISTOGRAMS = (
+    "The values that entered each layer on those samples, after any rescaling by refinement."
+    " Values in the shade are clipped; empty space inside the range is precision thrown away."
+)
 
 
 def sections(evidence: Evidence | None) -> Iterator[Section]:
@@ -92,7 +96,7 @@ def _histograms(evidence: Evidence) -> Charts:
         draw = partial(layer_charts.draw_histogram, values=values)
         return Chart(values.tensor, caption, draw, style.THIRD)
 
-    return Charts([chart(values) for values in evidence.tensors], across=3)
+    return Charts([chart(values) for values in evidence.tensors], 3, _HISTOGRAMS)
 
 
 def _float_operators(row: Row) -> Iterator[Block]:

@@ -26,13 +26,14 @@ def verdict(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool) -> Cell
 
 
 def headlines(gate: Gate, rows: Sequence[Row]) -> Iterator[Cell]:
-    """The figures of the fastest INT8 row that the gate lets through."""
-    usable = [row for row in rows if row.precision == "int8" and row.passed is not False]
-    best = max(usable, key=lambda row: row.fps or 0, default=None)
-    if best is None or best.fps is None:
+    """The figures of the fastest INT8 row that passes, or else of the fastest that does not."""
+    timed = [row for row in rows if row.precision == "int8" and row.fps]
+    if not timed:
         return
-    which = "the fastest INT8 row that passes" if best.passed else "the fastest INT8 row"
-    yield Cell(f"{table.significant(best.fps)} fps", f"{best.backend}, {which}")
+    best = max(timed, key=lambda row: (row.passed is not False, row.fps))
+    outcomes = {True: " that passes", False: ", which misses the gate", None: ""}
+    which = f"the fastest INT8 row{outcomes[best.passed]}"
+    yield Cell(f"{table.significant(best.fps)} fps", f"{best.backend}: {which}")
     if best.speedup is not None:
         yield Cell(f"{best.speedup:.2f}x", "its speed over the same backend's FP32")
     if best.drop is not None:
@@ -45,23 +46,33 @@ def headlines(gate: Gate, rows: Sequence[Row]) -> Iterator[Cell]:
 
 def section(setup: Setup, rows: Sequence[Row]) -> Section:
     columns = list(table.columns(setup, rows))
-    cells = [[_cell(column, row) for column in columns] for row in rows]
-    titles = [f"{each.above} {each.title}".strip().replace("- ", "") for each in columns]
-    titles = [title.replace(" -", "-") for title in titles]  # The terminal breaks them in two.
+    *figures, gate = columns
+    cells = [[*(_figure(column, row) for column in figures), _outcome(gate, row)] for row in rows]
+    titles = [_title(column) for column in columns]
     left = {position for position, column in enumerate(columns) if column.left}
     notes = list(table.notes(rows))
+    if any(row.status == "simulated" for row in rows):
+        notes.insert(0, "A simulated row ran on a stand-in for its backend, for accuracy only.")
     if any(row.accuracy_interval or row.drop_interval or row.fps_interval for row in rows):
         notes.insert(0, "Ranges are 95% intervals. A dash means that nothing was measured.")
     return Section("Results", [Table(titles, cells, left), Notes(notes)])
 
 
-def _cell(column: table.Column, row: Row) -> Cell:
-    text = column.cell(row)
-    if column.title != "gate":
-        return Cell(text, column.interval(row), "plain" if row.ran else "muted")
+def _title(column: table.Column) -> str:
+    """In one piece, where the terminal has it on two lines."""
+    if column.above.endswith("-") or column.title.startswith("-"):
+        return column.above.removesuffix("-") + column.title
+    return f"{column.above} {column.title}".strip()
+
+
+def _figure(column: table.Column, row: Row) -> Cell:
+    return Cell(column.cell(row), column.interval(row), "plain" if row.ran else "muted")
+
+
+def _outcome(column: table.Column, row: Row) -> Cell:
     tones: dict[bool | None, Tone] = {True: "good", False: "bad", None: "muted"}
     status = "" if row.status == "measured" else row.status
-    return Cell(text.removesuffix(f" ({status})"), status, tones[row.passed])
+    return Cell(column.cell(row).removesuffix(f" ({status})"), status, tones[row.passed])
 
 
 def _is_unsettled(row: Row, gate: Gate) -> bool:

@@ -50,7 +50,7 @@ def _against_speed(setup: Setup, gate: Gate, marks: Sequence[_Mark]) -> Iterator
     caption = "Up and to the right is better. Whiskers are 95% intervals, where there are any."
     if gate.measure == "agreement":
         name, limit = "agreement with FP32", 1 - gate.max_drop
-    elif setup.metric and setup.reference_accuracy is not None:
+    elif gate.measure and setup.metric and setup.reference_accuracy is not None:
         name, limit = setup.metric, setup.reference_accuracy - gate.max_drop
     else:
         caption += " Rows with no error at all have no SQNR to draw."

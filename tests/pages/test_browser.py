@@ -1,0 +1,63 @@
+"""The pages in a real browser."""
+
+import shutil
+
+import pytest
+
+from calib.text import printable
+from tests.pages import results
+from tests.pages.results import HOSTILE
+
+pytestmark = pytest.mark.slow
+
+LONG = "/编码器/layers.11/" + "attention" * 30
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.mark.parametrize(
+    ("result", "name"),
+    [
+        (results.report(layers=1), HOSTILE),
+        (results.report(LONG, layers=200), LONG),
+        (results.sweep(), HOSTILE),
+    ],
+    ids=["one layer", "200 layers", "sweep"],
+)
+def test_a_page_stands_alone_and_fits_the_window(browser, result, name, tmp_path):
+    result.save(path := tmp_path / "r.html")
+    page, requests, complaints = browser.new_page(offline=True), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda complaint: complaints.append(complaint))
+    page.goto(path.as_uri())
+
+    assert (requests, complaints) == ([path.as_uri()], [])
+    assert page.locator("script, img, a, iframe").count() == 0
+    assert page.locator("h1").text_content() == printable(name)
+    for width in (1280, 400):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        boxes = [chart.bounding_box() for chart in page.locator("svg").all()]
+        assert len(boxes) == 4
+        assert all(box["width"] > 250 and box["height"] > 100 for box in boxes)
+
+
+def test_a_notebook_around_the_view_looks_as_before(browser):
+    looks = """() => [...document.querySelectorAll('#own *')].map(element => {
+        const style = getComputedStyle(element);
+        return [...style].map(name => style.getPropertyValue(name)).join();
+    })"""
+    own = "<h1>a</h1><p>b</p><table><tr><td>c</table><svg><text>d</text></svg>"
+    notebook = f'<div id="own" style="width: 300px">{own}</div>'
+    page = browser.new_page(offline=True)
+    page.set_content(notebook)
+    before = page.evaluate(looks)
+    page.set_content(notebook + results.report()._repr_html_())
+    assert page.evaluate(looks) == before
