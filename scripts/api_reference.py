@@ -1,0 +1,140 @@
+"""Write docs/api.md from signatures and docstrings: python scripts/api_reference.py"""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import calib
+
+PAGE = Path(__file__).parents[1] / "docs/api.md"
+HEAD = """\
+# API reference
+
+`python scripts/api_reference.py` writes this page from the code. It has every public name. What the
+manual does not describe may change."""
+# Members of public classes that only calib itself should use.
+INTERNAL = {
+    "Calibration": "adjustments float_only model_for",
+    "Model": "module onnx source",
+    "Preprocess": "changed grey normalise plan sample",
+}
+# Classes of which a plugin may rely only on the members that a section of extending.md lists.
+FOR_PLUGINS = {
+    "TensorStatistics": "a-calibrator",
+    "Workspace": "a-refinement-pass",
+    **dict.fromkeys(("Backend", "Placement", "Program", "Runner"), "a-backend"),
+}
+# Users construct these and their subclasses. Other classes come as results.
+CONSTRUCTED = (calib.Calibrator, calib.Preprocess, calib.refine.Refinement)
+SECTION = re.compile(r"^(Args|Attributes):\n((?:    .*\n?)+)", re.MULTILINE)
+ENTRY = re.compile(r"^    (\S.*?): (.*(?:\n        .*)*)", re.MULTILINE)
+COLUMNS = {"Args": "Argument", "Attributes": "Attribute"}
+
+
+def public_names() -> dict[str, list[str]]:
+    """The dotted names by topic, in the order the data flows."""
+    topics: dict[str, list[str]] = {}
+    for module, names in calib._PUBLIC.items():
+        topics.setdefault(module.split(".")[1], []).extend(f"calib.{n}" for n in names.split())
+    for module in calib._SUBMODULES:
+        names = getattr(getattr(calib, module), "__all__", ["shown"])
+        topics[f"calib.{module}"] = [f"calib.{module}.{name}" for name in names]
+    return topics
+
+
+def find(dotted: str) -> Any:
+    found = calib
+    for name in dotted.split(".")[1:]:
+        found = getattr(found, name)
+    return found
+
+
+def call(name: str, function: Any) -> str:
+    """How it is called. Annotations are left out, since each Python prints them differently."""
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    return f"`{name}{inspect.Signature(parameters)}`".replace("'", '"')
+
+
+def table(column: str, rows: list[tuple[str, str]]) -> str:
+    cells = [[" ".join(cell.split()).replace("|", r"\|") for cell in row] for row in rows]
+    lines = [f"| {name} | {text} |" for name, text in cells]
+    return "\n".join([f"| {column} | Meaning |", "|---|---|", *lines])
+
+
+def description(thing: Any) -> str:
+    def as_table(section: re.Match[str]) -> str:
+        rows = [(f"`{name}`", text) for name, text in ENTRY.findall(section[2])]
+        return table(COLUMNS[section[1]], rows) + "\n"
+
+    return SECTION.sub(as_table, inspect.getdoc(thing) or "").strip()
+
+
+def members(cls: type) -> Iterator[tuple[str, Any]]:
+    """Its methods and properties, less those that a public base class describes."""
+    for name, member in vars(cls).items():
+        inherited = any(hasattr(base, name) for base in cls.__bases__)
+        if not is_public(cls, name) or inherited:
+            continue
+        if isinstance(member, property | cached_property):
+            yield f"`{name}`", member
+        elif isinstance(member, classmethod | staticmethod):
+            yield call(f"{cls.__name__}.{name}", getattr(cls, name)), getattr(cls, name)
+        elif inspect.isfunction(member):
+            yield call(name, member), member
+
+
+def is_public(cls: type, name: str) -> bool:
+    return not name.startswith("_") and name not in INTERNAL.get(cls.__name__, "").split()
+
+
+def class_entry(dotted: str, cls: type) -> Iterator[str]:
+    if issubclass(cls, CONSTRUCTED) and not inspect.isabstract(cls):
+        yield call(dotted, cls)
+    yield description(cls)
+    if section := FOR_PLUGINS.get(cls.__name__):
+        yield f"[Extending calib](extending.md#{section}) lists its members."
+        return
+    if not issubclass(cls, CONSTRUCTED):
+        fields = getattr(cls, "_fields", ())
+        if dataclasses.is_dataclass(cls):
+            fields = [field.name for field in dataclasses.fields(cls)]
+        if shown := [f"`{name}`" for name in fields if is_public(cls, name)]:
+            yield f"Fields: {', '.join(shown)}."
+    if rows := [(name, inspect.getdoc(member) or "") for name, member in members(cls)]:
+        yield table("Member", rows)
+
+
+def topic(names: list[str]) -> Iterator[str]:
+    things = {name: find(name) for name in names}
+    if all(inspect.isclass(each) and issubclass(each, Exception) for each in things.values()):
+        rows = [
+            (f"`{name}({error.__base__.__name__})`", description(error))
+            for name, error in things.items()
+        ]
+        yield table("Class and its base", rows)
+        return
+    for name, thing in sorted(things.items(), key=lambda item: inspect.isclass(item[1])):
+        yield f"### `{name}`"
+        if inspect.isclass(thing):
+            yield from class_entry(name, thing)
+        else:
+            yield from (call(name, thing), description(thing))
+
+
+def page() -> str:
+    parts = [HEAD]
+    for title, names in public_names().items():
+        parts += [f"## {title if '.' in title else title.capitalize()}", *topic(names)]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
