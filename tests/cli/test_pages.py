@@ -53,4 +53,4 @@ def test_progress_warnings_and_errors_carry_no_escape_sequences(cli, monkeypatch
     monkeypatch.setattr(calib, "load_model", load_model)
     result = cli(f"{COMPARE} --calibration model.calib --data x.npy")
     assert result.err == "a\\x1b[2J\nWarning: b\\x1b]0;title\\x07\nError: c\\r\nd\\x9b\n"
-    assert "\\x1b[2J" in cli(f"{COMPARE} --data x.npy extra\x1b[2J").err
+    assert "\\x1b]0;" in cli(f"{COMPARE} --data x.npy extra\x1b]0;").err

@@ -36,7 +36,7 @@ def draw_errors(
                 textcoords="offset points",
                 ha="center",
             )
-    bars.set(ylabel="output noise, %", ylim=(0, 1.2 * heights.max() or 1))
+    bars.set(ylabel="output noise, %", ylim=(0, 1.18 * heights.max() or 1))
 
     size = 5.5 if len(layers) <= 60 else 3.5
     own = _drawable([layer.sqnr_db for layer in layers])

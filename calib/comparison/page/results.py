@@ -45,9 +45,9 @@ def headlines(gate: Gate, rows: Sequence[Row]) -> Iterator[Cell]:
 
 
 def section(setup: Setup, rows: Sequence[Row]) -> Section:
-    columns = list(table.columns(setup, rows))
-    *figures, gate = columns
-    cells = [[*(_figure(column, row) for column in figures), _outcome(gate, row)] for row in rows]
+    backend, precision, *figures, gate = table.columns(setup, rows)
+    columns = [backend, precision, gate, *figures]  # A narrow window must not hide the gate.
+    cells = [[(_outcome if x is gate else _figure)(x, row) for x in columns] for row in rows]
     titles = [_title(column) for column in columns]
     left = {position for position, column in enumerate(columns) if column.left}
     notes = list(table.notes(rows))
