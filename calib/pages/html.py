@@ -31,7 +31,7 @@ def _render(template: str, page: Page, id_prefix: str) -> str:
         return printable_lines(value) if is_text else value
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("calib.pages", ""),
+        loader=jinja2.PackageLoader("calib.pages", "templates"),
         autoescape=True,
         finalize=shown,
         undefined=jinja2.StrictUndefined,
