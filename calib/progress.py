@@ -54,12 +54,12 @@ class _Lines(_Display):
     """For logs: a line when outermost work starts, then a sign of life now and then."""
 
     def __init__(self) -> None:
-        self._open_tasks = 0
+        self._open_tasks: list[Task] = []
         self._last_line = monotonic()
 
     def open(self, task: Task) -> None:
-        self._open_tasks += 1
-        if self._open_tasks == 1:
+        self._open_tasks.append(task)
+        if len(self._open_tasks) == 1:
             self._write(task)
         else:
             self.update(task)
@@ -69,11 +69,12 @@ class _Lines(_Display):
             self._write(task)
 
     def close(self, task: Task) -> None:
-        self._open_tasks -= 1
+        self._open_tasks.remove(task)
 
     def _write(self, task: Task) -> None:
-        count = f": {task.count}" if task.done else ""
-        print(task.description + count, file=sys.stderr, flush=True)
+        outermost_first = dict.fromkeys([*self._open_tasks[:1], task])
+        parts = (x.description + (f": {x.count}" if x.done else "") for x in outermost_first)
+        print("; ".join(parts), file=sys.stderr, flush=True)
         self._last_line = monotonic()
 
 

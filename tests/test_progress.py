@@ -50,6 +50,15 @@ def test_a_log_gets_a_line_at_the_start_and_one_every_ten_seconds(capsys, monkey
     )
 
 
+def test_a_log_says_how_far_the_outermost_work_is(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    with progress.shown(), progress.task("Running trials", total=6) as outer:
+        outer.advance(2)
+        with progress.task("Timing", total=5) as inner:
+            inner.advance()
+    assert capsys.readouterr().err.splitlines()[-1] == "Running trials: 2/6; Timing: 1/5"
+
+
 def test_brief_nested_tasks_do_not_flood_a_log(capsys, monkeypatch):
     monkeypatch.setattr(progress, "monotonic", lambda: 0)
     with progress.shown():
