@@ -16,6 +16,7 @@ from calib.sweeps.summary import AXES, Record
 _OUTCOME = (
     *("status", "reason", "accuracy", "reference_accuracy", "top5", "drop", "agreement", "sqnr_db"),
     *("fps", "latency_ms", "latency_p95_ms", "integer_share", "size_bytes", "metric"),
+    *("accuracy_interval", "drop_interval", "fps_interval"),
     *("scheme", "threads", "batch_size", "ranges_digest", "host", "worker", "cpu", "versions"),
 )
 
