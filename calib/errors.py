@@ -39,3 +39,11 @@ class CalibWarning(UserWarning):
 def nearest(name: str, known: Iterable[str]) -> str:
     """The known names most like `name`, quoted for an error message."""
     return ", ".join(map(repr, get_close_matches(name, list(known), n=3, cutoff=0)))
+
+
+def how_to_install(extra: str) -> str:
+    """The remedy for a missing extra. calib is in no index, so its name alone would not do."""
+    return (
+        f'run pip install ".[{extra}]" in calib\'s folder '
+        f'(from a wheel: "FILE.whl[{extra}]"; from git: "calib[{extra}] @ git+URL")'
+    )

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import numpy as np
 
 from calib.data.conform import conform_inputs
-from calib.errors import BackendUnavailableError
+from calib.errors import BackendUnavailableError, how_to_install
 from calib.signature import ShapeRange, TensorSpec
 
 if TYPE_CHECKING:
@@ -94,11 +94,10 @@ class Backend(ABC):
 
     def require(self) -> None:
         """Raise `BackendUnavailableError`, with the remedy, unless the backend can run here."""
-        if util.find_spec(self.module) is None:
-            extra = f"[{self.extra}]" if self.extra else ""
-            raise BackendUnavailableError(
-                f'{self.module} is not installed; run pip install ".{extra}" in calib\'s folder'
-            )
+        if not _is_installed(self.module):
+            # A plugin's module is no part of calib, and installing calib would not bring it.
+            remedy = how_to_install(self.extra) if self.extra else "this backend needs it"
+            raise BackendUnavailableError(f"{self.module} is not installed; {remedy}")
 
     def interpreter(self) -> str | None:
         """The Python that this backend's child processes run in, if it is not this one."""
@@ -124,3 +123,10 @@ class Backend(ABC):
     @abstractmethod
     def save(self, program: Program, path: Path) -> None:
         """Write what a user would deploy. The caller makes the write atomic."""
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return util.find_spec(module) is not None
+    except ModuleNotFoundError:  # For a dotted name, the package above it is imported.
+        return False

@@ -105,3 +105,12 @@ def test_a_fault_in_placement_is_the_backends(install, cli):
     result = cli("quantize model.onnx --calibration model.calib --backend odd -o out.onnx")
     assert result.status == 3
     assert "no licence" in result.err
+
+
+@pytest.mark.parametrize("module", ["absent_runtime", "absent_vendor.runtime"])
+def test_a_plugins_missing_module_is_not_blamed_on_calib(install, module):
+    source = f"{BACKEND.format('open')}    module = {module!r}\n"
+    install("oddities", "backends", "odd = oddities:Part", source)
+    with pytest.raises(calib.BackendUnavailableError) as raised:
+        backend("odd").require()
+    assert str(raised.value) == f"{module} is not installed; this backend needs it"

@@ -68,7 +68,7 @@ def _examine(path: str) -> Interpreter:
 
     if not any(Path(folder, "relay").is_dir() for folder in found["tvm"]):
         raise BackendUnavailableError(f"{named} has no Relay; it needs TVM 0.14 to 0.19")
-    remedy = f"run {path} -m pip install . in the folder of this calib"
+    remedy = f"run {path} -m pip install with this calib's folder, wheel or git URL"
     if not found["calib"]:
         raise BackendUnavailableError(f"{named} has no calib; {remedy}")
     theirs = Path(found["calib"][0]).resolve()

@@ -6,7 +6,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from calib.errors import BackendError, BackendUnavailableError
+from calib.errors import BackendError, BackendUnavailableError, how_to_install
 
 _MODULES = ("tensorrt", "tensorrt_rtx")
 _log = logging.getLogger("calib.tensorrt")
@@ -62,8 +62,7 @@ def load() -> Library:
             if not isinstance(error, ModuleNotFoundError) or error.name != name:
                 broken.append(f"{name} cannot be imported: {error}")
     raise BackendUnavailableError(
-        "; ".join(broken)
-        or 'tensorrt is not installed; run pip install ".[tensorrt]" in calib\'s folder'
+        "; ".join(broken) or f"tensorrt is not installed; {how_to_install('tensorrt')}"
     )
 
 

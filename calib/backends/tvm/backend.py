@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from calib.backends.base import Backend, Program, Runner
-from calib.errors import BackendUnavailableError, OptionError
+from calib.errors import BackendUnavailableError, OptionError, how_to_install
 from calib.plan.placement import Placement
 from calib.signature import TensorSpec
-
-_INSTALL = 'run pip install ".[tvm]" in calib\'s folder'
 
 
 class TvmBackend(Backend):
@@ -38,10 +36,12 @@ class TvmBackend(Backend):
         if any((folder / "relay").is_dir() for folder in folders):
             raise BackendUnavailableError(
                 "this TVM is of the Relay generation; use the relay backend, "
-                f"or {_INSTALL} in another environment"
+                f"or in another environment {how_to_install(self.extra)}"
             )
         if not any((folder / "s_tir").is_dir() for folder in folders):
-            raise BackendUnavailableError(f"this TVM is older than calib supports; {_INSTALL}")
+            raise BackendUnavailableError(
+                f"this TVM is older than calib supports; {how_to_install(self.extra)}"
+            )
         if _release("apache-tvm")[:2] == (0, 27) and _release("apache-tvm-ffi") >= (0, 1, 15):
             raise BackendUnavailableError(
                 f"apache-tvm 0.27 crashes with apache-tvm-ffi {metadata.version('apache-tvm-ffi')};"
