@@ -48,6 +48,11 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
         raise CalibError(f"cannot write {path}: {error.strerror or error}") from error
 
 
+def data_file(model: Path) -> Path:
+    """Where the weights lie of a model that is too large for one file."""
+    return model.with_name(f"{model.name}.data")
+
+
 def write_json(path: PathLike, kind: str, version: int, content: dict[str, Any]) -> None:
     """Write a result, which may hold dataclasses, under the name and version of its format."""
     head = {"format": kind, "format_version": version}
@@ -75,9 +80,9 @@ def read_json(path: PathLike, kind: str, version: int, noun: str) -> dict[str, A
 
 def _protect_other_weights(scratch: Path, target: Path) -> None:
     """A model that was renamed still reads its weights from a file with the old name."""
-    name = f"{target.name}.data"
-    if scratch.with_name(name).exists() and target.with_name(name).exists() and not target.exists():
+    weights = data_file(target)
+    if data_file(scratch).exists() and weights.exists() and not target.exists():
         raise CalibError(
-            f"cannot write {target}: {name} exists and may hold another model's weights; "
+            f"cannot write {target}: {weights.name} exists and may hold another model's weights; "
             "choose another name, or delete it"
         )

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from calib.backends.relay.library import has_relay
-from calib.calibration.result import choose_ranges
-from calib.calibrators import Calibrator, as_calibrator
+from calib.calibrators import Calibrator, as_calibrator, choose_ranges
 from calib.data import Recording, record
 from calib.data.batch import batch_dimension
 from calib.data.rebatch import fit_batch, rebatch

@@ -1,5 +1,6 @@
 """What a model takes and gives: the one thing that data, graphs and backends all speak of."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,3 +37,9 @@ class ShapeRange(NamedTuple):
     min: Shape
     opt: Shape
     max: Shape
+
+
+def range_around(usual: Shape, others: Iterable[Shape]) -> ShapeRange:
+    """The range that holds the usual shape, and those of the others that have its rank."""
+    axes = list(zip(usual, *(shape for shape in others if len(shape) == len(usual)), strict=True))
+    return ShapeRange(tuple(map(min, axes)), usual, tuple(map(max, axes)))

@@ -1,4 +1,4 @@
-"""Names from models and files, made safe to show. They may hold anything."""
+"""Text for people to read. Names from models and files may hold anything, and are made safe."""
 
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -20,6 +20,12 @@ def printable_lines(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def as_call(method: object) -> str:
+    """An object as the call that makes it, such as `Percentile(percentile=99.9)`."""
+    settings = ", ".join(f"{name}={value!r}" for name, value in vars(method).items())
+    return f"{type(method).__name__}({settings})"
 
 
 def spreadsheet_text(text: str) -> str:

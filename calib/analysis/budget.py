@@ -18,14 +18,16 @@ from calib.backends.export import place
 from calib.backends.process import ChildRunner
 from calib.backends.process.handle import DEFAULT_TIMEOUT
 from calib.calibration import Calibration
-from calib.comparison import host, options
+from calib.comparison import options
 from calib.comparison.bench import Bench
+from calib.comparison.figures import decibels, percent
 from calib.comparison.gate import Gate
 from calib.comparison.layers.measure import measure
-from calib.comparison.layers.records import LayerSensitivity, decibels, percent
+from calib.comparison.layers.records import LayerSensitivity
 from calib.comparison.records import Row
 from calib.comparison.samples import Samples
 from calib.comparison.scoring import Metric
+from calib.cpus import usable_cpus
 from calib.data import record
 from calib.errors import BackendError, OptionError
 from calib.graph import Model, ModelSource
@@ -60,8 +62,8 @@ def tune(
         metric: Replaces top-1, as in `compare`. The other options are those of `compare` too.
         min_sqnr_db: The least SQNR that the worst output may have.
     """
-    threads = host.usable_cpus() if threads is None else threads
-    options.check_gate(max_drop, metric, min_sqnr_db)
+    threads = usable_cpus() if threads is None else threads
+    limits = options.choose_gate(max_drop, metric, min_sqnr_db)
     options.check_timeout(timeout)
     options.check_count("threads", threads)
     options.check_count("batch_size", 1 if batch_size is None else batch_size)
@@ -77,7 +79,6 @@ def tune(
         searched, held_out = split(samples, resources)
         all_shapes = {**samples.free_shapes, **(shapes or {})}
         bench = Bench(loaded, calibration, searched, all_shapes, int(threads), timeout, resources)
-        limits = Gate(None, float(max_drop), None if min_sqnr_db is None else float(min_sqnr_db))
         judge = _Judge(bench, chosen, scheme, target, metric, limits)
         found, _ = measure(loaded, calibration, searched, chosen, scheme, target, DEFAULT_SAMPLES)
         layers = [layer for layer in found.layers if layer.float_reason is None]
@@ -121,12 +122,8 @@ class _Judge:
         limits: Gate,
     ) -> None:
         self._bench, self._backend, self._scheme, self._target = bench, backend, scheme, target
-        self._reference = reference = bench.evaluate([], metric)
-        self.gate = limits
-        if reference.scores.accuracy is not None:
-            self.gate = replace(limits, measure="accuracy")
-        elif reference.classifier:
-            self.gate = replace(limits, measure="agreement")
+        self._reference = bench.evaluate([], metric)
+        self.gate = replace(limits, measure=self._reference.measure)
         if not self.gate.applies:
             raise OptionError(
                 f"there is no budget to meet: {bench.model.name} is not a classifier. "

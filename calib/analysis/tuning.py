@@ -6,14 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from calib.calibration import Calibration
+from calib.comparison.figures import decibels, percent
 from calib.comparison.gate import Gate
-from calib.comparison.layers.records import (
-    LayerSensitivity,
-    Sensitivity,
-    decibels,
-    percent,
-    table,
-)
+from calib.comparison.layers.records import LayerSensitivity, Sensitivity, table
 from calib.comparison.records import Row
 from calib.files import PathLike, write_json
 from calib.text import printable

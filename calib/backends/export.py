@@ -13,6 +13,7 @@ from calib.calibration import Calibration
 from calib.calibration.native import NativeModel
 from calib.calibration.scales import activation_grids
 from calib.errors import BackendError, CalibError, ModelError, OptionError, nearest
+from calib.files import data_file
 from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer, as_layer
@@ -35,7 +36,7 @@ class Export:
     @property
     def size_bytes(self) -> int:
         graph = self.program.graph
-        files = (graph, graph.with_name(f"{graph.name}.data"))
+        files = (graph, data_file(graph))
         return sum(file.stat().st_size for file in files if file.exists())
 
 

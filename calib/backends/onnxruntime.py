@@ -10,6 +10,7 @@ import onnxruntime
 
 from calib.backends.base import Backend, Program, Runner
 from calib.errors import BackendError, CalibWarning
+from calib.files import data_file
 from calib.plan.placement import Placement
 
 _FATAL_ONLY = 4
@@ -49,7 +50,7 @@ class OnnxRuntimeBackend(Backend):
                 CalibWarning,
                 stacklevel=3,
             )
-        if Path(f"{program.graph}.data").exists():  # The model holds that file's name.
+        if data_file(program.graph).exists():  # The model holds that file's name.
             write_onnx(read_onnx(program.graph), path)
         else:
             shutil.copyfile(program.graph, path)
@@ -72,6 +73,8 @@ class OnnxRuntimeRunner(Runner):
             raise BackendError(f"ONNX Runtime cannot load the model: {error}") from error
 
     def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        if self._session is None:
+            raise BackendError("This runner is closed.")
         feed = {spec.name: array for spec, array in zip(self.inputs, inputs, strict=True)}
         try:
             return self._session.run(None, feed)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from calib.errors import OptionError
 from calib.stats import TensorStatistics
+from calib.text import as_call
 
 Range = tuple[float, float]
 
@@ -18,8 +19,7 @@ class Calibrator(ABC):
         """The real interval that the integers should cover."""
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
-        return f"{type(self).__name__}({settings})"
+        return as_call(self)
 
 
 def choose_ranges(

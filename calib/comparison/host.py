@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import platform
 from collections.abc import Iterable
 from functools import cache
@@ -11,15 +10,10 @@ from importlib import metadata
 import numpy as np
 
 from calib.backends.base import Backend
+from calib.cpus import usable_cpus
 
 # The extensions that decide how fast 8-bit arithmetic is.
 _INTEGER_FEATURES = ("avx2", "avx512bw", "avx512vnni", "avxvnni", "amxint8", "asimddp", "i8mm")
-
-
-def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 @cache

@@ -11,6 +11,7 @@ from numbers import Integral, Real
 from calib.backends import BACKENDS, backend
 from calib.backends.base import Backend
 from calib.comparison import eager
+from calib.comparison.gate import Gate
 from calib.errors import BackendUnavailableError, CalibWarning, OptionError
 
 
@@ -58,6 +59,12 @@ def check_gate(max_drop: float, metric: object, min_sqnr_db: float | None) -> No
         raise OptionError(f"max_drop is a fraction, so one point is 0.01; it cannot be {max_drop}")
     if min_sqnr_db is not None and not _is_finite(min_sqnr_db):
         raise OptionError(f"min_sqnr_db must be a finite number, not {min_sqnr_db!r}")
+
+
+def choose_gate(max_drop: float, metric: object, min_sqnr_db: float | None) -> Gate:
+    """The limits asked for. What they measure is known only once the reference has run."""
+    check_gate(max_drop, metric, min_sqnr_db)
+    return Gate(None, float(max_drop), None if min_sqnr_db is None else float(min_sqnr_db))
 
 
 def check_timeout(timeout: float | None) -> None:

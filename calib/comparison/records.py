@@ -9,6 +9,11 @@ from typing import Literal
 EXACT_SQNR_DB = 300.0
 
 
+def bounded(sqnr_db: float | None) -> float | None:
+    """An SQNR, which may be infinite, as a record holds it."""
+    return None if sqnr_db is None else min(max(sqnr_db, -EXACT_SQNR_DB), EXACT_SQNR_DB)
+
+
 @dataclass(frozen=True)
 class Row:
     """One backend at one precision."""

@@ -48,6 +48,13 @@ class Reference:
         except BackendError as error:
             raise ModelError(f"the float model cannot be scored: {error}") from error
 
+    @property
+    def measure(self) -> str | None:
+        """What a gate's `max_drop` can bound with this model and data, if anything."""
+        if self.scores.accuracy is not None:
+            return "accuracy"
+        return "agreement" if self.classifier else None
+
     def score(self, runner: Runner, name: str) -> Scores:
         """Run another model on the same samples and score it."""
         return self._score(self._run(runner, name))

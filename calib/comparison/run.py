@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from calib.backends.base import Backend
@@ -12,13 +13,13 @@ from calib.backends.process.handle import DEFAULT_TIMEOUT
 from calib.calibration import Calibration
 from calib.comparison import host, options
 from calib.comparison.bench import Bench
-from calib.comparison.gate import Gate
 from calib.comparison.layers import evidence
 from calib.comparison.records import Setup
 from calib.comparison.report import Report
 from calib.comparison.samples import Samples
 from calib.comparison.scoring import Metric, metric_name
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
+from calib.cpus import usable_cpus
 from calib.data import record
 
 
@@ -67,8 +68,8 @@ def compare(
         layer_samples: Also measure each layer's error, on this many of the samples, for the
             report's page. 8 is enough; each costs one float run for each layer.
     """
-    threads = host.usable_cpus() if threads is None else threads
-    options.check_gate(max_drop, metric, min_sqnr_db)
+    threads = usable_cpus() if threads is None else threads
+    limits = options.choose_gate(max_drop, metric, min_sqnr_db)
     options.check_timeout(timeout)
     options.check_count("threads", threads)
     options.check_count("batch_size", 1 if batch_size is None else batch_size)
@@ -98,10 +99,7 @@ def compare(
         bench.time(entries, rounds)
 
         accuracy = reference.scores.accuracy
-        measure = (
-            "accuracy" if accuracy is not None else "agreement" if reference.classifier else None
-        )
-        gate = Gate(measure, float(max_drop), None if min_sqnr_db is None else float(min_sqnr_db))
+        gate = replace(limits, measure=reference.measure)
         # Nobody asked for the eager row, so it has no say in the verdict.
         rows = [gate.judge(entry.row) if entry.backend else entry.row for entry in entries]
         found = (

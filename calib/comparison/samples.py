@@ -15,7 +15,7 @@ from calib.data import Batch, Recording
 from calib.data.batch import batch_dimension
 from calib.data.rebatch import fit_batch, rebatch
 from calib.errors import CalibWarning, OptionError
-from calib.signature import Shape, ShapeRange, TensorSpec
+from calib.signature import Shape, TensorSpec, range_around
 from calib.stats import TensorStatistics
 
 # Two draws from one source differ in their extremes, but seldom by this factor.
@@ -62,7 +62,7 @@ class Samples:
         timed = {spec.name: x.shape for spec, x in zip(specs, self.timed_inputs, strict=True)}
         self.timed_shapes = {name: list(shape) for name, shape in timed.items()}
         spans = {
-            spec.name: _span(timed[spec.name], [each[position] for each in seen])
+            spec.name: range_around(timed[spec.name], [each[position] for each in seen])
             for position, spec in enumerate(specs)
             if timed[spec.name] != spec.shape
         }
@@ -153,11 +153,6 @@ def _matches(shapes: Sequence[Shape], wanted: Sequence[Shape | None]) -> bool:
     return all(
         goal is None or shape[1:] == goal[1:] for shape, goal in zip(shapes, wanted, strict=True)
     )
-
-
-def _span(usual: Shape, others: Sequence[Shape]) -> ShapeRange:
-    axes = list(zip(usual, *(shape for shape in others if len(shape) == len(usual)), strict=True))
-    return ShapeRange(tuple(map(min, axes)), usual, tuple(map(max, axes)))
 
 
 def _unlike(seen: tuple[float, float], calibrated: tuple[float, float]) -> bool:

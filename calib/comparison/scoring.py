@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from calib.comparison import intervals
-from calib.comparison.records import EXACT_SQNR_DB
+from calib.comparison.records import bounded
 from calib.data import Batch
 from calib.errors import BackendError, OptionError
 from calib.metrics import Agreement, Sqnr, TopK, class_indices
@@ -66,7 +66,7 @@ class Scorer:
 
     def scores(self) -> Scores:
         sqnr_db = {
-            name: None if name in self._reshaped else _bounded(sqnr.value)
+            name: None if name in self._reshaped else bounded(sqnr.value)
             for name, sqnr in self._sqnr.items()
             if sqnr.values or name in self._reshaped
         }
@@ -128,10 +128,6 @@ def metric_name(metric: Metric | None) -> str:
         return "top-1"
     name = getattr(metric, "__name__", "")
     return name if name.isidentifier() else "metric"
-
-
-def _bounded(sqnr_db: float | None) -> float | None:
-    return None if sqnr_db is None else min(max(sqnr_db, -EXACT_SQNR_DB), EXACT_SQNR_DB)
 
 
 def _join(batches: Sequence[np.ndarray]) -> np.ndarray | list[np.ndarray]:

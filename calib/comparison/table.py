@@ -6,12 +6,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from calib.comparison.figures import DASH, decibels, number, significant
 from calib.comparison.gate import Gate
-from calib.comparison.layers.records import decibels
 from calib.comparison.records import Row, Setup, row_name
 from calib.text import aligned, counted, printable
-
-_DASH = "-"
 
 
 class Column(NamedTuple):
@@ -52,22 +50,22 @@ def facts(setup: Setup) -> dict[str, str]:
 def columns(setup: Setup, rows: Sequence[Row]) -> Iterator[Column]:
     yield Column("", "backend", lambda row: row.backend, left=True)
     yield Column("", "type", lambda row: row.precision, left=True)
-    yield Column("", "scheme", lambda row: row.scheme or _DASH, left=True)
+    yield Column("", "scheme", lambda row: row.scheme or DASH, left=True)
     yield Column(
         "",
         setup.metric or "top-1",
-        lambda row: _number(row.accuracy, ".4f"),
+        lambda row: number(row.accuracy, ".4f"),
         interval=lambda row: _span(row.accuracy_interval, "{:.3f}".format),
     )
     if any(row.top5 is not None for row in rows):
-        yield Column("", "top-5", lambda row: _number(row.top5, ".4f"))
+        yield Column("", "top-5", lambda row: number(row.top5, ".4f"))
     yield Column(
         "",
         "drop",
-        lambda row: _number(row.drop, ".4f"),
+        lambda row: number(row.drop, ".4f"),
         interval=lambda row: _span(row.drop_interval, "{:.3f}".format),
     )
-    yield Column("agree-", "ment", lambda row: _number(row.agreement, ".4f"))
+    yield Column("agree-", "ment", lambda row: number(row.agreement, ".4f"))
     yield Column("SQNR", "dB", lambda row: decibels(row.sqnr_db))
     yield Column("batch", "ms", lambda row: significant(row.latency_ms))
     yield Column("batch", "p95", lambda row: significant(row.latency_p95_ms))
@@ -80,7 +78,7 @@ def columns(setup: Setup, rows: Sequence[Row]) -> Iterator[Column]:
         lambda row: significant(row.fps),
         interval=lambda row: _span(row.fps_interval, significant),
     )
-    yield Column("speed", "-up", lambda row: _number(row.speedup, ".2f", "x"))
+    yield Column("speed", "-up", lambda row: number(row.speedup, ".2f", "x"))
     yield Column("size", "MB", lambda row: significant(row.size_bytes and row.size_bytes / 1e6))
     yield Column("", "gate", _outcome, left=True)
 
@@ -129,19 +127,9 @@ def verdict(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool) -> tupl
 def _outcome(row: Row) -> str:
     if not row.ran:
         return "not run"
-    word = {True: "pass", False: "FAIL", None: _DASH}[row.passed]
+    word = {True: "pass", False: "FAIL", None: DASH}[row.passed]
     return f"{word} (simulated)" if row.status == "simulated" else word
 
 
 def _span(interval: Sequence[float] | None, style: Callable[[float], str]) -> str:
     return " to ".join(map(style, interval or ()))
-
-
-def _number(value: float | None, style: str, unit: str = "") -> str:
-    return _DASH if value is None else format(value, style) + unit
-
-
-def significant(value: float | None) -> str:
-    """Three significant digits or more, and no exponent: nothing measured ever reads as 0."""
-    decimals = max(0, 2 - math.floor(math.log10(value))) if value else 0
-    return _number(value, f".{decimals}f")

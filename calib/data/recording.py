@@ -14,7 +14,7 @@ from calib.data.rebatch import fit_batch
 from calib.data.spool import Spool
 from calib.data.stream import Stream
 from calib.errors import DataError
-from calib.signature import Shape, ShapeRange, TensorSpec
+from calib.signature import Shape, ShapeRange, TensorSpec, range_around
 
 
 def record(data: Any, specs: Sequence[TensorSpec], *, limit: int | None = None) -> "Recording":
@@ -82,7 +82,7 @@ class Recording:
                     for counts, array in zip(seen.values(), piece.inputs, strict=True):
                         counts[array.shape] += 1
                 task.advance()
-        return {name: _shape_range(counts) for name, counts in seen.items()}
+        return {name: range_around(_commonest(counts), counts) for name, counts in seen.items()}
 
     def _check(self, batch: Batch, number: int) -> Batch:
         try:
@@ -98,7 +98,6 @@ class Recording:
         return batch
 
 
-def _shape_range(counts: Counter[Shape]) -> ShapeRange:
-    [(usual, _)] = counts.most_common(1)
-    axes = list(zip(*(shape for shape in counts if len(shape) == len(usual)), strict=True))
-    return ShapeRange(tuple(map(min, axes)), usual, tuple(map(max, axes)))
+def _commonest(counts: Counter[Shape]) -> Shape:
+    [(shape, _)] = counts.most_common(1)
+    return shape

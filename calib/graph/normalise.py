@@ -1,7 +1,5 @@
 """Bringing any exporter's graph to the one form that the rest of calib reads."""
 
-import logging
-
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -16,6 +14,7 @@ from calib.graph.external import in_memory
 from calib.graph.precision import widen_to_float32
 from calib.graph.rules import Role, role
 from calib.graph.storage import root_cause
+from calib.logs import silenced
 
 # The first opset with LayerNormalization, and the last that every backend reads.
 OPSET = 17
@@ -126,12 +125,8 @@ def _convert_opset(model: ir.Model) -> None:
 
 def _convert_version(model: ir.Model, opset: int) -> None:
     """The converter would log a warning each time it hands over to ONNX's own."""
-    logger = logging.getLogger(version_converter.__name__)
-    disabled, logger.disabled = logger.disabled, True
-    try:
+    with silenced(version_converter.__name__):
         version_converter.convert_version(model, opset, fallback=True)
-    finally:
-        logger.disabled = disabled
 
 
 def _identities(node: ir.Node) -> list[tuple[str, str | None]]:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from calib.errors import CalibError, ModelError
+from calib.files import data_file
 from calib.graph.external import map_weights
 from calib.graph.limits import check_nesting, too_deep
 
@@ -50,7 +51,7 @@ def write_onnx(model: ir.Model, path: Path, *, split: bool = False) -> None:
     weights = _weights(model)
     try:
         if split or sum(tensor.nbytes for tensor in weights) > _INLINE_BYTES:
-            data = f"{path.name}.data"
+            data = data_file(path).name
             ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=4096)
         elif any(isinstance(tensor, ir.ExternalTensor) for tensor in weights):
             ir.save(ir.external_data.load_to_model(model.clone()), path, format="protobuf")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 
 from calib.refine.workspace import Workspace
+from calib.text import as_call
 
 
 class Refinement(ABC):
@@ -13,5 +14,4 @@ class Refinement(ABC):
         """Look at the model and its data, and record changes in the workspace."""
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
-        return f"{type(self).__name__}({settings})"
+        return as_call(self)

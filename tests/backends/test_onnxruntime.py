@@ -70,3 +70,11 @@ backend.int8_weights_saturate()
 print(sorted({"onnx_ir", "onnxscript", "scipy"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_closed_runner_says_so():
+    model, x = one_layer("MatMul", (1, 4), np.eye(4, dtype=np.float32)), np.ones((1, 4), np.float32)
+    runner = calib.quantize(model, calib.calibrate(model, x)).open()
+    runner.close()
+    with pytest.raises(calib.BackendError, match="runner is closed"):
+        runner([x])

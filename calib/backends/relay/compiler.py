@@ -1,6 +1,5 @@
 """From a Relay module to a library for the graph executor."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from tvm.contrib import cc
 from calib.backends.relay.library import explained, host_target
 from calib.backends.relay.lowering import lower
 from calib.errors import BackendError
+from calib.logs import silenced
 
 
 def build(mod: tvm.IRModule, params: Mapping[str, Any], target: str | None) -> Any:
@@ -41,11 +41,6 @@ def save_library(
 @contextmanager
 def _untuned() -> Iterator[None]:
     """Relay would download tuning logs, and then warn of every kernel that they lack."""
-    logger = logging.getLogger("autotvm")
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        # It leaves the network alone under any context but the default one.
-        with tvm.autotvm.apply_history_best([]):
-            yield
-    finally:
-        logger.disabled = disabled
+    # It leaves the network alone under any context but the default one.
+    with silenced("autotvm"), tvm.autotvm.apply_history_best([]):
+        yield

@@ -57,7 +57,7 @@ class TensorRTRunner(Runner):
 
     def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         if self._context is None:
-            raise BackendError("the runner is closed")
+            raise BackendError("This runner is closed.")
         for spec, array in zip(self.inputs, inputs, strict=True):
             self._bind_input(spec.name, array)
         for name, _ in self._outputs:

@@ -17,6 +17,7 @@ import tvm
 
 from calib.backends.tvm.cpu import Cpu
 from calib.errors import BackendError
+from calib.files import data_file
 from calib.signature import TensorSpec
 
 _LARGEST_GRAPH = 2**30  # A library cannot hold much more.
@@ -32,7 +33,7 @@ class Cache:
 
     def __init__(self, graph: Path, cpu: Cpu) -> None:
         self._folder = _folder()
-        files = [file for file in (graph, graph.with_name(f"{graph.name}.data")) if file.exists()]
+        files = [file for file in (graph, data_file(graph)) if file.exists()]
         if sum(file.stat().st_size for file in files) > _LARGEST_GRAPH:
             self._folder = None
         if self._folder is not None:

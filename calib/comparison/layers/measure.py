@@ -13,7 +13,7 @@ from calib.backends.export import place
 from calib.calibration import Calibration
 from calib.comparison.layers import probes
 from calib.comparison.layers.records import Distribution, LayerSensitivity, Sensitivity, worst_first
-from calib.comparison.records import EXACT_SQNR_DB
+from calib.comparison.records import bounded
 from calib.comparison.samples import Samples
 from calib.data import Batch
 from calib.graph import Model
@@ -164,4 +164,4 @@ class _Tally:
 
 def _worst(ratios: Sequence[Sqnr]) -> float | None:
     known = [ratio.value for ratio in ratios if ratio.value is not None]
-    return float(np.clip(min(known), -EXACT_SQNR_DB, EXACT_SQNR_DB)) if known else None
+    return bounded(min(known, default=None))

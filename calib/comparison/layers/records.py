@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from calib.comparison.records import EXACT_SQNR_DB
+from calib.comparison.figures import decibels, percent
 from calib.files import PathLike, write_json
 from calib.text import aligned, printable
 
@@ -88,16 +88,6 @@ def noise(layer: LayerSensitivity) -> float:
 def table(layers: Sequence[LayerSensitivity]) -> list[str]:
     """The worst layer first. Names go last, since they can be of any length."""
     return aligned([_TITLES, *map(_cells, worst_first(layers))], left={4, 5})
-
-
-def decibels(value: float | None) -> str:
-    return "-" if value is None else "exact" if value == EXACT_SQNR_DB else f"{value:.1f}"
-
-
-def percent(share: float | None) -> str:
-    if share is None:
-        return "-"
-    return "<0.01%" if 0 < share < 0.0001 else f"{share:.2%}"
 
 
 def _cells(layer: LayerSensitivity) -> tuple[str, ...]:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from calib.comparison.figures import decibels, percent
 from calib.comparison.layers.records import (
     Distribution,
     Evidence,
     LayerSensitivity,
-    decibels,
     noise,
-    percent,
     worst_first,
 )
 from calib.comparison.page import layer_charts

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from calib.comparison import table
+from calib.comparison.figures import decibels, significant
 from calib.comparison.gate import Gate
-from calib.comparison.layers.records import decibels
 from calib.comparison.records import Row, Setup, row_name
 from calib.pages.blocks import Cell, Notes, Section, Table, Tone
 from calib.text import counted
@@ -33,7 +33,7 @@ def headlines(gate: Gate, rows: Sequence[Row]) -> Iterator[Cell]:
     best = max(timed, key=lambda row: (row.passed is not False, row.fps))
     outcomes = {True: " that passes", False: ", which misses the gate", None: ""}
     which = f"the fastest INT8 row{outcomes[best.passed]}"
-    yield Cell(f"{table.significant(best.fps)} fps", f"{best.backend}: {which}")
+    yield Cell(f"{significant(best.fps)} fps", f"{best.backend}: {which}")
     if best.speedup is not None:
         yield Cell(f"{best.speedup:.2f}x", "its speed over the same backend's FP32")
     if best.drop is not None:

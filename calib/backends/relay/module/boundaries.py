@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
+from calib.backends.relay.expressions import op_name
 from calib.backends.relay.module import expressions
-from calib.backends.relay.module.expressions import call_again, name_of, operator
+from calib.backends.relay.module.expressions import call_again, name_of
 
 
 def end_integers_after_layers(function: relay.Function, *, equalize: bool) -> relay.Function:
@@ -21,7 +22,7 @@ def end_integers_after_layers(function: relay.Function, *, equalize: bool) -> re
     """
 
     def rule(call: relay.Call, operands: list[Any]) -> relay.Call:
-        if operator(call) not in expressions.LAYERS:
+        if op_name(call) not in expressions.LAYERS:
             return call_again(call, operands)
         axes = _channel_axes(call) if equalize else None
         if axes is None:
@@ -40,7 +41,7 @@ def end_integers_after_layers(function: relay.Function, *, equalize: bool) -> re
 
 def drop_copies(function: relay.Function) -> relay.Function:
     def rule(call: relay.Call, operands: list[Any]) -> Any:
-        return operands[0] if operator(call) == "copy" else call_again(call, operands)
+        return operands[0] if op_name(call) == "copy" else call_again(call, operands)
 
     return expressions.rewrite_calls(function, rule)
 
@@ -48,9 +49,9 @@ def drop_copies(function: relay.Function) -> relay.Function:
 def _channel_axes(layer: relay.Call) -> tuple[int, int] | None:
     """The axes of the output channels in constant weights and in the result, if each has one."""
     weights, shape = layer.args[1], layer.checked_type.concrete_shape
-    if not isinstance(weights, relay.Constant) or operator(layer) == "nn.batch_matmul":
+    if not isinstance(weights, relay.Constant) or op_name(layer) == "nn.batch_matmul":
         return None
-    if operator(layer) == "nn.dense":
+    if op_name(layer) == "nn.dense":
         return 0, len(shape) - 1
     layout = layer.attrs.out_layout or layer.attrs.data_layout
     weight_axis, output_axis = layer.attrs.kernel_layout.index("O"), layout.index("C")

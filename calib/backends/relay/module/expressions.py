@@ -8,6 +8,7 @@ from typing import Any
 import tvm
 from tvm import relay
 
+from calib.backends.relay.expressions import op_name
 from calib.backends.relay.library import host_target
 from calib.errors import ModelError
 
@@ -37,13 +38,8 @@ def nodes(function: relay.Function) -> list[Any]:
     return found
 
 
-def operator(expr: Any) -> str | None:
-    is_call = isinstance(expr, relay.Call) and isinstance(expr.op, tvm.ir.Op)
-    return expr.op.name if is_call else None
-
-
 def layers(function: relay.Function) -> list[relay.Call]:
-    return [node for node in nodes(function) if operator(node) in LAYERS]
+    return [node for node in nodes(function) if op_name(node) in LAYERS]
 
 
 def rewrite_calls(function: relay.Function, rule: Callable[[Any, list[Any]], Any]) -> Any:
@@ -69,7 +65,7 @@ def name_calls(function: relay.Function) -> relay.Function:
     seen: Counter[str] = Counter()
 
     def name(call: relay.Call, operands: list[Any]) -> relay.Call:
-        kind = operator(call) or "call"
+        kind = op_name(call) or "call"
         seen[kind] += 1
         return call_again(call, operands, f"{kind}#{seen[kind] - 1}")
 

@@ -8,10 +8,11 @@ import onnx
 import tvm
 from tvm import relay
 
+from calib.backends.relay.expressions import op_name
 from calib.backends.relay.frontend import import_onnx
 from calib.backends.relay.module import expressions
 from calib.backends.relay.module.config import choose_config
-from calib.backends.relay.module.expressions import call_again, name_of, operator
+from calib.backends.relay.module.expressions import call_again, name_of
 from calib.backends.relay.module.passes import Annotated
 from calib.calibrators import Range
 from calib.errors import ModelError
@@ -38,7 +39,7 @@ def quantize_onnx(
         return markers.setdefault((operand, name), call_again(relay.copy(operand), [operand], name))
 
     def mark_operands(call: relay.Call, operands: list[Any]) -> relay.Call:
-        if operator(call) in expressions.LAYERS:
+        if op_name(call) in expressions.LAYERS:
             operands = [mark(call, position, each) for position, each in enumerate(operands)]
         return call_again(call, operands)
 
@@ -62,7 +63,7 @@ def _source_of(
     node = sources.get(span) or sources.get(span.partition("@@")[2])
     if node is None:
         raise ModelError(
-            f"Relay makes an {operator(layer)} of the node {name_of(layer)!r}, which is no Conv, "
+            f"Relay makes an {op_name(layer)} of the node {name_of(layer)!r}, which is no Conv, "
             'Gemm or MatMul, so its input has no range; use the route "qnn"'
         )
     name = node.input[position]
@@ -71,7 +72,7 @@ def _source_of(
     low, high = ranges[name]
     # Besides padding and rearranging an operand, the importer may fold a Gemm's alpha into it.
     operand = layer.args[position]
-    if operator(operand) == "multiply" and name_of(operand) == node.name:
+    if op_name(operand) == "multiply" and name_of(operand) == node.name:
         alpha = abs(operand.args[1].data.numpy().item())
         return f"{alpha} * {name}", (alpha * low, alpha * high)
     return name, (low, high)

@@ -11,10 +11,11 @@ from tvm.contrib import graph_executor
 from tvm.relay.quantize.quantize import prerequisite_optimize
 
 from calib.backends.relay.compiler import build
+from calib.backends.relay.expressions import op_name
 from calib.backends.relay.library import host_target
 from calib.backends.relay.module import expressions
 from calib.backends.relay.module.config import choose_config
-from calib.backends.relay.module.expressions import name_of, operator
+from calib.backends.relay.module.expressions import name_of
 from calib.backends.relay.module.passes import Annotated
 from calib.backends.relay.module.storage import write_module
 from calib.calibration.native import NativeModel
@@ -49,7 +50,7 @@ class RelayModel(NativeModel):
         for layer in expressions.layers(main):
             if (dtype := layer.args[0].checked_type.dtype) != "float32":
                 raise ModelError(
-                    f"the module has an {operator(layer)} in {dtype}; give the float32 module"
+                    f"the module has an {op_name(layer)} in {dtype}; give the float32 module"
                 )
         with expressions.running_passes("prepare the module"):
             prepared = prerequisite_optimize(self._source)
@@ -127,5 +128,5 @@ def _float_layers(function: relay.Function) -> dict[str, str]:
     return {
         str(name_of(node)): reasons[kind]
         for node in expressions.nodes(function)
-        if (kind := operator(node) or "") in reasons and "int" not in str(node.attrs.out_dtype)
+        if (kind := op_name(node) or "") in reasons and "int" not in str(node.attrs.out_dtype)
     }

@@ -10,9 +10,9 @@ from tvm import relay
 from tvm.relay import quantize
 from tvm.relay.quantize._partition_conversions import partition_conversions
 
-from calib.backends.relay.expressions import attributes, shape_of
+from calib.backends.relay.expressions import attributes, op_name, shape_of
 from calib.backends.relay.module import boundaries, expressions
-from calib.backends.relay.module.expressions import name_of, operator
+from calib.backends.relay.module.expressions import name_of
 from calib.calibrators import Range
 from calib.errors import ModelError, nearest
 from calib.plan.schemes import activation_qparams
@@ -40,7 +40,7 @@ class Annotated:
             finally:
                 context.qnode_map.clear()  # A global, which would hold the weights for ever.
         self._function = annotated["main"]
-        self._sites = [n for n in expressions.nodes(self._function) if operator(n) == _SITE]
+        self._sites = [n for n in expressions.nodes(self._function) if op_name(n) == _SITE]
         if not self._sites:
             raise ModelError(
                 "the module has nothing to quantize: it has no convolution, dense layer or "
@@ -95,9 +95,9 @@ def threshold(limits: Range) -> float:
 def _buildable(call: relay.Call, operands: list[Any]) -> relay.Call:
     """Relay's 8-bit rules for AVX-512 fail if `units` is given, or `kernel_size` is not."""
     layer = call
-    if operator(call) == "nn.dense":
+    if op_name(call) == "nn.dense":
         layer = relay.nn.dense(*operands, out_dtype=call.attrs.out_dtype)
-    elif operator(call) == "nn.conv2d":
+    elif op_name(call) == "nn.conv2d":
         weights, layout = shape_of(call.args[1]), call.attrs.kernel_layout
         window = [weights[layout.index(axis)] for axis in "HW"] if layout.isalpha() else None
         options = attributes(call) | {"kernel_size": call.attrs.kernel_size or window}
@@ -111,10 +111,10 @@ def _holds_constant(site: relay.Call) -> bool:
 
 def _tensor_name(site: relay.Call) -> str:
     tensor = site
-    while operator(tensor) in _ANNOTATIONS or (operator(tensor) == "copy" and not name_of(tensor)):
+    while op_name(tensor) in _ANNOTATIONS or (op_name(tensor) == "copy" and not name_of(tensor)):
         tensor = tensor.args[0]
     if (name := name_of(tensor)) is None:
-        raise ModelError(f"cannot tell which tensor a {operator(tensor) or 'node'} of Relay gives")
+        raise ModelError(f"cannot tell which tensor a {op_name(tensor) or 'node'} of Relay gives")
     return name
 
 

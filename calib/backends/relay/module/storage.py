@@ -8,6 +8,7 @@ from tvm import relay
 
 from calib.backends.base import Program
 from calib.backends.relay.module import expressions
+from calib.files import data_file
 
 
 def write_module(module: tvm.IRModule, path: Path) -> None:
@@ -27,16 +28,12 @@ def write_module(module: tvm.IRModule, path: Path) -> None:
     main = relay.Function([*main.params, *variables.values()], main.body)
     params = {variable.name_hint: constant.data for constant, variable in variables.items()}
     path.write_text(tvm.ir.save_json(main), encoding="utf-8")
-    _weights(path).write_bytes(relay.save_param_dict(params))
+    data_file(path).write_bytes(relay.save_param_dict(params))
 
 
 def load_program(program: Program, target: Any) -> tuple[tvm.IRModule, dict[str, Any]]:
     """The `(mod, params)` in a program's `.relay` file."""
     main = tvm.ir.load_json(program.graph.read_text(encoding="utf-8"))
-    params = relay.load_param_dict(_weights(program.graph).read_bytes())
+    params = relay.load_param_dict(data_file(program.graph).read_bytes())
     with expressions.running_passes("read the module", target):
         return expressions.typed(main), {str(name): data for name, data in params.items()}
-
-
-def _weights(graph: Path) -> Path:
-    return graph.with_name(f"{graph.name}.data")

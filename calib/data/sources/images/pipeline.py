@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from calib.cpus import usable_cpus
 from calib.data.preprocess import Preprocess
 from calib.data.sources.base import Source
 from calib.data.sources.images.collection import Images
 from calib.data.sources.images.decoder import Decoder, Seed
-from calib.data.sources.images.prefetch import prefetched, usable_cpus
+from calib.data.sources.images.prefetch import prefetched
 from calib.data.sources.listing import stack
 from calib.data.sources.sampling import SampledSource, indexed_source, spread
 from calib.errors import CalibWarning, DataError

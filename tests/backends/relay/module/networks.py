@@ -6,6 +6,7 @@ from tvm import relay
 from tvm.contrib import graph_executor
 
 from calib.backends.relay.compiler import build
+from calib.backends.relay.expressions import op_name
 from calib.backends.relay.module import expressions
 
 SHAPE = (2, 4, 6, 6)
@@ -85,7 +86,7 @@ def input_scales(module):
     scales = []
     for layer in expressions.layers(module["main"]):
         step = layer.args[0]
-        while expressions.operator(step) != "multiply":
+        while op_name(step) != "multiply":
             step = step.args[0]
         scales.append(1 / step.args[1].data.numpy().item())
     return scales

@@ -1,0 +1,27 @@
+"""How a measured figure reads, in a table, on a page or in a sentence."""
+
+import math
+
+from calib.comparison.records import EXACT_SQNR_DB
+
+DASH = "-"  # Nothing was measured.
+
+
+def number(value: float | None, style: str, unit: str = "") -> str:
+    return DASH if value is None else format(value, style) + unit
+
+
+def significant(value: float | None) -> str:
+    """Three significant digits or more, and no exponent: nothing measured ever reads as 0."""
+    decimals = max(0, 2 - math.floor(math.log10(value))) if value else 0
+    return number(value, f".{decimals}f")
+
+
+def decibels(value: float | None) -> str:
+    return DASH if value is None else "exact" if value == EXACT_SQNR_DB else f"{value:.1f}"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return DASH
+    return "<0.01%" if 0 < share < 0.0001 else f"{share:.2%}"
