@@ -15,6 +15,7 @@ from calib.calibration import Calibration
 from calib.errors import OptionError
 from calib.files import PathLike, atomic_write
 from calib.graph import ModelSource
+from calib.text import counted
 
 
 class QuantizedModel:
@@ -57,9 +58,9 @@ class QuantizedModel:
         return self._backend.relax_module(self._program, stage)
 
     def __str__(self) -> str:
-        share = self.integer_share
+        share, nodes = self.integer_share, counted(len(self.float_ops), "float node")
         work = "" if share is None else f"{share:.1%} of the weight multiply-adds in INT8, "
-        return f"{self._backend.label}, {self.scheme}: {work}{len(self.float_ops)} float nodes"
+        return f"{self._backend.label}, {self.scheme}: {work}{nodes}"
 
 
 def quantize(

@@ -22,6 +22,7 @@ from calib.plan.schemes import QParams, activation_qparams
 from calib.refine.adjustments import Adjustments
 from calib.signature import ShapeRange, TensorSpec
 from calib.stats import TensorStatistics
+from calib.text import counted
 
 _STAMP = "calib.adjusted"  # The key in an adjusted model's metadata.
 
@@ -115,9 +116,9 @@ class Calibration:
         return cls(**file.read(path))
 
     def __str__(self) -> str:
-        data = f" from {self.samples} samples" if self.samples else ""
+        data = f" from {counted(self.samples, 'sample')}" if self.samples else ""
         refined = f", refined by {', '.join(self.refinements)}" if self.refinements else ""
-        return f"{len(self.ranges)} ranges by {self.method}{data}{refined}"
+        return f"{counted(len(self.ranges), 'range')} by {self.method}{data}{refined}"
 
     def _check(self, fingerprint: str, name: str) -> None:
         if fingerprint != self.fingerprint:

@@ -9,6 +9,7 @@ from calib.data.batch import Batch, batch_dimension, holds_samples
 from calib.data.tensors import is_tensor, to_array
 from calib.errors import DataError, nearest
 from calib.signature import Shape, TensorSpec
+from calib.text import counted
 
 
 def conform_inputs(
@@ -53,8 +54,8 @@ def order_inputs(
         expected = ", ".join(f"{spec.name!r} {spec}" for spec in specs)
         missing = f" Input {specs[len(inputs)].name!r} is missing." if specs[len(inputs) :] else ""
         raise DataError(
-            f"Got {len(inputs)} array(s), but the model takes {len(specs)}: {expected}.{missing} "
-            "Give a list with one array per input, or a dict by input name."
+            f"Got {counted(len(inputs), 'array')}, but the model takes {len(specs)}: {expected}."
+            f"{missing} Give a list with one array per input, or a dict by input name."
         )
     return [to_array(x, f"Input {spec.name!r}") for x, spec in zip(inputs, specs, strict=True)]
 

@@ -11,6 +11,7 @@ from calib.data.conform import order_inputs
 from calib.data.tensors import is_tensor, to_array
 from calib.errors import DataError
 from calib.signature import TensorSpec
+from calib.text import counted
 
 Key = str | int
 LABEL_KEYS = ("labels", "label")
@@ -137,7 +138,7 @@ def _batch(inputs: list[np.ndarray], labels: Any) -> Batch:
     labels = np.atleast_1d(label_array(labels))
     if len(labels) != samples:
         raise DataError(
-            f"A batch of {samples} sample(s) came with {len(labels)} label(s). "
+            f"A batch of {counted(samples, 'sample')} came with {counted(len(labels), 'label')}. "
             "Inputs and labels both hold their samples along axis 0."
         )
     return Batch(inputs, labels, samples)

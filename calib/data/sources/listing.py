@@ -11,6 +11,7 @@ import numpy as np
 from calib.data.sources.label_list import read_label_list
 from calib.data.sources.numpy_files import open_npy
 from calib.errors import CalibWarning, DataError
+from calib.text import counted
 
 LABEL_FILES = ("labels.txt", "labels.csv", "labels.tsv", "labels.npy")
 
@@ -56,8 +57,8 @@ def label_files(
     labels = read_label_list(label_list, folder, files)
     if unlisted := [path for path in files if path not in labels]:
         _warn(
-            f"{len(unlisted)} file(s), such as {unlisted[0]}, are not in {label_list} "
-            "and are left out."
+            f"{label_list} does not list {counted(len(unlisted), 'file')}, such as {unlisted[0]}. "
+            "Such files are left out."
         )
     return list(labels), np.array(list(labels.values()), np.int64)
 

@@ -11,6 +11,7 @@ from calib.data.sources.images import idx, tfrecords
 from calib.data.sources.label_list import IMAGE_SUFFIXES
 from calib.data.sources.listing import LABEL_FILES, find_files
 from calib.errors import CalibWarning, DataError
+from calib.text import counted
 
 _UNDECODABLE = (".arw", ".cr2", ".dcm", ".dng", ".exr", ".heic", ".heif", ".jxl", ".nef")
 _PICKLES = (".joblib", ".pickle", ".pkl", ".pt", ".pth")
@@ -89,8 +90,8 @@ def _survey_folder(folder: Path) -> Found:
     others = [path for other in Kind if other is not kind for path in kinds[other]]
     if left_out := undecodable + others:
         warnings.warn(
-            f"{folder} is read for its {kind.value}. {len(left_out)} file(s) in other formats, "
-            f"such as {left_out[0]}, are left out.",
+            f"{folder} is read for its {kind.value}, which leaves out "
+            f"{counted(len(left_out), 'file')} in other formats, such as {left_out[0]}.",
             CalibWarning,
             stacklevel=2,
         )
