@@ -6,8 +6,9 @@ import click
 
 import calib
 from calib.cli import options
-from calib.cli.outputs import check_output
+from calib.cli.outputs import check_output, say, wrote
 from calib.errors import CalibrationError
+from calib.text import counted
 
 _output = click.option(
     "-o", "--output", required=True, type=options.PATH, help="The file to write."
@@ -27,9 +28,10 @@ def show(cache_path: Path) -> None:
     from calib.tensorrt import read_cache
 
     content = read_cache(cache_path)
-    click.echo(f"TensorRT {content.version}, {content.algorithm}, {len(content.scales)} tensors")
+    tensors = counted(len(content.scales), "tensor")
+    say(f"TensorRT {content.version}, {content.algorithm}, {tensors}")
     for tensor, scale in content.scales.items():
-        click.echo(f"{scale:<15.9g} {tensor}")
+        say(f"{scale:<15.9g} {tensor}")
 
 
 @cache.command("export")
@@ -72,10 +74,10 @@ def export_cache(
             "or calibrate with --refine none"
         )
     write_cache(calibration, output, model=adjusted, **options.given(**header))
-    click.echo(f"Wrote {click.format_filename(output)}")
+    wrote(output)
     if adjusted is not None:
         adjusted.save(adjusted_path)
-        click.echo(f"Wrote {click.format_filename(adjusted_path)}, for TensorRT to parse with it")
+        wrote(adjusted_path, ", for TensorRT to parse with it")
 
 
 @cache.command("import")
@@ -90,7 +92,7 @@ def import_cache(model_path: Path, cache_path: Path, output: Path) -> None:
     check_output(output, model, model_path, cache_path)
     calibration, missing = tensorrt.import_cache(model, cache_path)
     calibration.save(output)
-    click.echo(f"{calibration}; {len(missing)} tensors have none{':' if missing else ''}")
+    say(f"{calibration}; none for {counted(len(missing), 'tensor')}{':' if missing else ''}")
     for tensor in missing:
-        click.echo(f"  {tensor}")
-    click.echo(f"Wrote {click.format_filename(output)}")
+        say(f"  {tensor}")
+    wrote(output)

@@ -8,7 +8,7 @@ import click
 import calib
 from calib.cli import options, values
 from calib.cli.data import KINDS, Reader, reading_options
-from calib.cli.outputs import check_output
+from calib.cli.outputs import check_output, say, wrote
 
 
 @click.command()
@@ -36,5 +36,5 @@ def calibrate(
     loader = reader.open(data, model, batch_size=batch_size, limit=limit)
     calibration = calib.calibrate(model, loader, **options.given(**method))
     calibration.save(output)
-    click.echo(calibration)
-    click.echo(f"Wrote {click.format_filename(output)}")
+    say(calibration)
+    wrote(output)

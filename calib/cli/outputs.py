@@ -13,6 +13,7 @@ import click
 from calib.cli import options
 from calib.errors import OptionError
 from calib.files import check_writable
+from calib.text import printable
 
 if TYPE_CHECKING:
     from calib.graph import Model
@@ -62,6 +63,15 @@ def show(result: object, *files: tuple[Path | None, Callable[[Path], object]]) -
             if path:
                 afterwards.callback(write, path)
         click.echo(result)
+
+
+def say(line: object) -> None:
+    """Print a line that holds names from models and files, which must not act on the terminal."""
+    click.echo(printable(str(line)))
+
+
+def wrote(path: Path, remark: str = "") -> None:
+    say(f"Wrote {click.format_filename(path)}{remark}")
 
 
 def _files(inputs: tuple[Path | str | None, ...]) -> Iterator[Path]:

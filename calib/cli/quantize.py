@@ -7,7 +7,7 @@ import click
 
 import calib
 from calib.cli import options
-from calib.cli.outputs import check_output
+from calib.cli.outputs import check_output, say, wrote
 
 
 @click.command(short_help="Write the INT8 model that one backend deploys.")
@@ -26,7 +26,7 @@ def quantize(
     calibration = calib.Calibration.load(calibration_path)
     quantized = calib.quantize(model, calibration, backend, **options.given(**build))
     quantized.save(output)
-    click.echo(quantized)
+    say(quantized)
     for node, reason in quantized.float_ops.items():
-        click.echo(f"  {node}: {reason}")
-    click.echo(f"Wrote {click.format_filename(output)}")
+        say(f"  {node}: {reason}")
+    wrote(output)

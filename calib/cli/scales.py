@@ -6,7 +6,7 @@ import click
 
 import calib
 from calib.cli import options
-from calib.cli.outputs import check_output
+from calib.cli.outputs import check_output, wrote
 from calib.files import write_json
 
 
@@ -27,5 +27,5 @@ def scales(model_path: Path, calibration_path: Path, output: Path, scheme: str |
     content = calibration.scales(model, **options.given(scheme=scheme))
     calibration.adjusted(model, rounded=True).save(adjusted_path)
     write_json(output, content["format"], content["format_version"], content)
-    click.echo(f"Wrote {click.format_filename(output)}")
-    click.echo(f"Wrote {click.format_filename(adjusted_path)}, the model that these scales fit")
+    wrote(output)
+    wrote(adjusted_path, ", the model that these scales fit")

@@ -14,7 +14,7 @@ def test_a_calibration_goes_out_as_a_cache_and_comes_back(cli, folder):
     cache = folder / "trt.cache"
     cache.write_text(cache.read_text().replace("pooled", "renamed"))
     imported = cli("cache import model.onnx trt.cache -o back.calib")
-    assert "1 tensors have none:\n  pooled\n" in imported.out
+    assert "none for 1 tensor:\n  pooled\n" in imported.out
     before, after = (calib.Calibration.load(name) for name in ("model.calib", "back.calib"))
     assert after.qparams("flat", "symmetric") == before.qparams("flat", "symmetric")
     compare = "compare model.onnx --calibration back.calib --data x.npy --backend onnxruntime"
@@ -49,3 +49,8 @@ def test_rescaled_scales_go_out_with_their_model(cli, folder):
     assert "Wrote out.onnx" in cli(f"{export} -o out --model uneven.onnx").out
     tensors = {node.output[0] for node in onnx.load("out.onnx").graph.node}
     assert "second_smoothed" in tensors & calib.tensorrt.read_cache("out").scales.keys()
+
+
+def test_a_tensors_name_cannot_act_on_the_terminal(cli, folder):
+    (folder / "trt.cache").write_text("TRT-100300-EntropyCalibration2\n\x1b]0;title: 3c010204\n")
+    assert cli("cache show trt.cache").out.endswith(" \\x1b]0;title\n")

@@ -38,3 +38,13 @@ def test_an_excluded_node_is_reported_as_float(cli):
 def test_a_shape_may_belong_to_any_name(name):
     assert named_shape(f"{name}=1x3") == (name, (1, 3))
     assert named_shape(f"{name}=1x3,4x3,16x3") == (name, ((1, 3), (4, 3), (16, 3)))
+
+
+def test_names_cannot_act_on_the_terminal(cli):
+    model = onnx.load("model.onnx")
+    model.graph.node[-1].name = "head\x1b]0;"
+    onnx.save(model, "model.onnx")
+    assert cli("calibrate model.onnx --data x.npy --exclude Gemm -o model.calib").status == 0
+    lines = cli(f"{QUANTIZE}\x1b]0;").out.splitlines()
+    assert "  head\\x1b]0;: it was excluded" in lines
+    assert lines[-1] == "Wrote int8.onnx\\x1b]0;"
