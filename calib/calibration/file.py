@@ -24,6 +24,11 @@ if TYPE_CHECKING:
 FORMAT = "calib.calibration"
 VERSION = 1
 _MANIFEST = "calibration.json"
+# To zipfile, one wrong bit can mean a password or an unknown compression: a RuntimeError.
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError),
+    *(LookupError, TypeError, ValueError),
+)
 
 
 def write(calibration: Calibration, path: PathLike) -> None:
@@ -78,13 +83,14 @@ def write(calibration: Calibration, path: PathLike) -> None:
 def read(path: PathLike) -> dict[str, Any]:
     """The fields of the `Calibration` in a file."""
     try:
+        with Path(path).open("rb") as file:
+            began_well = b"PK\x03\x04".startswith(file.read(4))
+    except OSError as error:
+        raise CalibrationError(f"cannot read the calibration {path}: {error.strerror}") from error
+    try:
         with zipfile.ZipFile(path) as archive:
             return _fields(archive, _manifest(archive, path))
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise CalibrationError(f"cannot read the calibration {path}: {error.strerror}") from error
-    except (zipfile.BadZipFile, zlib.error, OSError, LookupError, TypeError, ValueError) as error:
-        with Path(path).open("rb") as damaged:
-            began_well = b"PK\x03\x04".startswith(damaged.read(4))
+    except _DAMAGE as error:
         problem = "is cut off or damaged" if began_well else "is not a calibration file"
         raise CalibrationError(f"{path} {problem}") from error
 
