@@ -1,14 +1,14 @@
 """Serving many input shapes from a few builds, by padding inputs with zeros and cropping outputs.
 
 That is right for independent samples and masked tokens, and wrong for much else. So each new shape
-is first tried on the float graph, with zeros and with noise as padding.
+is first tried on the float graph.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -20,12 +20,11 @@ from calib.errors import ModelError
 from calib.signature import Shape
 
 if TYPE_CHECKING:
-    from calib.graph.session import Session
+    from calib.backends.padding import PaddingCheck
 
 Shapes = tuple[Shape, ...]  # One for each input.
 
 _FINE_FROM = 64  # Below it, buckets double. Above, there is one half way too.
-_TOLERANCE = 1e-4  # Of an output's largest value. Sums in another order differ by less.
 
 
 @dataclass(frozen=True)
@@ -36,26 +35,27 @@ class Bucket:
     crops: tuple[tuple[slice, ...], ...]
 
     def pad(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return list(map(_with_zeros, inputs, self.shapes))
+        return list(map(with_zeros, inputs, self.shapes))
 
     def crop(self, outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [np.array(x[crop]) for x, crop in zip(outputs, self.crops, strict=True)]
 
 
 class Buckets:
-    """Finds the bucket of each set of shapes, once."""
+    """Finds the bucket of each set of shapes, once for each kind of values."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._found: dict[Shapes, Bucket | None] = {}
+        self._found: dict[tuple[Shapes, tuple[str, ...]], Bucket | None] = {}
         self._resources = ExitStack()
 
     def find(self, inputs: Sequence[np.ndarray], built: Iterable[Shapes]) -> Bucket | None:
         """A bucket that gives the same outputs, or `None` if the exact shapes must be built."""
         shapes = tuple(array.shape for array in inputs)
-        if shapes not in self._found:
-            self._found[shapes] = self._first_harmless(inputs, [*self._candidates(shapes, built)])
-        return self._found[shapes]
+        key = shapes, tuple(map(_kind, inputs))
+        if key not in self._found:
+            self._found[key] = self._first_harmless(inputs, [*self._candidates(shapes, built)])
+        return self._found[key]
 
     def close(self) -> None:
         self._resources.close()
@@ -82,19 +82,18 @@ class Buckets:
         return tuple(map(rounded, shapes, (spec.shape for spec in self._program.inputs)))
 
     def _first_harmless(self, inputs: Sequence[np.ndarray], larger: list[Shapes]) -> Bucket | None:
-        if not larger or self._float_graph is None:
+        if not larger or self._check is None:
             return None
         for shapes in larger:
             with suppress(ModelError):  # A model may have no positions for so many tokens.
-                if bucket := _try_padding(self._float_graph, inputs, shapes):
-                    return bucket
+                if crops := self._check.crops(inputs, shapes):
+                    return Bucket(shapes, crops)
         return None
 
     @cached_property
-    def _float_graph(self) -> Session | None:
+    def _check(self) -> PaddingCheck | None:
         # Imported late: most runners only ever see their usual shapes.
-        from calib.graph.editing import name_of
-        from calib.graph.session import Session
+        from calib.backends.padding import PaddingCheck, is_steered_by_values
         from calib.graph.storage import read_onnx
         from calib.plan.qdq import remove_rounding
 
@@ -102,8 +101,8 @@ class Buckets:
             if self._program.graph.suffix == ".onnx":
                 model = read_onnx(self._program.graph)
                 remove_rounding(model)  # It would turn the last bit of a float into a whole step.
-                outputs = [name_of(value) for value in model.graph.outputs]
-                return self._resources.enter_context(Session(model, outputs, optimise=False))
+                if not is_steered_by_values(model.graph):
+                    return self._resources.enter_context(closing(PaddingCheck(model)))
         return None
 
 
@@ -113,21 +112,25 @@ def bucket_size(size: int) -> int:
     return power * 3 // 4 if _FINE_FROM < size <= power * 3 // 4 else power
 
 
-def _try_padding(run: Session, inputs: Sequence[np.ndarray], shapes: Shapes) -> Bucket | None:
-    wanted = run(inputs)
-    bucket = None
-    for fill in (_with_zeros, _with_noise):
-        outputs = run(list(map(fill, inputs, shapes)))
-        if not _within(_shapes_of(wanted), _shapes_of(outputs)):
-            return None
-        bucket = Bucket(shapes, tuple(map(_crop, _shapes_of(wanted), _shapes_of(outputs))))
-        if not all(map(_alike, wanted, bucket.crop(outputs))):
-            return None
-    return bucket
+def with_zeros(array: np.ndarray, shape: Shape) -> np.ndarray:
+    return surround(array, np.zeros(shape, array.dtype))
 
 
-def _shapes_of(arrays: Sequence[np.ndarray]) -> Shapes:
-    return tuple(np.shape(array) for array in arrays)
+def surround(array: np.ndarray, padding: np.ndarray) -> np.ndarray:
+    padding[tuple(map(slice, array.shape))] = array
+    return padding
+
+
+def may_be_mask(array: np.ndarray) -> bool:
+    # The first few values settle it for most arrays, and this runs on every call.
+    return all(((part == 0) | (part == 1)).all() for part in (array.flat[:64], array))
+
+
+def _kind(array: np.ndarray) -> str:
+    """What holds for zeros and ones need not hold for other values, nor for a row of zeros."""
+    if not may_be_mask(array):
+        return "values"
+    return "mask" if np.atleast_1d(array).any(axis=-1).all() else "mask with an empty row"
 
 
 def _within(inner: Shapes, outer: Shapes) -> bool:
@@ -135,34 +138,3 @@ def _within(inner: Shapes, outer: Shapes) -> bool:
         len(small) == len(large) and all(a <= b for a, b in zip(small, large, strict=True))
         for small, large in zip(inner, outer, strict=True)
     )
-
-
-def _crop(exact: Shape, padded: Shape) -> tuple[slice, ...]:
-    # An axis that did not grow is left whole, since its size may depend on the data.
-    return tuple(slice(a if a < b else None) for a, b in zip(exact, padded, strict=True))
-
-
-def _with_zeros(array: np.ndarray, shape: Shape) -> np.ndarray:
-    return _surround(array, np.zeros(shape, array.dtype))
-
-
-def _with_noise(array: np.ndarray, shape: Shape) -> np.ndarray:
-    """Padding that would be noticed. What may be a mask gets zeros, and ids stay valid."""
-    if np.isin(array, (0, 1)).all():
-        return _with_zeros(array, shape)
-    if array.dtype.kind != "f":
-        return _surround(array, np.full(shape, array.max()))
-    noise = np.random.default_rng(0).uniform(-4, 4, shape) * np.abs(array).max()
-    return _surround(array, noise.astype(array.dtype))
-
-
-def _surround(array: np.ndarray, padding: np.ndarray) -> np.ndarray:
-    padding[tuple(map(slice, array.shape))] = array
-    return padding
-
-
-def _alike(wanted: np.ndarray, got: np.ndarray) -> bool:
-    if wanted.dtype.kind != "f":
-        return np.array_equal(wanted, got)
-    error, size = (np.abs(each).max(initial=0) for each in (wanted - got, wanted))
-    return bool(np.isfinite(size) and error <= _TOLERANCE * size)

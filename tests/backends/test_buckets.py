@@ -101,3 +101,67 @@ def test_a_model_with_too_few_positions_for_the_bucket_is_built_exactly(tmp_path
         runner.check(normal(1, 11))
         runner.check(normal(1, 7))
     assert runner.builds == [(1, 2), (1, 11), (1, 8)]
+
+
+MEAN, MOST, LEAST = (f"y = Reduce{name}<axes = [1]>(x)" for name in ("Mean", "Max", "Min"))
+
+
+@pytest.mark.parametrize("body", [MEAN, MOST, LEAST])
+@pytest.mark.parametrize("first", [0, 1, 5, -5])
+def test_a_constant_first_input_hides_nothing(tmp_path, body, first):
+    model = parse(f"(float[1, T] x) => (float[1, 1] y) {{ {body} }}")
+    with Counting(model, tmp_path, [normal(1, 2)]) as runner:
+        for values in (first, 1, 0, normal(1, 7) - 9, normal(1, 7) + 9):
+            runner.check(np.full((1, 7), values, np.float32))
+
+
+@pytest.mark.parametrize("first", [0, 1, 3])
+@pytest.mark.parametrize("pooling", [MEAN, MOST])
+def test_constant_first_ids_hide_nothing(tmp_path, pooling, first):
+    text = f"(int64[1, T] ids) => (float[1, 1, 4] y) {{ x = Gather(table, ids)  {pooling} }}"
+    with Counting(parse(text, table=(9, 4)), tmp_path, [np.ones((1, 2), np.int64)]) as runner:
+        for ids in (first, 1, np.arange(1, 8)):
+            runner.check(np.full((1, 7), ids, np.int64))
+
+
+def test_a_mask_that_marks_the_padding_is_not_padded_with_zeros(tmp_path):
+    model = parse(ATTENTION.replace("Where(hidden, low, none)", "Where(hidden, none, low)"))
+    x, ones = tokens(3, 7)
+    with Counting(model, tmp_path, tokens(1, 2)) as runner:
+        runner.check(0 * x, 0 * ones)
+        runner.check(x, 0 * ones)
+    assert runner.builds[1:] == [(4, 7, 4)]
+
+
+def test_a_sample_that_is_wholly_masked_does_not_attend_to_padding(tmp_path):
+    x, mask = tokens(2, 7)
+    with Counting(parse(ATTENTION), tmp_path, tokens(1, 2)) as runner:
+        runner.check(x, mask)
+        runner.check(x, mask * [[1], [0]])
+
+
+def test_a_class_that_happens_to_stay_hides_nothing(tmp_path):
+    model = parse(
+        """(float[1, T, 2] x) => (int64[1, 1] y) {
+            mean = ReduceMean<axes = [1], keepdims = 0>(x)
+            scores = Add(mean, bias)
+            y = ArgMax<axis = 1>(scores)
+        }""",
+        bias=np.float32([0, 100]),
+    )
+    with Counting(model, tmp_path, [normal(1, 2, 2)]) as runner:
+        runner.check(normal(1, 7, 2))
+        runner.check(np.full((1, 7, 2), [105, 0], np.float32))
+
+
+def test_masked_scores_do_not_widen_the_tolerance(tmp_path):
+    text = f"(float[1, T] x) => (float[1, 2] z) {{ {MEAN}  z = Add(y, banned) }}"
+    with Counting(parse(text, banned=np.float32([0, -1e9])), tmp_path, [normal(1, 2)]) as runner:
+        runner.check(normal(1, 7))
+
+
+def test_outputs_whose_size_depends_on_the_values_are_not_cropped(tmp_path):
+    text = "(float[T] x) => (float[?] y) { kept = Greater(x, least)  y = Compress(x, kept) }"
+    with Counting(parse(text, least=np.float32(0.5)), tmp_path, [normal(2)]) as runner:
+        runner.check(np.float32([2, 0, 0, 0, 0]))
+        runner.check(np.float32([2, 3, 4, 5, 0]))
