@@ -157,7 +157,7 @@ class Evaluate(Job):
 
     def _reference(self, shelf: Shelf, bench: Bench) -> Runner:
         """The float model runs once on each machine, and is replayed for later trials."""
-        name = f"{self.model.fingerprint}-{self.data.digest}.outputs"
+        name = f"{self.model.digest}-{self.data.digest}.outputs"
         if not shelf.has(name):
             with bench.open_reference() as run, shelf.writing(name) as to, to.open("wb") as file:
                 for batch in bench.samples:

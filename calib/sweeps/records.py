@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import calib
 from calib.comparison.scoring import Metric
 from calib.sweeps.dispatch import Failure
 from calib.sweeps.grid import Trial
+from calib.sweeps.identity import behaviour, installation
 from calib.sweeps.jobs import Options
 from calib.sweeps.subjects import Subject
 from calib.sweeps.summary import AXES, Record
@@ -22,7 +23,7 @@ _OUTCOME = (
 
 
 def settings(trial: Trial, subject: Subject, options: Options) -> Record:
-    """All that decides a trial's result, the machine aside."""
+    """What the trial's record says of how it was run."""
     drawn = subject.draws[trial.draw]
     chosen = {
         "model": trial.model,
@@ -48,6 +49,23 @@ def settings(trial: Trial, subject: Subject, options: Options) -> Record:
         "calib_version": calib.__version__,
     }
     return json.loads(json.dumps(chosen, default=str))  # As it will be once stored.
+
+
+def keys(
+    chosen: Mapping[Trial, Record], subjects: Mapping[str, Subject], options: Options
+) -> dict[Trial, Record]:
+    """All that decides each trial's result, the machine aside."""
+    metric, installed = behaviour(options.metric), cache(installation)
+    code = cache(lambda method, recovery: behaviour(method.calibrator, recovery.passes))
+    return {
+        trial: {
+            **record,
+            "graph": subjects[trial.model].model.digest,
+            "code": [code(trial.method, trial.recovery), metric],
+            "installed": installed(trial.backend),
+        }
+        for trial, record in chosen.items()
+    }
 
 
 def completed(chosen: Record, outcome: Mapping[str, Any] | Failure) -> Record:

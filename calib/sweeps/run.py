@@ -77,6 +77,8 @@ def sweep(
     for name, count in {"threads": threads, "batch_size": batch_size, "jobs": jobs}.items():
         checks.check_count(name, 1 if count is None else count)
     excluded = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+    threads, batch_size = (None if n is None else int(n) for n in (threads, batch_size))
+    timeout = None if timeout is None else float(timeout)
     options = Options(excluded, target, metric, bool(timed), threads, batch_size, timeout)
     grid = make_grid(
         models,
@@ -95,14 +97,15 @@ def sweep(
         workers = resources.enter_context(open_workers(shelf, executor, scheduler, jobs))
         subjects = shelve(shelf, grid.models, grid.draws, limit)
         settings = {each: records.settings(each, subjects[each.model], options) for each in grid}
-        found = {trial: stored.find(chosen) for trial, chosen in settings.items()}
+        keys = settings if store is None else records.keys(settings, subjects, options)
+        found = {trial: stored.find(key) for trial, key in keys.items()}
         missing = [trial for trial, record in found.items() if record is None]
         task = resources.enter_context(progress.task("Running trials", len(found)))
         task.advance(len(found) - len(missing))
 
         def report(trial: Trial, outcome: Outcome) -> None:
             found[trial] = record = records.completed(settings[trial], outcome)
-            stored.add(settings[trial], record)
+            stored.add(keys[trial], record)
             task.advance()
 
         Stages(subjects, options, shelf, Dispatcher(shelf, workers), report).run(missing)

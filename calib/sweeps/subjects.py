@@ -14,7 +14,7 @@ from calib.data.sources.base import Source as BatchSource
 from calib.data.stream import Stream
 from calib.errors import DataError
 from calib.graph import Model, load_model
-from calib.graph.storage import write_onnx
+from calib.graph.storage import fingerprint, write_onnx
 from calib.signature import TensorSpec
 from calib.sweeps.grid import Draw, Source
 from calib.sweeps.shelf import Shelf
@@ -24,6 +24,7 @@ from calib.sweeps.shelf import Shelf
 class ShelvedModel:
     name: str
     fingerprint: str
+    digest: str  # Also of what a fingerprint leaves out, such as which tensors are outputs.
     files: tuple[str, ...]
 
     def load(self, shelf: Shelf) -> Model:
@@ -75,15 +76,22 @@ def shelve(
 
 
 def _shelve_model(shelf: Shelf, name: str, model: Model) -> ShelvedModel:
-    graph = f"{model.fingerprint}.onnx"
+    source = model.source
+    outputs = [value.name for value in source.graph.outputs]
+    parts = fingerprint(source), sorted(source.opset_imports.items()), model.inputs, outputs
+    digest = hashlib.sha256(repr(parts).encode()).hexdigest()
+    graph = f"{digest}.onnx"
     with shelf.writing(graph) as path:
-        write_onnx(model.source, path)
-    return ShelvedModel(name, model.fingerprint, tuple(filter(shelf.has, (graph, f"{graph}.data"))))
+        write_onnx(source, path)
+    files = tuple(filter(shelf.has, (graph, f"{graph}.data")))
+    return ShelvedModel(name, model.fingerprint, digest, files)
 
 
 def _whole(shelf: Shelf, recording: Recording) -> ShelvedData:
     files = tuple(map(shelf.put_batch, recording))
-    return ShelvedData(files, recording.num_samples, recording.batch_size)
+    return ShelvedData(
+        files, int(recording.num_samples), recording.batch_size and int(recording.batch_size)
+    )
 
 
 def _draw(
@@ -96,7 +104,8 @@ def _draw(
             f"samples has {most}, but the calibration data of {name} has only {pool.num_samples}"
         )
     # Without a batch size, axis 0 may be the steps of a sequence, which must stay together.
-    size, total = pool.batch_size, pool.num_samples if pool.batched else pool.num_batches
+    size = pool.batch_size and int(pool.batch_size)
+    total = pool.num_samples if pool.batched else pool.num_batches
     orders = {seed: np.random.default_rng(seed).permutation(total)[:most] for _, seed in draws}
     wanted = {int(index) for order in orders.values() for index in order}
     units = enumerate(rebatch(pool, 1, specs) if size else pool) if most else ()

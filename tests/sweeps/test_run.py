@@ -13,7 +13,7 @@ import calib
 from calib.refine import workspace
 from calib.stats import collect
 from calib.sweeps import jobs
-from tests.graphs import normal, parse, small_resnet
+from tests.graphs import normal, parse, run, small_resnet
 from tests.sweeps.parts import Broken, essence
 
 QUICK = {"refinements": "none", "timed": False}
@@ -196,3 +196,65 @@ def test_one_iterator_cannot_serve_twice(job):
     once = iter([job[1]])
     with pytest.raises(calib.DataError, match="only once"):
         calib.sweep(job[0], once, once)
+
+
+def test_numpy_integers_are_stored_as_numbers(job, tmp_path):
+    counts = dict.fromkeys(["threads", "batch_size", "samples", "seeds", "limit"], np.int64(2))
+    [record] = calib.sweep(*job, **counts, timeout=np.float32(99), store=tmp_path, **QUICK)
+    assert (record["status"], record["threads"], record["batch_size"]) == ("measured", 2, 2)
+    assert calib.sweep(*job, **dict.fromkeys(counts, 2), store=tmp_path, **QUICK).records == [
+        record
+    ]
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.slow
+def test_models_that_differ_only_in_their_outputs_are_told_apart(tmp_path):
+    text = "(float[N, 4] x) => (float[N, 3] {}) {{ y = MatMul(x, w)  z = Neg(y) }}"
+    models, x = {name: parse(text.format(name), w=(4, 3)) for name in "yz"}, normal(8, 4)
+    data = calib.as_loader(x, labels=run(models["y"], x)[0].argmax(axis=1))
+    together = calib.sweep(models, x, data, **QUICK)
+    in_turn = [
+        calib.sweep(model, x, data, store=tmp_path, **QUICK).records[0] for model in models.values()
+    ]
+    assert [each["reference_accuracy"] for each in (*together, *in_turn)] == [1, 0, 1, 0]
+
+
+EDITED = """
+import calib, numpy
+SHARE = 0.5
+def shrunk(value):
+    return value * SHARE
+class Mine(calib.Calibrator):
+    def __init__(self):
+        self.table = numpy.arange(2000) == 1000
+    def range(self, statistics):
+        return shrunk(statistics.low), statistics.high
+def top(k):
+    return lambda outputs, labels: k + 1
+options = {"calibrators": Mine(), "metric": top(3)}
+"""
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [("0.5", "0.6"), ("* SHARE", "/ SHARE"), (".high", ".low"), ("1000", "999"), ("3", "5")],
+    ids=["constant", "function", "method", "long array", "closure"],
+)
+def test_a_trial_runs_again_once_its_code_is_edited(job, tmp_path, evaluations, monkeypatch, edit):
+    monkeypatch.setattr(jobs.Calibrate, "run", lambda *arguments: b"")
+    monkeypatch.setattr(calib.Calibration, "load", lambda path: None)
+    counts = []
+    for script in (EDITED, "\n" + EDITED, EDITED.replace(*edit)):
+        exec(script, names := {"__name__": "script"})
+        calib.sweep(*job, **names["options"], samples=1, store=tmp_path, **QUICK)
+        counts.append(len(evaluations))
+    assert counts == [1, 1, 2]
+
+
+def test_a_trial_runs_again_once_its_backend_is_upgraded(job, tmp_path, evaluations, monkeypatch):
+    for version in ("1", "1", "2"):
+        versions = {"onnxruntime": version}
+        monkeypatch.setattr(type(calib.backend("onnxruntime")), "versions", lambda _, v=versions: v)
+        calib.sweep(*job, samples=1, store=tmp_path, **QUICK)
+    assert len(evaluations) == 2

@@ -1,0 +1,86 @@
+"""What tells two trials apart where names do not: the user's own code, and backends' versions."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from numbers import Number
+from types import CodeType, FunctionType, MethodType
+
+import numpy as np
+
+from calib.backends.base import Backend
+from calib.calibrators import Calibrator
+from calib.refine import Refinement
+
+_PLAIN = (str, bytes, Number, np.generic, os.PathLike, type(None))
+
+
+def behaviour(*things: object) -> str:
+    """A digest of the code and the settings of calibrators, passes and metrics."""
+    return hashlib.sha256(repr(list(_parts(things, {}))).encode()).hexdigest()
+
+
+def installation(backend: Backend) -> dict[str, str] | None:
+    """Its versions here, or `None` if it cannot run here and is at best simulated."""
+    with suppress(Exception):  # The trial will give the reason.
+        backend.require()
+        return backend.versions()
+    return None
+
+
+def _parts(thing: object, seen: dict[int, object]) -> Iterator[object]:
+    if isinstance(thing, _PLAIN):
+        yield thing
+    elif isinstance(thing, set | frozenset):
+        yield sorted(map(repr, thing))
+    elif isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
+        yield thing.shape, thing.dtype.str, hashlib.sha256(thing.tobytes()).hexdigest()
+    elif id(thing) not in seen:
+        seen[id(thing)] = thing  # Kept alive, so that no other object gets its id.
+        yield getattr(thing, "__qualname__", type(thing).__qualname__)
+        for part in _contents(thing):
+            yield from _parts(part, seen)
+
+
+def _contents(thing: object) -> Iterator[object]:
+    match thing:
+        case list() | tuple():
+            yield from thing
+        case Mapping():
+            yield from thing.items()
+        case partial():
+            yield from (thing.func, thing.args, thing.keywords)
+        case MethodType():
+            yield from (thing.__func__, thing.__self__)
+        case CodeType():
+            yield from (thing.co_code, thing.co_consts, thing.co_names)
+        case FunctionType():
+            yield from (thing.__code__, thing.__defaults__, thing.__kwdefaults__)
+            for cell in thing.__closure__ or ():
+                with suppress(ValueError):  # It is not set yet.
+                    yield cell.cell_contents
+            yield from _globals_read(thing, thing.__code__)
+        case type():
+            own = (each for each in thing.__mro__ if each.__module__.split(".")[0] != "calib")
+            members = (item for each in own for item in vars(each).items())
+            yield from (
+                getattr(member, "__func__", member)
+                for name, member in members
+                if not name.startswith("__") or isinstance(member, FunctionType)
+            )
+        case _ if callable(thing) or isinstance(thing, Calibrator | Refinement):
+            yield from (type(thing), getattr(thing, "__dict__", None))
+
+
+def _globals_read(function: FunctionType, code: CodeType) -> Iterator[object]:
+    """Constants, and functions of the same file. Other modules are known by their names."""
+    for name in code.co_names:
+        value = function.__globals__.get(name)
+        is_local = isinstance(value, FunctionType) and value.__globals__ is function.__globals__
+        if is_local or isinstance(value, (*_PLAIN, tuple, list, dict, np.ndarray)):
+            yield value
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _globals_read(function, inner)
