@@ -67,7 +67,6 @@ def names():
     """What every page may take for granted, in a folder that has those files."""
     data = calib.image_folder("images/calibration")
     eval_data = calib.image_folder("images/evaluation")
-    inputs = next(iter(data))
     return {
         "calib": calib,
         "np": np,
@@ -76,7 +75,6 @@ def names():
         "loader": data,
         "eval_data": eval_data,
         "eval_loader": eval_data,
-        "inputs": inputs,
-        "batch": inputs[0],
+        "inputs": next(iter(data)),
         "calibration": calib.Calibration.load("model.calib"),
     }
