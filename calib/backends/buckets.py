@@ -127,10 +127,13 @@ def may_be_mask(array: np.ndarray) -> bool:
 
 
 def _kind(array: np.ndarray) -> str:
-    """What holds for zeros and ones need not hold for other values, nor for a row of zeros."""
+    """What holds for zeros and ones need not hold for other values, nor if a row begins with 0."""
     if not may_be_mask(array):
         return "values"
-    return "mask" if np.atleast_1d(array).any(axis=-1).all() else "mask with an empty row"
+    rows = np.atleast_1d(array)
+    if rows[..., :1].all():
+        return "mask"
+    return "mask with a late start" if rows.any(axis=-1).all() else "mask with an empty row"
 
 
 def _within(inner: Shapes, outer: Shapes) -> bool:

@@ -12,11 +12,13 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.backends.buckets import may_be_mask, surround, with_zeros
+from calib.errors import ModelError
 from calib.graph.editing import name_of, operator
 from calib.graph.session import Session
 from calib.signature import Shape
 
 Arrays = Sequence[np.ndarray]
+Trial = tuple[Arrays, Iterator[Arrays]]  # Inputs, and padded forms that must give their outputs.
 Crops = tuple[tuple[slice, ...], ...]  # One for each output.
 
 _TOLERANCE = 1e-4  # Of an output's largest value. Sums in another order differ by less.
@@ -40,8 +42,20 @@ class PaddingCheck:
 
     def crops(self, inputs: Arrays, shapes: Sequence[Shape]) -> Crops | None:
         """Where the true outputs lie in those of padded inputs, or `None` if they change."""
+        try:
+            return self._crops(_trials(inputs, shapes, [False] * len(inputs)))
+        except ModelError:  # Zeros may be the only valid ids, as with one type of token.
+            kept = [array.dtype.kind != "f" and not array.any() for array in inputs]
+            if not any(kept):
+                raise
+            return self._crops(_trials(inputs, shapes, kept))
+
+    def close(self) -> None:
+        self._session.__exit__()
+
+    def _crops(self, trials: Iterator[Trial]) -> Crops | None:
         sizes = set()
-        for example, paddings in _trials(inputs, shapes):
+        for example, paddings in trials:
             wanted = self._run(example)
             for padded in paddings:
                 got = self._run(padded)
@@ -49,9 +63,6 @@ class PaddingCheck:
                 if len(sizes) > 1 or not all(map(_begins_with, got, wanted)):
                     return None
         return tuple(_crop(*pair) for pair in sizes.pop()[: self._outputs])
-
-    def close(self) -> None:
-        self._session.__exit__()
 
     def _run(self, inputs: Arrays) -> list[np.ndarray]:
         found = dict(zip(dict.fromkeys(self._names), self._session(inputs), strict=True))
@@ -78,8 +89,8 @@ def _behind_outputs(graph: ir.Graph) -> Iterator[ir.Value]:
                 yield value
 
 
-def _trials(inputs: Arrays, shapes: Sequence[Shape]) -> Iterator[tuple[Arrays, Iterator[Arrays]]]:
-    """Inputs, each with the padded forms that must give the same outputs."""
+def _trials(inputs: Arrays, shapes: Sequence[Shape], kept: Sequence[bool]) -> Iterator[Trial]:
+    """The inputs, others like them, and those with full masks. The `kept` ones never vary."""
     random = np.random.default_rng(0)
     masks = list(map(may_be_mask, inputs))
 
@@ -91,11 +102,16 @@ def _trials(inputs: Arrays, shapes: Sequence[Shape]) -> Iterator[tuple[Arrays, I
             ]
 
     yield inputs, padded(inputs, 0)
-    grown = [array.shape != shape for array, shape in zip(inputs, shapes, strict=True)]
-    others = [_other(x, random) if grows else x for x, grows in zip(inputs, grown, strict=True)]
+    others = [
+        array if keep or array.shape == shape else _other(array, random)
+        for array, shape, keep in zip(inputs, shapes, kept, strict=True)
+    ]
     yield others, padded(others, 0, 1, -1)
     if any(masks):
-        full = [np.ones_like(x) if mask else x for x, mask in zip(others, masks, strict=True)]
+        full = [
+            np.ones_like(array) if mask and not keep else array
+            for array, mask, keep in zip(others, masks, kept, strict=True)
+        ]
         yield full, padded(full, 0)
 
 

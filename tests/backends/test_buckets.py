@@ -46,7 +46,8 @@ class Counting(PerShapeRunner):
 
     def check(self, *inputs):
         for got, wanted in zip(self(inputs), run(self.model, *inputs), strict=True):
-            np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+            np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
 def declared(value):
@@ -165,3 +166,23 @@ def test_outputs_whose_size_depends_on_the_values_are_not_cropped(tmp_path):
     with Counting(parse(text, least=np.float32(0.5)), tmp_path, [normal(2)]) as runner:
         runner.check(np.float32([2, 0, 0, 0, 0]))
         runner.check(np.float32([2, 3, 4, 5, 0]))
+
+
+def test_ids_that_can_only_be_zero_still_share_builds(tmp_path):
+    text = "(int64[N, T] types) => (float[N, T, 4] y) { y = Gather(table, types) }"
+    with Counting(parse(text, table=(1, 4)), tmp_path, [np.zeros((4, 8), np.int64)]) as runner:
+        runner.check(np.zeros((3, 7), np.int64))
+    assert runner.builds == [(4, 8)]
+
+
+def test_tokens_before_the_first_unmasked_one_do_not_attend_to_padding(tmp_path):
+    causal = """size = Shape(scores)
+        all = Expand(row, size)
+        earlier = Trilu<upper = 0>(all)
+        hidden = Equal(earlier, zero)"""
+    model = parse(ATTENTION.replace("hidden = Equal(row, zero)", causal))
+    x, mask = tokens(1, 7)
+    with Counting(model, tmp_path, tokens(1, 8)) as runner:
+        runner.check(x, mask)
+        assert len(runner.builds) == 1
+        runner.check(x, mask * (np.arange(7) > 1))
