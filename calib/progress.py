@@ -14,6 +14,8 @@ from calib.text import printable
 if TYPE_CHECKING:
     from rich.progress import TaskID
 
+__all__ = ["shown"]
+
 SECONDS_BETWEEN_LINES = 10.0
 
 _lock = threading.RLock()

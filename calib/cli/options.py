@@ -87,7 +87,7 @@ method = together(
         "--calibrator",
         metavar="NAME[:VALUE]",
         help="min-max, average-max, moving-average[:0.1], percentile[:99.99], entropy, mse, "
-        "global:8 or a plugin's.",
+        "global:8 or a plugin's.  [default: mse]",
     ),
     click.option(
         "--refine",
@@ -97,7 +97,10 @@ method = together(
         "commas.  [default: fast]",
     ),
     click.option(
-        "--exclude", multiple=True, metavar="NODE", help="Keep this node in float. Repeatable."
+        "--exclude",
+        multiple=True,
+        metavar="NODE",
+        help="Keep nodes in float, by name, glob or operator type. Repeatable.",
     ),
     click.option(
         "--override",

@@ -50,6 +50,7 @@ class Row:
 
     @property
     def ran(self) -> bool:
+        """Whether the row was measured or simulated."""
         return self.status in ("measured", "simulated")
 
 

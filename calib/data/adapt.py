@@ -82,6 +82,7 @@ def open_stream(
     """The stream that `as_loader` wraps. Options add to those that `data` already has."""
     check_count("batch_size", batch_size)
     check_count("limit", limit)
+    batch_size, limit = (None if n is None else int(n) for n in (batch_size, limit))  # For JSON.
     picked = [inputs] if isinstance(inputs, str | int) else inputs
     label_list = None
     if is_path(labels) and Path(labels).suffix.lower() == ".npy":

@@ -42,10 +42,12 @@ class Model:
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """The `name`, `dtype` and `shape` of each input. A free axis is a string."""
         return tuple(map(_spec, self.onnx.graph.inputs))
 
     @cached_property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """Likewise for each output."""
         return tuple(map(_spec, self.onnx.graph.outputs))
 
     def save(self, path: PathLike) -> None:

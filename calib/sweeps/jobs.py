@@ -22,6 +22,7 @@ from calib.comparison.bench import Bench
 from calib.comparison.samples import Samples
 from calib.comparison.scoring import Metric, metric_name
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
+from calib.cpus import usable_cpus
 from calib.data import Batch
 from calib.data.spool import read_batch, write_batch
 from calib.refine import Refinement
@@ -134,7 +135,7 @@ class Evaluate(Job):
         recording = self.data.open(shelf, model.inputs)
         samples = Samples(recording, model.inputs, model.outputs, options.batch_size, {})
         samples.warn_if_unlike(calibration.statistics)
-        threads, shapes = options.threads or host.usable_cpus(), samples.free_shapes
+        threads, shapes = options.threads or usable_cpus(), samples.free_shapes
         with ExitStack() as resources:
             bench = Bench(model, calibration, samples, shapes, threads, options.timeout, resources)
             entry = bench.enter(self.backend, "int8", self.scheme, options.target, requested=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from calib.errors import CalibError
+from calib.errors import CalibError, how_to_install
 from calib.files import PathLike, atomic_write, read_json, write_json
 from calib.pages.blocks import Page
 from calib.pages.readable import Readable
@@ -46,9 +46,7 @@ class SweepResults(Readable):
         try:
             import pandas
         except ImportError:
-            raise CalibError(
-                'a DataFrame needs pandas; run pip install ".[pandas]" in calib\'s folder'
-            ) from None
+            raise CalibError(f"a DataFrame needs pandas; {how_to_install('pandas')}") from None
         return pandas.DataFrame.from_records(self.records)
 
     def save(self, path: PathLike) -> None:
@@ -59,6 +57,7 @@ class SweepResults(Readable):
         write_json(path, FORMAT, FORMAT_VERSION, {"trials": self.records})
 
     def to_csv(self, path: PathLike) -> None:
+        """Write a row for each trial, whatever the suffix."""
         columns = list(dict.fromkeys(name for record in self.records for name in record))
         with (
             atomic_write(path) as scratch,

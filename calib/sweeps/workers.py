@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from calib.comparison.host import usable_cpus
-from calib.errors import BackendError, BackendUnavailableError, OptionError
+from calib.cpus import usable_cpus
+from calib.errors import BackendError, BackendUnavailableError, OptionError, how_to_install
 from calib.sweeps.shelf import Shelf
 
 _CONNECT_SECONDS = 10
@@ -63,9 +63,7 @@ def _connect(address: str) -> Iterator[Any]:
     try:
         from distributed import Client
     except ImportError:
-        raise BackendUnavailableError(
-            'a scheduler needs Dask; run pip install ".[dask]" in calib\'s folder'
-        ) from None
+        raise BackendUnavailableError(f"a scheduler needs Dask; {how_to_install('dask')}") from None
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (TypeError, ValueError) as error:

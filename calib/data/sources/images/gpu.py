@@ -14,6 +14,7 @@ from calib.data import pixels
 from calib.data.geometry import Plan
 from calib.data.preprocess import Preprocess
 from calib.data.sources.images.collection import open_image
+from calib.errors import how_to_install
 
 _INTERPOLATIONS = {"nearest": "NEAREST_EXACT", "bilinear": "BILINEAR", "bicubic": "BICUBIC"}
 _END_OF_IMAGE = b"\xff\xd9"
@@ -39,7 +40,7 @@ def why_not(preprocess: Preprocess) -> str | None:
     if not has_driver():
         return "there is no NVIDIA driver"
     if find_spec("torchvision") is None:
-        return "torchvision is not installed"
+        return f"torchvision is not installed; {how_to_install('torch')}"
     if preprocess.interpolation not in _INTERPOLATIONS:
         return f"torchvision has no {preprocess.interpolation} interpolation on the GPU"
     try:
