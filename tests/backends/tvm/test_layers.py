@@ -129,4 +129,5 @@ def test_a_transformer_block(graph):
     y = g("Add", x, g.linear(g.grid(gelu), 48, 32))
     g.check(y)
     layers = [layer for layer, _ in g.calls(y) if layer]
-    assert layers == ["int8" if g.quantized else "float32"] * 6
+    dense = ["int8" if g.quantized else "float32"]
+    assert layers == dense * 3 + ["attention"] + dense * 3
