@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral
 
 
 class CalibError(Exception):
@@ -34,6 +35,13 @@ class BackendUnavailableError(BackendError):
 
 class CalibWarning(UserWarning):
     """The result is usable, but probably not what was meant."""
+
+
+def check_count(name: str, value: object, least: int = 1, *, optional: bool = False) -> None:
+    if optional and value is None:
+        return
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}")
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

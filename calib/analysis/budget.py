@@ -29,7 +29,7 @@ from calib.comparison.samples import Samples
 from calib.comparison.scoring import Metric
 from calib.cpus import usable_cpus
 from calib.data import record
-from calib.errors import BackendError, OptionError
+from calib.errors import BackendError, OptionError, check_count
 from calib.graph import Model, ModelSource
 from calib.plan.fragile import fragile_tensors
 
@@ -65,8 +65,8 @@ def tune(
     threads = usable_cpus() if threads is None else threads
     limits = options.choose_gate(max_drop, metric, min_sqnr_db)
     options.check_timeout(timeout)
-    options.check_count("threads", threads)
-    options.check_count("batch_size", 1 if batch_size is None else batch_size)
+    check_count("threads", threads)
+    check_count("batch_size", batch_size, optional=True)
     chosen, loaded = backends.backend(backend), onnx_model(model, calibration)
     if not chosen.can_be_simulated:
         chosen.require()

@@ -12,7 +12,7 @@ from calib.backends.base import Backend, Runner
 from calib.backends.export import Export, export
 from calib.backends.tvm import TvmBackend
 from calib.calibration import Calibration
-from calib.errors import OptionError
+from calib.errors import OptionError, check_count
 from calib.files import PathLike, atomic_write
 from calib.graph import ModelSource
 from calib.text import counted
@@ -35,8 +35,7 @@ class QuantizedModel:
 
     def open(self, threads: int | None = None) -> Runner:
         """Build the model in this process. Use the result in a `with` block, and call it."""
-        if threads is not None and threads < 1:
-            raise OptionError(f"threads must be at least 1, not {threads}")
+        check_count("threads", threads, optional=True)
         self._backend.require()
         return self._backend.open(self._program, threads)
 

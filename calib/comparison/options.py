@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from numbers import Integral, Real
+from numbers import Real
 
 from calib.backends import BACKENDS, backend
 from calib.backends.base import Backend
@@ -43,11 +43,6 @@ def choose_precisions(asked: str | Sequence[str] | None, backends: Sequence[Back
 def usual_precisions(candidate: Backend) -> Sequence[str]:
     """The rows that a backend gets unless others are asked for. FP16 cannot be simulated."""
     return [name for name in candidate.precisions if name != "fp16" or _is_usable(candidate)]
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}")
 
 
 def check_gate(max_drop: float, metric: object, min_sqnr_db: float | None) -> None:

@@ -21,6 +21,7 @@ from calib.comparison.scoring import Metric, metric_name
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
 from calib.cpus import usable_cpus
 from calib.data import record
+from calib.errors import check_count
 
 
 def compare(
@@ -71,12 +72,12 @@ def compare(
     threads = usable_cpus() if threads is None else threads
     limits = options.choose_gate(max_drop, metric, min_sqnr_db)
     options.check_timeout(timeout)
-    options.check_count("threads", threads)
-    options.check_count("batch_size", 1 if batch_size is None else batch_size)
-    options.check_count("warmup", warmup, least=0)
-    options.check_count("iterations", iterations)
-    options.check_count("repetitions", repetitions)
-    options.check_count("layer_samples", layer_samples, least=0)
+    check_count("threads", threads)
+    check_count("batch_size", batch_size, optional=True)
+    check_count("warmup", warmup, least=0)
+    check_count("iterations", iterations)
+    check_count("repetitions", repetitions)
+    check_count("layer_samples", layer_samples, least=0)
     rounds = {"warmup": int(warmup), "iterations": int(iterations), "repetitions": int(repetitions)}
     chosen = options.choose_backends(backends)
     wanted = options.choose_precisions(precisions, chosen)

@@ -10,10 +10,10 @@ import numpy as np
 from calib.data.fields import Fields, Key, label_array
 from calib.data.loader import BatchedDataLoader, DataLoader
 from calib.data.sources import numpy_files, open_source, synthetic
-from calib.data.sources.base import DEFAULT_BATCH_SIZE, Request, Source, check_count, is_path
+from calib.data.sources.base import DEFAULT_BATCH_SIZE, Request, Source, is_path
 from calib.data.sources.sampling import limited
 from calib.data.stream import BatchedStreamLoader, Stream, StreamLoader
-from calib.errors import DataError, OptionError
+from calib.errors import DataError, OptionError, check_count
 from calib.signature import TensorSpec
 
 Inputs = Key | Sequence[Key] | Mapping[str, Key]
@@ -80,8 +80,8 @@ def open_stream(
     limit: int | None = None,
 ) -> Stream:
     """The stream that `as_loader` wraps. Options add to those that `data` already has."""
-    check_count("batch_size", batch_size)
-    check_count("limit", limit)
+    check_count("batch_size", batch_size, optional=True)
+    check_count("limit", limit, optional=True)
     batch_size, limit = (None if n is None else int(n) for n in (batch_size, limit))  # For JSON.
     picked = [inputs] if isinstance(inputs, str | int) else inputs
     label_list = None

@@ -3,20 +3,19 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
 from calib.data.adapt import open_stream
 from calib.data.preprocess import Preprocess
-from calib.data.sources.base import DEFAULT_BATCH_SIZE, check_count
+from calib.data.sources.base import DEFAULT_BATCH_SIZE
 from calib.data.sources.images.decoder import Route
 from calib.data.sources.images.pipeline import Pipeline
 from calib.data.sources.paths import open_images
 from calib.data.sources.sampling import limited
 from calib.data.sources.survey import UnreadableError, survey
 from calib.data.stream import BatchedStreamLoader, Stream
-from calib.errors import OptionError
+from calib.errors import OptionError, check_count
 
 _ROUTES = ("auto", "gpu", "cpu", "fallback")
 
@@ -80,9 +79,8 @@ def image_folder(
         fallback_kwargs: The arguments of `fallback`, which gets no others.
     """
     for name, count in (("batch_size", batch_size), ("limit", limit), ("workers", workers)):
-        check_count(name, count)
-    if not isinstance(seed, Integral) or seed < 0:
-        raise OptionError(f"`seed` must be a whole number of at least 0, not {seed!r}.")
+        check_count(name, count, optional=True)
+    check_count("seed", seed, least=0)
     _check_route(route, fallback, fallback_kwargs)
     steps = _steps(preprocess)
     obstacle: str | None = "that was asked for"

@@ -11,8 +11,8 @@ from calib import backends
 from calib.backends.base import Backend
 from calib.calibration.native import as_native
 from calib.calibrators import DEFAULT, Calibrator, as_calibrator
-from calib.comparison.options import check_count, choose_backends
-from calib.errors import OptionError
+from calib.comparison.options import choose_backends
+from calib.errors import OptionError, check_count
 from calib.graph import Model, torch_export
 from calib.plan.schemes import SCHEMES
 from calib.refine import Refine, Refinement, as_passes

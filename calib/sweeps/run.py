@@ -11,6 +11,7 @@ from calib.backends.process.handle import DEFAULT_TIMEOUT
 from calib.calibrators import Calibrator
 from calib.comparison import options as checks
 from calib.comparison.scoring import Metric
+from calib.errors import check_count
 from calib.files import PathLike
 from calib.refine import Refine
 from calib.sweeps import records
@@ -75,7 +76,7 @@ def sweep(
     checks.check_gate(0, metric, None)
     checks.check_timeout(timeout)
     for name, count in {"threads": threads, "batch_size": batch_size, "jobs": jobs}.items():
-        checks.check_count(name, 1 if count is None else count)
+        check_count(name, count, optional=True)
     excluded = (exclude,) if isinstance(exclude, str) else tuple(exclude)
     threads, batch_size = (None if n is None else int(n) for n in (threads, batch_size))
     timeout = None if timeout is None else float(timeout)

@@ -4,14 +4,11 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from calib.errors import OptionError
 
 DEFAULT_BATCH_SIZE = 8
 
@@ -80,8 +77,3 @@ def known_length(data: Any) -> int | None:
         return len(data)
     except (TypeError, NotImplementedError):
         return None
-
-
-def check_count(name: str, value: int | None) -> None:
-    if value is not None and (not isinstance(value, Integral) or value < 1):
-        raise OptionError(f"`{name}` must be a whole number of at least 1, not {value!r}.")
