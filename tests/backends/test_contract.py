@@ -34,7 +34,12 @@ def test_the_calibrated_range_is_the_one_used(backend):
 
 
 @pytest.mark.parametrize(
-    ("op", "x", "w"), [("Conv", (1, 64, 4, 4), (16, 64, 3, 3)), ("MatMul", (4, 64), (64, 16))]
+    ("op", "x", "w"),
+    [
+        ("Conv", (1, 64, 4, 4), (16, 64, 3, 3)),
+        ("Conv", (1, 64, 6), (16, 64, 3)),
+        ("MatMul", (4, 64), (64, 16)),
+    ],
 )
 def test_sums_do_not_saturate(backend, op, x, w):
     model = one_layer(op, x, np.ones(w, np.float32))

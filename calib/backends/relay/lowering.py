@@ -40,21 +40,30 @@ def _as_qnn(call: relay.Call, typed: relay.Call) -> relay.Call:
 
 def _x86_layer(call: relay.Call, vnni: bool) -> relay.Expr | None:
     op = op_name(call)
-    if op not in ("qnn.conv2d", "qnn.dense") or not _has_symmetric_weights(call):
+    if op not in ("qnn.conv2d", "qnn.dense") or not all(map(_is_one_value, call.args[2:4])):
         return None
     if op == "qnn.dense":
         return None if vnni else _in_16_bits(call, relay.nn.dense)
     is_plain = call.attrs.groups == 1 and all(step == 1 for step in call.attrs.dilation)
-    if is_plain and call.attrs.kernel_layout == "OIHW":  # No other has an 8-bit kernel.
+    # No other layer has an 8-bit kernel.
+    if is_plain and call.attrs.kernel_layout == "OIHW" and _has_symmetric_weights(call):
         return _in_8_bits(call, vnni)
     return _in_16_bits(call, relay.nn.conv2d)
 
 
+def _is_one_value(zero_point: relay.Expr) -> bool:
+    values = value_of(zero_point)
+    return values is not None and np.unique(values).size == 1
+
+
+def _zero_points(call: relay.Call) -> list[int]:
+    """Those of a layer's data and of its weights."""
+    return [int(each.data.numpy().flat[0]) for each in call.args[2:4]]
+
+
 def _has_symmetric_weights(call: relay.Call) -> bool:
-    _, weights, zero_point, weight_zero_point = map(value_of, call.args[:4])
-    if weights is None or zero_point is None or weight_zero_point is None:
-        return False
-    return weights.dtype == np.int8 and not zero_point.ndim and not weight_zero_point.any()
+    weights = value_of(call.args[1])
+    return weights is not None and weights.dtype == np.int8 and _zero_points(call)[1] == 0
 
 
 def _round_to_even(call: relay.Call) -> relay.Expr | None:
@@ -71,8 +80,11 @@ def _round_to_even(call: relay.Call) -> relay.Expr | None:
 
 
 def _in_16_bits(call: relay.Call, layer: Callable[..., relay.Expr]) -> relay.Expr:
-    data, weights, zero_point = (relay.cast(operand, "int16") for operand in call.args[:3])
-    return layer(data - zero_point, weights, **attributes(call))
+    data, weights = (
+        relay.cast(operand, "int16") - relay.const(zero_point, "int16")
+        for operand, zero_point in zip(call.args[:2], _zero_points(call), strict=True)
+    )
+    return layer(data, weights, **attributes(call))
 
 
 def _in_8_bits(call: relay.Call, vnni: bool) -> relay.Expr:

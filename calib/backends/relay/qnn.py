@@ -125,11 +125,17 @@ def _convolution(
     flat = {name: (1, *options[name]) for name in ("kernel_size", "strides", "dilation")}
     padding = list(options["padding"])
     flat["padding"] = (0, padding[0], 0, padding[-1])
-    rows = (relay.expand_dims(operand, 2) for operand in (data, weights))
+    rows = map(_as_one_row, (data, weights))
     sums = relay.qnn.op.conv2d(
         *rows, *grids, channels=options["channels"], groups=options["groups"], **flat
     )
     return relay.squeeze(sums, [2])
+
+
+def _as_one_row(operand: relay.Expr) -> relay.Expr:
+    """A constant stays one, since only constant weights get the 8-bit kernel."""
+    array = value_of(operand)
+    return relay.expand_dims(operand, 2) if array is None else relay.const(array[:, :, None])
 
 
 def _mean(call: relay.Call, typed: relay.Call, data: _Quantized) -> relay.Expr | None:
