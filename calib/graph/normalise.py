@@ -11,6 +11,7 @@ from calib.graph.bias import MATMUL_AND_BIAS_TO_GEMM
 from calib.graph.canonical import name_global_pooling, simplify_gemms
 from calib.graph.editing import name_of
 from calib.graph.external import in_memory
+from calib.graph.pads import fix_sizes_behind_pads
 from calib.graph.precision import widen_to_float32
 from calib.graph.rules import Role, role
 from calib.graph.storage import root_cause
@@ -68,19 +69,25 @@ def normalise(source: ir.Model) -> ir.Model:
 
 def _simplify(model: ir.Model) -> None:
     for _ in range(2):  # Each of folding and rewriting opens the way for the other.
-        optimizer.fold_constants(
-            model,
-            onnx_shape_inference=True,
-            output_size_limit=_LARGEST_FOLDED,
-            should_fold=lambda node: True,  # Weights behind a Cast or Transpose must be constant.
-        )
-        passes.RemoveUnusedNodesPass()(model)
-        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+        _fold(model)
+        while fix_sizes_behind_pads(model.graph):  # Each Pad that folds gives the next its size.
+            _fold(model)
         rewriter.rewrite(model, _REWRITES)
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
     passes.IdentityEliminationPass()(model)
     passes.CommonSubexpressionEliminationPass()(model)
     passes.OutputFixPass()(model)
+
+
+def _fold(model: ir.Model) -> None:
+    optimizer.fold_constants(
+        model,
+        onnx_shape_inference=True,
+        output_size_limit=_LARGEST_FOLDED,
+        should_fold=lambda node: True,  # Weights behind a Cast or Transpose must be constant.
+    )
+    passes.RemoveUnusedNodesPass()(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
 
 
 def _stamp_oldest_versions(model: ir.Model) -> None:
