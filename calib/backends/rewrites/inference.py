@@ -1,0 +1,92 @@
+"""Working out one node's types and shapes, and its values where they are constant."""
+
+from contextlib import suppress
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import numpy_helper, shape_inference
+
+from calib.backends.rewrites.values import array_of
+from calib.graph.editing import name_of
+
+_SHAPE_SIZED = 64  # Only tensors this small hold the shapes and axes that inference reads.
+# Integer weights must stay integers, and random numbers must be drawn at each run.
+_NEVER_FOLDED = ("DequantizeLinear", "QuantizeLinear", "Random", "Bernoulli", "Multinomial")
+
+
+def infer(node: ir.Node, opset: int) -> None:
+    """Set the types and shapes of the outputs, as far as ONNX can tell them."""
+    inputs = {name_of(value): value for value in node.inputs if value is not None}
+    if node.domain or _has_subgraph(node) or any(v.type is None for v in inputs.values()):
+        return
+    types = {name: ir.serde.serialize_value(value).type for name, value in inputs.items()}
+    data = {
+        name: numpy_helper.from_array(array, name)
+        for name, value in inputs.items()
+        if _is_small(value) and (array := array_of(value)) is not None
+    }
+    # What ONNX cannot infer stays unknown, and the backend judges the node for itself.
+    with suppress(shape_inference.InferenceError, onnx.checker.ValidationError):
+        schema, proto = onnx.defs.get_schema(node.op_type, opset), ir.serde.serialize_node(node)
+        found = shape_inference.infer_node_outputs(schema, proto, types, data)
+        for output in node.outputs:
+            if (result := found.get(output.name or "")) is not None:
+                output.type = ir.serde.deserialize_type_proto_for_type(result) or output.type
+                shape = ir.serde.deserialize_type_proto_for_shape(result)
+                output.shape = _merged(shape, output.shape)
+
+
+def evaluate(node: ir.Node, opset: int) -> list[np.ndarray] | None:
+    """The outputs' values, if they follow from constants and fixed shapes."""
+    from onnx.reference import ReferenceEvaluator
+
+    if node.domain or _has_subgraph(node) or node.op_type.startswith(_NEVER_FOLDED):
+        return None
+    inputs = [value for value in node.inputs if value is not None]
+    if node.op_type in ("Shape", "Size"):
+        return _measure(node, inputs[0])
+    if any(ir.convenience.get_const_tensor(value) is None for value in inputs) or not all(
+        isinstance(output.type, ir.TensorType) for output in node.outputs
+    ):
+        return None
+    feed = {name_of(value): array_of(value) for value in inputs}
+    graph = onnx.helper.make_graph(
+        [ir.serde.serialize_node(node)],
+        "folded",
+        [onnx.ValueInfoProto(name=name) for name in feed],
+        [onnx.ValueInfoProto(name=output.name) for output in node.outputs],
+    )
+    try:
+        with np.errstate(all="ignore"):
+            results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feed)
+    except Exception:  # The reference lacks some forms, and says so in many ways. They stay nodes.
+        return None
+    return [
+        np.asarray(result, output.dtype.numpy() if output.dtype else None)
+        for result, output in zip(results, node.outputs, strict=True)
+    ]
+
+
+def _measure(node: ir.Node, value: ir.Value) -> list[np.ndarray] | None:
+    if value.shape is None:
+        return None
+    sizes = list(value.shape)[node.attributes.get_int("start") : node.attributes.get_int("end")]
+    if not all(isinstance(size, int) for size in sizes):
+        return None
+    shape = np.array(sizes, np.int64)
+    return [shape if node.op_type == "Shape" else np.array(shape.prod())]
+
+
+def _merged(new: ir.Shape | None, old: ir.Shape | None) -> ir.Shape | None:
+    if new is None or old is None or len(new) != len(old):
+        return old if new is None else new
+    return ir.Shape([a if isinstance(a, int) else b for a, b in zip(new, old, strict=True)])
+
+
+def _is_small(value: ir.Value) -> bool:
+    return value.const_value is None or value.const_value.size <= _SHAPE_SIZED
+
+
+def _has_subgraph(node: ir.Node) -> bool:
+    return any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values())
