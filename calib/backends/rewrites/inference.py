@@ -27,7 +27,9 @@ def infer(node: ir.Node, opset: int) -> None:
         if _is_small(value) and (array := array_of(value)) is not None
     }
     # What ONNX cannot infer stays unknown, and the backend judges the node for itself.
-    with suppress(shape_inference.InferenceError, onnx.checker.ValidationError):
+    with suppress(
+        shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError
+    ):
         schema, proto = onnx.defs.get_schema(node.op_type, opset), ir.serde.serialize_node(node)
         found = shape_inference.infer_node_outputs(schema, proto, types, data)
         for output in node.outputs:

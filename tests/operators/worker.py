@@ -1,0 +1,71 @@
+"""A long-lived process that tries cases, so that a crash or a hang costs one request only."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+
+from tests.operators.cases import Case
+from tests.operators.trial import Outcome, try_cases
+
+_PATIENCE_SECONDS = 240
+UNREADABLE = "unreadable"  # By the worker's older onnx or ONNX Runtime.
+
+
+class Worker:
+    """Starts at its first request, and again after a crash."""
+
+    def __init__(self, backend, python=sys.executable):
+        self._command = [python, "-m", __name__, backend, onnx.__version__]
+        self._process = None
+
+    def __call__(self, paths):
+        if self._process is None:
+            self._process = subprocess.Popen(
+                self._command,
+                cwd=Path(__file__).parents[2],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                text=True,
+            )
+        print(json.dumps(list(map(str, paths))), file=self._process.stdin, flush=True)
+        ready, _, _ = select.select([self._process.stdout], [], [], _PATIENCE_SECONDS)
+        if ready and (answer := self._process.stdout.readline()):
+            return [Outcome(*each) for each in json.loads(answer)]
+        status = self.close()
+        return [Outcome("crashed", f"exit status {status}" if ready else "it hung")] * len(paths)
+
+    def close(self):
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        try:
+            process.communicate(timeout=5)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.communicate()
+        return process.returncode
+
+
+def _serve(backend, collected_with):
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Compilers print.
+    for request in sys.stdin:
+        cases = [Case.load(Path(path)) for path in json.loads(request)]
+        is_readable = True
+        if collected_with != onnx.__version__:
+            cases = [case.at_opset(onnx.defs.onnx_opset_version()) for case in cases]
+            is_readable = all(case.passes_on_plain_runtime() for case in cases)
+        outcomes = try_cases(cases, backend) if is_readable else [Outcome(UNREADABLE)] * len(cases)
+        print(json.dumps(outcomes), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
