@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.backends.rewrites.inference import evaluate, infer
+from calib.backends.rewrites.values import UnsupportedError
 from calib.graph.editing import Editor
 
 _AXES_AS_INPUT = 18  # The opset from which every reduction takes its axes as an input.
@@ -69,6 +70,17 @@ class Builder:
 
     def slice(self, x: ir.Value, axis: int, start: int, stop: int, step: int = 1) -> ir.Value:
         return self.Slice(x, [start], [stop], [axis], [step])
+
+    def size(self, x: ir.Value, axis: int) -> ir.Value:
+        """The length of an axis, as an int64 scalar. It is constant if the length is fixed."""
+        if x.shape is not None and isinstance(fixed := x.shape[axis], int):
+            return self.constant(np.int64(fixed))
+        return self.Gather(self.Shape(x), np.int64(axis))
+
+    def cast(self, x: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+        if dtype is None:
+            raise UnsupportedError("the type of its input is not known")
+        return x if x.dtype == dtype else self.Cast(x, to=int(dtype))
 
     def _operand(self, operand: Any, dtype: ir.DataType | None) -> ir.Value | None:
         if operand is None or isinstance(operand, ir.Value):

@@ -70,11 +70,7 @@ def _write(
     if step.op_type == "Identity":
         return inputs
     if step.op_type == "CastLike" and inputs[1].dtype is not None:
-        return [_cast(build, inputs[0], inputs[1].dtype)]
+        return [build.cast(inputs[0], inputs[1].dtype)]
     if step.op_type == "Cast":
-        return [_cast(build, inputs[0], ir.DataType(attributes["to"].value))]
+        return [build.cast(inputs[0], ir.DataType(attributes["to"].value))]
     return build.several(len(step.output), step.op_type, *inputs, **attributes)
-
-
-def _cast(build: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    return value if value.dtype == dtype else build.Cast(value, to=int(dtype))

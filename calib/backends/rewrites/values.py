@@ -22,6 +22,13 @@ def array_of(value: ir.Value | None) -> np.ndarray | None:
     return None if tensor is None else tensor.numpy()
 
 
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
 def known(node: ir.Node, index: int, default: Any = None) -> Any:
     """The array of an input that must be constant, or `default` if the input is left out."""
     if index >= len(node.inputs) or (value := node.inputs[index]) is None:
