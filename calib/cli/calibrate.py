@@ -8,7 +8,7 @@ import click
 import calib
 from calib.cli import options, values
 from calib.cli.data import KINDS, Reader, reading_options
-from calib.cli.outputs import check_output, say, wrote
+from calib.cli.outputs import check_outputs, say, wrote
 
 
 @click.command()
@@ -32,8 +32,8 @@ def calibrate(
     """Find the ranges of an ONNX model's tensors on sample data."""
     reader.check_applies(data)
     model = calib.load_model(model_path)
-    check_output(output, model, model_path, data)
     loader = reader.open(data, model, batch_size=batch_size, limit=limit)
+    check_outputs(output=output)
     calibration = calib.calibrate(model, loader, **options.given(**method))
     calibration.save(output)
     say(calibration)

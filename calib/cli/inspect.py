@@ -8,7 +8,7 @@ import click
 import calib
 from calib.cli import options, values
 from calib.cli.data import KINDS, Reader, reading_options
-from calib.cli.outputs import check_output, show
+from calib.cli.outputs import check_outputs, show
 
 
 @click.command()
@@ -35,9 +35,8 @@ def inspect(
 
     reader.check_applies(data)
     model = calib.load_model(model_path)
-    if json_path:
-        check_output(json_path, model, model_path, calibration_path, data)
     calibration = calib.Calibration.load(calibration_path)
     loader = reader.open(data, model, limit=limit or DEFAULT_SAMPLES)
+    check_outputs(json=json_path)
     found = calib.inspect(model, calibration, loader, limit=None, **options.given(**settings))
     show(found, (json_path, found.save))

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import click
 
 from calib.errors import BackendError, CalibError, CalibWarning
+from calib.files import separate_inputs
 from calib.text import printable_lines
 
 BAD_INPUT = 2
@@ -25,12 +26,14 @@ class PlainSpokenGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _plain_warnings(), _cleanup_on_termination():
+            with _plain_warnings(), _cleanup_on_termination(), separate_inputs():
                 return super().invoke(ctx)
         except BackendError as error:
             _end(f"Error: {error}", BACKEND_FAILED)
         except CalibError as error:
             _end(f"Error: {error}", BAD_INPUT)
+        except MemoryError:
+            _end("Error: out of memory; the model or a batch is too large to fit", BAD_INPUT)
         except KeyboardInterrupt:
             _end("Interrupted.", INTERRUPTED)
         except click.ClickException as error:

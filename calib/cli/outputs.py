@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import combinations
@@ -12,7 +13,7 @@ import click
 
 from calib.cli import options
 from calib.errors import OptionError
-from calib.files import check_writable
+from calib.files import check_result_path, check_writable
 from calib.text import printable
 
 if TYPE_CHECKING:
@@ -32,6 +33,16 @@ page_options = options.together(
         help="Also write a summary, as for CI, here.",
     ),
 )
+
+
+def check_outputs(**outputs: Path | None) -> None:
+    """Refuse the outputs, by option, that cannot be written. Call it once all inputs are open."""
+    asked = {name: path for name, path in outputs.items() if path}
+    for (first, path), (second, other) in combinations(asked.items(), 2):
+        if os.path.realpath(path) == os.path.realpath(other):
+            raise OptionError(f"--{first} and --{second} both name {path}")
+    for path in asked.values():
+        check_result_path(path)
 
 
 def check_output(output: Path, model: Model | None, *inputs: Path | str | None) -> None:

@@ -7,7 +7,8 @@ import click
 
 import calib
 from calib.cli import options
-from calib.cli.outputs import check_output, say, wrote
+from calib.cli.outputs import say, wrote
+from calib.files import check_writable
 
 
 @click.command(short_help="Write the INT8 model that one backend deploys.")
@@ -22,8 +23,8 @@ def quantize(
 ) -> None:
     """Write the INT8 model that one backend deploys, and list what stayed float."""
     model = calib.load_model(model_path)
-    check_output(output, model, model_path, calibration_path)
     calibration = calib.Calibration.load(calibration_path)
+    check_writable(output)
     quantized = calib.quantize(model, calibration, backend, **options.given(**build))
     quantized.save(output)
     say(quantized)

@@ -6,8 +6,8 @@ import click
 
 import calib
 from calib.cli import options
-from calib.cli.outputs import check_output, wrote
-from calib.files import write_json
+from calib.cli.outputs import check_outputs, wrote
+from calib.files import atomic_write, write_json
 
 
 @click.command(short_help="Write scales and zero-points as JSON.")
@@ -20,12 +20,12 @@ from calib.files import write_json
 def scales(model_path: Path, calibration_path: Path, output: Path, scheme: str | None) -> None:
     """Write scales and zero-points as JSON, and the float model that they fit as OUTPUT.onnx."""
     model = calib.load_model(model_path)
-    check_output(output, model, model_path, calibration_path)
-    adjusted_path = output.with_name(f"{output.name}.onnx")
-    check_output(adjusted_path, model, model_path, calibration_path)
     calibration = calib.Calibration.load(calibration_path)
+    check_outputs(output=output)
     content = calibration.scales(model, **options.given(scheme=scheme))
-    calibration.adjusted(model, rounded=True).save(adjusted_path)
-    write_json(output, content["format"], content["format_version"], content)
+    with atomic_write(output) as scratch:
+        write_json(scratch, content["format"], content["format_version"], content)
+        calibration.adjusted(model, rounded=True).save(f"{scratch}.onnx")
     wrote(output)
-    wrote(adjusted_path, ", the model that these scales fit")
+    landed = output.resolve() if output.is_symlink() else output
+    wrote(Path(f"{landed}.onnx"), ", the model that these scales fit")

@@ -6,7 +6,7 @@ import click
 
 import calib
 from calib.cli import options
-from calib.cli.outputs import check_output, distinct, page_options, show
+from calib.cli.outputs import check_outputs, page_options, show
 
 
 @click.command()
@@ -39,11 +39,8 @@ def sweep(
     """Try every combination of the settings in a file."""
     from calib.cli.sweep_file import read_sweep
 
-    outputs = distinct(csv=csv_path, json=json_path, html=html_path, markdown=markdown_path)
-    arguments, inputs = read_sweep(path)
-    for output in outputs:
-        for model, *_ in arguments["models"].values():
-            check_output(output, model, path, *inputs)
+    arguments = read_sweep(path)
+    check_outputs(csv=csv_path, json=json_path, html=html_path, markdown=markdown_path)
     store = store or path.with_suffix(".trials")
     results = calib.sweep(**arguments, store=store, scheduler=scheduler, jobs=jobs)
     show(

@@ -1,6 +1,6 @@
 """A sweep's TOML file, as arguments for `calib.sweep`. Data is read as `calib compare` reads it."""
 
-import codecs
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,9 +10,11 @@ import click
 
 import calib
 from calib.cli import options, values
-from calib.cli.compare import evaluation_options, label_files
+from calib.cli.compare import evaluation_options
 from calib.cli.data import Reader, reading_options
 from calib.errors import CalibError, OptionError, nearest
+from calib.files import check_depth, read_text
+from calib.files.reading import MAX_DEPTH, LimitError, too_deep
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -20,6 +22,10 @@ else:
     import tomli as tomllib
 
 Table = dict[str, Any]
+
+_MAX_MIB = 1
+# A key such as a.b.c nests too, and parsing one takes time and memory by the square of its parts.
+_DEEP_KEY = re.compile(rf"""(\.[ \t]*([\w-]+|"(\\.|[^"\\\n])*"|'[^'\n]*')[ \t]*){{{MAX_DEPTH}}}""")
 
 # What each key may hold, or hold a list of.
 _AXES: dict[str, tuple[type, ...]] = {
@@ -63,8 +69,7 @@ _DATA_KEYS = {
 }
 
 
-def read_sweep(path: Path) -> tuple[Table, list[Path | str]]:
-    """The arguments, and the files and folders that they read."""
+def read_sweep(path: Path) -> Table:
     table = _parse(path)
     try:
         return _arguments(table, path.parent)
@@ -73,21 +78,21 @@ def read_sweep(path: Path) -> tuple[Table, list[Path | str]]:
 
 
 def _parse(path: Path) -> Table:
+    text = re.sub(r"\r\n?", "\n", read_text(path, "sweep file", _MAX_MIB))
     try:
-        content = path.read_bytes()
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise CalibError(f"cannot read {path}: {error.strerror or error}") from error
-    except UnicodeDecodeError as error:
-        raise CalibError(f"{path} is not UTF-8 text, as TOML must be: {error}") from error
-    except tomllib.TOMLDecodeError as error:
+        if _DEEP_KEY.search(text):
+            raise too_deep()
+        table = tomllib.loads(text)
+        check_depth(table)
+    except (LimitError, RecursionError) as error:
+        raise CalibError(f"{path} is not a sweep file: {too_deep()}") from error
+    except ValueError as error:
         hint = " Put a path with backslashes in single quotes." if "\\" in text else ""
         raise CalibError(f"{path} is not valid TOML: {error}.{hint}") from error
+    return table
 
 
-def _arguments(table: Table, folder: Path) -> tuple[Table, list[Path | str]]:
+def _arguments(table: Table, folder: Path) -> Table:
     table = _known(table, ["models", *_AXES, *_SCALARS, *_DATA_KEYS])
     arguments: Table = {}
     for key, value in table.items():
@@ -101,7 +106,7 @@ def _arguments(table: Table, folder: Path) -> tuple[Table, list[Path | str]]:
     if not entries:
         raise OptionError('there are no models; add models = ["model.onnx"]')
     shared = {key: value for key, value in table.items() if key in _DATA_KEYS}
-    arguments["models"], inputs = {}, []
+    arguments["models"] = {}
     for entry in entries if isinstance(entries, list) else [entries]:
         own = _model_keys(entry)
         path = _located(folder, own.pop("path"))
@@ -110,9 +115,7 @@ def _arguments(table: Table, folder: Path) -> tuple[Table, list[Path | str]]:
             raise OptionError(f"two models are called {name!r}; give one a name")
         given, model = _data_options(shared | own, folder), calib.load_model(path)
         arguments["models"][name] = (model, *_loaders(model, **given))
-        inputs += [path, given["calibration_data"], given["data"]]
-        inputs += label_files(given["data"], given["labels"])
-    return arguments, inputs
+    return arguments
 
 
 def _known(table: Table, keys: Iterable[str]) -> Table:

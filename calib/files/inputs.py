@@ -48,16 +48,14 @@ def input_at(target: Path, kind: str | None) -> str | None:
 
 @contextmanager
 def separate_inputs() -> Iterator[None]:
-    """Start and end with a clean slate, as a command that has its own process does."""
-    inputs, outputs = _inputs.copy(), _outputs.copy()
+    """Keep what is read in the block apart, as if it ran in a process of its own."""
+    earlier = _inputs.copy()
     _inputs.clear()
-    _outputs.clear()
     try:
         yield
     finally:
         _inputs.clear()
-        _inputs.update(inputs)
-        _outputs.update(outputs)
+        _inputs.update(earlier)
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:

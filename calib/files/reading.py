@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from calib.errors import CalibError
 from calib.files.inputs import note_inputs
@@ -19,6 +19,10 @@ _ENCODINGS = (
 )
 
 
+class LimitError(ValueError):
+    """Content is beyond a limit. The text says which, and the caller adds the file's name."""
+
+
 def read_bytes(
     path: PathLike,
     noun: str,
@@ -28,20 +32,17 @@ def read_bytes(
     replaceable_by: str | None = None,
 ) -> bytes:
     """The content of a file or a pipe, which is noted as an input. `noun` names it in errors."""
-    content = bytearray()
     try:
         with Path(path).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            # A pipe or a device states no size, so it is counted as it comes.
-            while size <= max_mib * MIB and (chunk := file.read(MIB)):
-                content += chunk
-                size = max(size, len(content))
+            content = _at_most(file, max_mib * MIB)
     except OSError as cause:
         raise error(f"cannot read the {noun} {path}: {cause.strerror or cause}") from cause
-    if size > max_mib * MIB:
+    except MemoryError:
+        raise error(f"cannot read the {noun} {path}: it does not fit in memory") from None
+    if content is None:
         raise error(f"{path} is too large for a {noun}: the limit is {max_mib:,} MiB")
     note_inputs([path], replaceable_by=replaceable_by)
-    return bytes(content)
+    return content
 
 
 def read_text(path: PathLike, noun: str, max_mib: int, error: type[CalibError] = CalibError) -> str:
@@ -57,17 +58,19 @@ def read_text(path: PathLike, noun: str, max_mib: int, error: type[CalibError] =
 
 
 def parse_json(content: bytes) -> Any:
-    """Like `json.loads`, but absurd nesting is a `ValueError` too."""
+    """Like `json.loads`, but absurd nesting is a `LimitError`."""
     try:
         value = json.loads(content)
     except RecursionError:
         raise too_deep() from None
+    except MemoryError:
+        raise LimitError("it does not fit in memory") from None
     check_depth(value)
     return value
 
 
 def check_depth(value: Any) -> None:
-    """Raise a `ValueError` for lists and dicts that nest so deep that code might not follow."""
+    """Raise a `LimitError` for lists and dicts that nest so deep that code might not follow."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         containers = [each for each in level if isinstance(each, list | dict)]
@@ -77,5 +80,17 @@ def check_depth(value: Any) -> None:
     raise too_deep()
 
 
-def too_deep() -> ValueError:
-    return ValueError(f"it nests more than {MAX_DEPTH} levels deep")
+def too_deep() -> LimitError:
+    return LimitError(f"it nests more than {MAX_DEPTH} levels deep")
+
+
+def _at_most(file: BinaryIO, limit: int) -> bytes | None:
+    stated = os.fstat(file.fileno()).st_size
+    if stated > limit:
+        return None
+    chunks, size = [file.read(stated)], stated
+    # A pipe or a device states no size, so it is counted as it comes.
+    while size <= limit and (chunk := file.read(MIB)):
+        chunks.append(chunk)
+        size += len(chunk)
+    return b"".join(chunks) if size <= limit else None

@@ -6,7 +6,7 @@ from typing import Any
 
 from calib.errors import CalibError
 from calib.files.paths import PathLike
-from calib.files.reading import parse_json, read_bytes
+from calib.files.reading import LimitError, parse_json, read_bytes
 from calib.files.writing import atomic_write
 
 MAX_MIB = 256
@@ -24,6 +24,8 @@ def read_json(path: PathLike, kind: str, version: int, noun: str) -> dict[str, A
     """Read what `write_json` wrote, in this version of the format or an earlier one."""
     try:
         saved = parse_json(read_bytes(path, noun, MAX_MIB, replaceable_by=kind))
+    except LimitError as error:
+        raise CalibError(f"{path} is not a {noun}: {error}") from error
     except ValueError as error:
         raise CalibError(f"{path} is not a {noun}, or is cut off: {error}") from error
     if not isinstance(saved, dict) or saved.get("format") != kind:

@@ -1,54 +1,143 @@
-"""Writing files so that a failure never leaves half of one."""
+"""Writing files so that no input is harmed, and a failure never leaves half of an output."""
 
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from calib.errors import CalibError
-from calib.files.paths import PathLike, data_file
+from calib.errors import BackendError, BackendUnavailableError, CalibError, OptionError
+from calib.files import streams
+from calib.files.contents import models_that_read, source_in
+from calib.files.inputs import input_at, note_output
+from calib.files.paths import SCRATCH_PREFIX, PathLike, data_file
+from calib.files.switch import destination, flush, move_in
 
 
-def check_writable(path: PathLike) -> None:
+def check_writable(path: PathLike, kind: str | None = None) -> None:
     """Refuse an output path now, rather than after the work that would fill it."""
-    target = Path(path)
-    if target.is_dir():
-        raise CalibError(f"cannot write {target}: it is a folder")
-    if not target.parent.is_dir():
-        raise CalibError(f"cannot write {target}: there is no folder {target.parent}")
-    if not os.access(target.parent, os.W_OK):
-        raise CalibError(f"cannot write {target}: the folder {target.parent} is read-only")
+    if streams.is_stream(path):
+        return
+    target = destination(path)
+    folder = target.parent if os.path.islink(path) else Path(path).parent  # noqa: PTH114
+    with _explained(path):
+        if not target.parent.is_dir():
+            raise CalibError(f"cannot write {path}: there is no folder {folder}")
+        _check_replaceable(target, path, kind)
+        if not os.access(target.parent, os.W_OK):
+            raise CalibError(f"cannot write {path}: the folder {folder} is read-only")
+
+
+def check_result_path(path: PathLike) -> None:
+    """Likewise for a calibration, a report or a page, which never replace a model or data."""
+    check_writable(path)
+    _check_content(destination(path), path, [])
 
 
 @contextmanager
 def atomic_write(path: PathLike, kind: str = "output") -> Iterator[Path]:
     """Give a scratch path to write to, which replaces `path` only if the block succeeds.
 
-    Files written beside the scratch path, such as a model's external data, move too, and first.
+    Files written beside the scratch path, such as a model's weights, are checked like it and move
+    with it as one set. `kind` says what is saved: a save may replace its own earlier output, even
+    after that was read.
     """
-    check_writable(path)
-    target = Path(path).resolve()
-    try:
-        with tempfile.TemporaryDirectory(prefix=".calib-", dir=target.parent) as folder:
-            scratch = Path(folder, target.name)
+    check_writable(path, kind)
+    is_stream = streams.is_stream(path)
+    target = Path(path) if is_stream else destination(path)
+    beside = None if is_stream else target.parent
+    with _explained(path), tempfile.TemporaryDirectory(None, SCRATCH_PREFIX, beside) as folder:
+        scratch = Path(folder, target.name)
+        with _blamed_on(path, scratch):
             yield scratch
-            _protect_other_weights(scratch, target)
-            files = [*(set(scratch.parent.iterdir()) - {scratch}), scratch]
-            for file in files:  # A full disk may show only now, so nothing has moved yet.
-                with file.open("rb+") as written:
-                    os.fsync(written.fileno())
-            for file in files:
-                file.replace(target.with_name(file.name))
+        files = [*sorted(set(scratch.parent.iterdir()) - {scratch}), scratch]
+        if not is_stream:
+            _replace(files, target, path, kind)
+        elif len(files) == 1:
+            streams.pour(scratch, path)
+        else:
+            raise CalibError(f"cannot write {path}: it is no file, so {files[0].name} has no place")
+
+
+def _replace(files: list[Path], target: Path, path: PathLike, kind: str) -> None:
+    for file in files:
+        old = target.with_name(file.name)
+        shown = path if old == target else f"{path} with its {file.name}"
+        _check_replaceable(old, shown, kind)
+        _check_content(old, shown, files)
+        _check_weights_are_its_own(old, file, files)
+    for file in files:
+        flush(file)  # A full disk may show only now, so nothing has moved yet.
+        _inherit_access(file, target.with_name(file.name), target)
+    move_in(files, target.parent)
+    for file in files:
+        note_output(target.with_name(file.name), kind)
+
+
+def _check_replaceable(old: Path, shown: PathLike, kind: str | None) -> None:
+    if old.is_dir():
+        raise CalibError(f"cannot write {shown}: it is a folder")
+    if old.exists() and not old.is_file():
+        raise CalibError(f"cannot write {shown}: {old.name} is not a regular file")
+    if read := input_at(old, kind):
+        alias = "" if Path(read).name == old.name else f" ({read})"
+        raise OptionError(f"cannot write {shown}: it is also an input{alias}; choose another name")
+
+
+def _check_content(old: Path, shown: PathLike, files: list[Path]) -> None:
+    """Protect what this process did not read, but another may have."""
+    new = {file.name: file for file in files}
+    held = source_in(old)
+    if held and old.name in new and source_in(new[old.name]) == held:
+        return
+    if models := [model.name for model in models_that_read(old) if model.name not in new]:
+        held = f"the weights of {models[0]}"
+    if held:
+        raise OptionError(
+            f"cannot write {shown}: it holds {held}; choose another name, or delete it first"
+        )
+
+
+def _check_weights_are_its_own(old: Path, file: Path, files: list[Path]) -> None:
+    """A model that was renamed still reads its weights from a file with the old name."""
+    weights = data_file(old)
+    if data_file(file) in files and weights.exists() and not old.exists():
+        raise CalibError(
+            f"cannot write {old}: {weights.name} exists and may hold another model's weights; "
+            "choose another name, or delete it"
+        )
+
+
+def _inherit_access(file: Path, old: Path, main: Path) -> None:
+    """Keep the mode and owner. A new side file is as private as the file that it belongs to."""
+    if earlier := next((each.stat() for each in (old, main) if each.exists()), None):
+        for owner in (-1, earlier.st_uid):  # Only root may give a file away.
+            with suppress(OSError):
+                os.chown(file, owner, earlier.st_gid)
+        with suppress(PermissionError):  # FAT has no modes.
+            file.chmod(stat.S_IMODE(earlier.st_mode))
+
+
+@contextmanager
+def _explained(path: PathLike) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise CalibError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def _protect_other_weights(scratch: Path, target: Path) -> None:
-    """A model that was renamed still reads its weights from a file with the old name."""
-    weights = data_file(target)
-    if data_file(scratch).exists() and weights.exists() and not target.exists():
-        raise CalibError(
-            f"cannot write {target}: {weights.name} exists and may hold another model's weights; "
-            "choose another name, or delete it"
-        )
+@contextmanager
+def _blamed_on(path: PathLike, scratch: Path) -> Iterator[None]:
+    """Make a writer's errors name the user's file, not the scratch file."""
+    try:
+        yield
+    except CalibError as error:
+        message = str(error).replace(str(scratch), str(path))
+        if isinstance(error, BackendError) and not isinstance(error, BackendUnavailableError):
+            message = f"cannot write {path}: {message}"
+        error.args = (message,)
+        raise
+    except RuntimeError as error:  # As which native code reports a failed write.
+        cause = str(error).strip().replace(str(scratch), str(path))
+        raise CalibError(f"cannot write {path} (is the disk full?): {cause}") from error

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.errors import ModelError
+from calib.files import note_inputs
 
 
 class MappedTensor(ir.ExternalTensor):
@@ -45,6 +46,7 @@ def map_weights(model: ir.Model, path: Path, name: str) -> None:
     @cache
     def open_file(location: str) -> tuple[Path, np.ndarray]:
         file = _locate(location, path)
+        note_inputs([file])
         if not file.stat().st_size:  # Which cannot be mapped.
             return file, np.empty(0, np.uint8)
         return file, np.memmap(file, np.uint8, mode="r")

@@ -9,20 +9,18 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from calib.errors import CalibError, ModelError
-from calib.files import data_file
+from calib.files import data_file, read_bytes
 from calib.graph.external import map_weights
 from calib.graph.limits import check_nesting, too_deep
 
-# Protocol buffers end at 2 GiB; the margin is for the graph itself.
-_INLINE_BYTES = 1900 * 2**20
+_FILE_MIB = 2048  # Protocol buffers end here, so larger weights lie in external data.
+_INLINE_BYTES = 1900 * 2**20  # The margin is for the graph itself.
 
 
 def read_onnx(path: Path) -> ir.Model:
     """Open a model. External data is mapped, not read."""
     try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
-    except OSError as error:
-        raise ModelError(f"cannot read the model {path}: {error.strerror}") from error
+        proto = onnx.load_model_from_string(read_bytes(path, "model", _FILE_MIB, ModelError))
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise too_deep(str(path)) from error
@@ -34,6 +32,7 @@ def from_proto(proto: onnx.ModelProto, name: str, path: Path) -> ir.Model:
     """Take a proto whose external data, if any, lies beside `path`."""
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{name} is not a whole ONNX model: it has no outputs or no opset")
+    _check_tensors_only(proto.graph, name)
     check_nesting(proto, name)
     try:
         model = ir.from_proto(proto)
@@ -97,6 +96,17 @@ def _add_tensor(digest: "hashlib._Hash", tensor: ir.TensorProtocol | None) -> No
     if tensor is not None and tensor.dtype != ir.DataType.STRING:
         digest.update(repr((int(tensor.dtype), tensor.shape.numpy())).encode())
         digest.update(tensor.tobytes())
+
+
+def _check_tensors_only(graph: onnx.GraphProto, name: str) -> None:
+    for role, values in (("input", graph.input), ("output", graph.output)):
+        for value in values:
+            if value.type.WhichOneof("value") not in ("tensor_type", None):
+                raise ModelError(
+                    f"{role} {value.name!r} of {name} is not a tensor, and calib takes only "
+                    "tensors. If it comes from a ZipMap, export the model without one "
+                    "(in skl2onnx: zipmap=False)"
+                )
 
 
 def _weights(model: ir.Model) -> list[ir.TensorProtocol]:

@@ -1,5 +1,6 @@
 """Handing jobs to workers, with the files that they turn out to lack."""
 
+import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
@@ -56,7 +57,7 @@ class Dispatcher:
                     self._submit(self._waiting.popleft())
                 for future in wait(self._running, return_when=FIRST_COMPLETED).done:
                     self._receive(future, self._running.pop(future))
-        except (BrokenExecutor, CancelledError, OSError) as error:
+        except (BrokenExecutor, CancelledError, OSError, asyncio.TimeoutError) as error:
             cause = str(error) or type(error).__name__
             raise BackendError(f"the sweep lost its workers: {cause}") from error
         finally:

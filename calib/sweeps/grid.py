@@ -1,7 +1,9 @@
 """What a sweep varies, checked before any work is done."""
 
 import itertools
+import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,8 @@ from calib.plan.schemes import SCHEMES
 from calib.refine import Refine, Refinement, as_passes
 
 _Item = TypeVar("_Item")
+
+MAX_TRIALS = 100_000
 
 
 class Source(NamedTuple):
@@ -74,29 +78,46 @@ class Grid:
 
 
 def make_grid(models: Any, calibration_data: Any, data: Any, **axes: Any) -> Grid:
+    sources = _sources(models, calibration_data, data)
+    listed = {name: _listed(values) for name, values in axes.items()}
+    _check_size({"models": len(sources)} | {name: len(values) for name, values in listed.items()})
+
     def axis(name: str, read: Callable[[Any], _Item]) -> list[_Item]:
-        values = _listed(axes[name])
-        if not values:
+        if not listed[name]:
             raise OptionError(f"{name} is empty, so there would be no trials")
-        spelled = list(map(repr, values))
-        if twice := next((each for each in spelled if spelled.count(each) > 1), None):
+        if twice := _repeated(map(repr, listed[name])):
             raise OptionError(f"{name} has {twice} twice")
-        return list(map(read, values))
+        return list(map(read, listed[name]))
 
     draws = itertools.product(axis("samples", _count), axis("seeds", _seed))
     return Grid(
-        _sources(models, calibration_data, data),
+        sources,
         list(itertools.starmap(Draw, draws)),
         axis("refinements", _recovery),
         axis("calibrators", _method),
         axis("schemes", _scheme),
-        choose_backends([backends.backend(each) for each in _listed(axes["backends"])]),
+        choose_backends([backends.backend(each) for each in listed["backends"]]),
     )
 
 
 def _listed(values: Any) -> list[Any]:
+    """No more than it takes to pass the limit, since the values may never end."""
     is_one = isinstance(values, str | Mapping) or not isinstance(values, Iterable)
-    return [values] if is_one else list(values)
+    return [values] if is_one else list(itertools.islice(values, MAX_TRIALS + 1))
+
+
+def _check_size(counts: Mapping[str, int]) -> None:
+    limit = f"the limit is {MAX_TRIALS:,} trials. Split it into several, which can share a store"
+    for name, count in counts.items():
+        if count > MAX_TRIALS:
+            raise OptionError(f"the sweep has more than {MAX_TRIALS:,} {name}; {limit}")
+    if (trials := math.prod(counts.values())) > MAX_TRIALS:
+        factors = " x ".join(f"{count:,} {name}" for name, count in counts.items() if count > 1)
+        raise OptionError(f"the sweep has {trials:,} trials ({factors}); {limit}")
+
+
+def _repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
 def _sources(models: Any, calibration_data: Any, data: Any) -> dict[str, Source]:
@@ -104,7 +125,7 @@ def _sources(models: Any, calibration_data: Any, data: Any) -> dict[str, Source]
         several = isinstance(models, list | tuple) and not as_native(models)
         given = list(models) if several else [models]
         names = list(map(_name, given))
-        if twice := next((name for name in names if names.count(name) > 1), None):
+        if twice := _repeated(names):
             raise OptionError(f"two models are called {twice!r}; give models as {{name: model}}")
         models = dict(zip(names, given, strict=True))
     if not models:

@@ -2,11 +2,14 @@
 
 import hashlib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from inspect import getmodule
 from numbers import Number
-from types import CodeType, FunctionType, MethodType
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
 
 import numpy as np
 
@@ -75,12 +78,26 @@ def _contents(thing: object) -> Iterator[object]:
 
 
 def _globals_read(function: FunctionType, code: CodeType) -> Iterator[object]:
-    """Constants, and functions of the same file. Other modules are known by their names."""
-    for name in code.co_names:
-        value = function.__globals__.get(name)
-        is_local = isinstance(value, FunctionType) and value.__globals__ is function.__globals__
-        if is_local or isinstance(value, (*_PLAIN, tuple, list, dict, np.ndarray)):
-            yield value
+    """Constants, and the user's own code in any module. Libraries are known by their names."""
+    namespaces = [function.__globals__]
+    for namespace in namespaces:  # It grows, since `helpers.f` is a name in another module.
+        for value in map(namespace.get, code.co_names):
+            if isinstance(value, ModuleType):
+                if _is_users(value) and not any(vars(value) is each for each in namespaces):
+                    namespaces.append(vars(value))
+            elif isinstance(value, FunctionType | type):
+                if getattr(value, "__globals__", None) is namespace or _is_users(getmodule(value)):
+                    yield value
+            elif isinstance(value, (*_PLAIN, tuple, list, dict, np.ndarray)):
+                yield value
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _globals_read(function, inner)
+
+
+def _is_users(module: ModuleType | None) -> bool:
+    """Whether it is the user's own, rather than Python's, calib's or an installed library's."""
+    if module is None or module.__name__.split(".")[0] in {"calib", *sys.stdlib_module_names}:
+        return False
+    folders = Path(vars(module).get("__file__") or "").parts
+    return "site-packages" not in folders and "dist-packages" not in folders

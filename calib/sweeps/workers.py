@@ -1,5 +1,6 @@
 """Where jobs run: in this thread, on an executor, or on a Dask cluster."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager, suppress
@@ -68,11 +69,11 @@ def _connect(address: str) -> Iterator[Any]:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (TypeError, ValueError) as error:
         raise OptionError(f"{address!r} is not a scheduler's address: {error}") from error
-    except OSError as error:
+    except (OSError, asyncio.TimeoutError) as error:
         raise BackendError(f"no Dask scheduler answers at {address}") from error
     with client:
         try:
             client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
-        except TimeoutError:
+        except asyncio.TimeoutError:  # Before Python 3.11, this is not the built-in one.
             raise BackendError(f"the Dask scheduler at {address} has no workers") from None
         yield client

@@ -37,7 +37,7 @@ def test_a_sweep_writes_its_pages(cli, monkeypatch):
     from calib.cli import sweep_file
     from tests.pages.results import sweep
 
-    monkeypatch.setattr(sweep_file, "read_sweep", lambda path: ({"models": {}}, []))
+    monkeypatch.setattr(sweep_file, "read_sweep", lambda path: {"models": {}})
     monkeypatch.setattr(calib, "sweep", lambda **arguments: sweep("net"))
     assert cli("sweep s.toml --html s.html --markdown s.md").status == 3
     for name in ("s.html", "s.md"):

@@ -51,7 +51,7 @@ def test_a_model_may_have_its_own_data_and_preprocessing(folder):
     limit = 6
     """
     (folder / "s.toml").write_text(SWEEP + own)
-    arguments, _ = read_sweep(folder / "s.toml")
+    arguments = read_sweep(folder / "s.toml")
     assert arguments["samples"] == [4, None]
     assert arguments["backends"][1].options == {"label": "all INT8", "int8_attention": True}
     (_, _, arrays), (_, pool, images) = arguments["models"].values()
@@ -63,7 +63,7 @@ def test_a_model_may_have_its_own_data_and_preprocessing(folder):
 def test_a_file_saved_on_windows_is_read(folder, encoding):
     text = SWEEP + "models = ['.\\model.onnx']\n"
     (folder / "s.toml").write_text(text, encoding=encoding, newline="\r\n")
-    assert list(read_sweep(folder / "s.toml")[0]["models"]) == ["model.onnx"]
+    assert list(read_sweep(folder / "s.toml")["models"]) == ["model.onnx"]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from types import ModuleType
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ import calib
 from calib.refine import workspace
 from calib.stats import collect
 from calib.sweeps import jobs
+from calib.sweeps.identity import behaviour
 from tests.graphs import normal, parse, run, small_resnet
 from tests.sweeps.parts import Broken, essence
 
@@ -179,6 +181,7 @@ def test_models_may_bring_their_own_data_and_be_torch_modules(job):
         ({"samples": [0]}, "each of samples"),
         ({"samples": [8, 41]}, "has only 40"),
         ({"seeds": [-1]}, "each of seeds"),
+        ({"seeds": range(10**12)}, "more than 100,000 seeds"),
         ({"schemes": "even"}, "unknown scheme"),
         ({"refinements": ["most"]}, "unknown refine"),
         ({"backends": ["tvm", "tvm"]}, "two backends"),
@@ -250,6 +253,17 @@ def test_a_trial_runs_again_once_its_code_is_edited(job, tmp_path, evaluations, 
         calib.sweep(*job, **names["options"], samples=1, store=tmp_path, **QUICK)
         counts.append(len(evaluations))
     assert counts == [1, 1, 2]
+
+
+@pytest.mark.parametrize("call", ["helpers.scaled(k)", "scaled(k)"])
+def test_an_edit_to_another_module_of_the_user_changes_the_code(call, monkeypatch):
+    digests = []
+    for factor in (2, 2, 3):
+        monkeypatch.setitem(sys.modules, "helpers", helpers := ModuleType("helpers"))
+        exec(f"def scaled(k): return {factor} * k", vars(helpers))
+        exec(f"import helpers; from helpers import scaled; metric = lambda k: {call}", names := {})
+        digests.append(behaviour(names["metric"]))
+    assert digests[0] == digests[1] != digests[2]
 
 
 def test_a_trial_runs_again_once_its_backend_is_upgraded(job, tmp_path, evaluations, monkeypatch):

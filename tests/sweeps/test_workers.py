@@ -150,3 +150,15 @@ def test_a_scheduler_that_is_not_there_is_named(job, monkeypatch):
         address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
         with pytest.raises(calib.BackendError, match=f"no Dask scheduler answers at {address}"):
             calib.sweep(*job, scheduler=address)
+
+
+def test_a_scheduler_without_workers_is_named(job, monkeypatch):
+    from distributed import LocalCluster
+
+    monkeypatch.setattr("calib.sweeps.workers._FIRST_WORKER_SECONDS", 0.2)
+    local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=0, **local) as empty,
+        pytest.raises(calib.BackendError, match="has no workers"),
+    ):
+        calib.sweep(*job, scheduler=empty.scheduler_address)

@@ -58,6 +58,21 @@ def test_a_full_disk_leaves_the_earlier_files(results, result, earlier, tmp_path
     assert {file: file.read_text() for file in tmp_path.iterdir()} == earlier
 
 
+@pytest.mark.parametrize("room", [100, 3000])
+def test_a_full_disk_under_openvino_is_explained(results, room, tmp_path):
+    pytest.importorskip("openvino")
+    quantized = calib.quantize(results["model"], results["calibration"], "openvino")
+    with pytest.raises(calib.CalibError, match=r"cannot write m\.xml"), room_for(room):
+        quantized.save("m.xml")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_link_step_names_the_users_file():
+    with pytest.raises(calib.BackendError) as caught, atomic_write("m.so") as scratch:
+        raise calib.BackendError(f"ld: {scratch}: No space left on device")
+    assert str(caught.value) == "cannot write m.so: ld: m.so: No space left on device"
+
+
 def test_a_full_temporary_folder_is_explained(results):
     with pytest.raises(calib.CalibError, match="cannot write"), room_for(500):
         calib.quantize(results["model"], results["calibration"])
