@@ -1,5 +1,6 @@
 """From a Relay module to a library for the graph executor."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,22 +9,33 @@ from typing import Any
 import tvm
 from tvm import relay
 from tvm.contrib import cc
+from tvm.contrib.graph_executor import GraphModule
 
 from calib.backends.relay.library import explained, host_target
 from calib.backends.relay.lowering import lower
 from calib.errors import BackendError
 from calib.logs import silenced
 
+# A target's LLVM options are global to the process, and the first build to end would undo them.
+_LLVM = threading.Lock()
+
 
 def build(mod: tvm.IRModule, params: Mapping[str, Any], target: str | None) -> Any:
     """Compile with Relay's stock schedules."""
     machine = host_target(target)
-    with explained("build the model"), _untuned(), machine:
+    with _LLVM, explained("build the model"), _untuned(), machine:
         mod = relay.transform.InferType()(mod)
         if relay.ty.is_dynamic(mod["main"].ret_type):
             raise BackendError("Relay's graph executor cannot run shapes that depend on the data")
         with tvm.transform.PassContext(opt_level=3):
             return relay.build(lower(mod, machine), target=machine, params=dict(params))
+
+
+def executor(mod: tvm.IRModule, params: Mapping[str, Any], target: str | None) -> GraphModule:
+    """Compile, and load the result into this process."""
+    library = build(mod, params, target)
+    with _LLVM, explained("load the model"):
+        return GraphModule(library["default"](tvm.cpu()))
 
 
 def save_library(
@@ -33,7 +45,7 @@ def save_library(
     if cc.get_cc() is None:
         raise BackendError("saving a Relay library needs a C++ compiler, such as g++ or clang++")
     library = build(mod, params, target)
-    with explained("link the library"):
+    with _LLVM, explained("link the library"):
         # Left to itself, TVM picks the format from the name, which may be a temporary one.
         library.export_library(str(path), fcompile=cc.create_shared)
 

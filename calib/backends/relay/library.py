@@ -22,6 +22,11 @@ _X86 = {
 _NAMES = (*_X86, "portable")
 _VNNI_CPUS = {"cascadelake", "cooperlake", "icelake-client", "icelake-server", "tigerlake"}
 _VNNI_CPUS |= {"rocketlake", "sapphirerapids", "emeraldrapids", "graniterapids", "znver4", "znver5"}
+# TVM tags each load and store with the bytes that it touches, so that LLVM may reorder the others.
+# Some builds tag a vector access inside a loop with the bytes of one iteration, or of none. LLVM
+# then drops stores that are needed, such as those that zero a kernel's sums. Which kernels suffer
+# depends on their sizes and on what is fused into them, so LLVM is told to ignore every tag.
+_NO_ALIAS_TAGS = "-enable-tbaa:bool=false"
 
 
 def has_relay() -> bool:
@@ -37,7 +42,9 @@ def host_target(target: str | None = None) -> Any:
 
     text = target_text(target)
     try:
-        return Target(text, host=text)
+        options = dict(Target(text).export())
+        options["cl-opt"] = [*options.get("cl-opt", ()), _NO_ALIAS_TAGS]
+        return Target(options, host=Target(options))
     except (RuntimeError, ValueError) as error:
         raise OptionError(f"TVM cannot read the target {target!r}: {_cause(error)}") from error
 

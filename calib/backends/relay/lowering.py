@@ -11,7 +11,6 @@ from calib.backends.relay.library import has_vnni, is_x86
 
 # Adding it to a small float32 leaves the nearest integer in the low bits.
 _ROUNDER = 1.5 * 2**23
-_CHANNEL_BLOCK = 16
 
 
 def lower(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
@@ -95,16 +94,7 @@ def _in_8_bits(call: relay.Call, vnni: bool) -> relay.Expr:
         half = weights >> 1
         weights = np.concatenate([half, weights - half], axis=1)
         data = relay.concatenate([data, data], axis=1)
-    # The kernel's sums are wrong unless an operator is fused behind it. So one that changes
-    # nothing goes there, ahead of the slice that drops the channels added to fill a block.
-    channels = len(weights)
-    weights = np.pad(weights, [(0, -channels % _CHANNEL_BLOCK), (0, 0), (0, 0), (0, 0)])
-    options = attributes(call) | {"channels": len(weights)}
     one = relay.const(1.0)  # Scales play no part in the sums.
-    sums = relay.qnn.op.conv2d(
-        data, relay.const(weights), call.args[2], relay.const(0), one, one, **options
+    return relay.qnn.op.conv2d(
+        data, relay.const(weights), call.args[2], relay.const(0), one, one, **attributes(call)
     )
-    sums = relay.maximum(sums, relay.const(-(2**31) + 1))
-    if channels == len(weights):
-        return sums
-    return relay.strided_slice(sums, [0], [channels], [1], axes=[1])

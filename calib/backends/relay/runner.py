@@ -5,20 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm.contrib.graph_executor import GraphModule
 
 from calib.backends.base import Program
 from calib.backends.per_shape import Machine, PerShapeRunner
-from calib.backends.relay.compiler import build
+from calib.backends.relay.compiler import executor
 from calib.backends.relay.library import explained
 from calib.backends.relay.threads import use_threads
 from calib.signature import ShapeRange, TensorSpec
 
 
 class _Executor:
-    def __init__(self, library: Any, inputs: Sequence[TensorSpec], threads: int | None) -> None:
-        self._graph = GraphModule(library["default"](tvm.cpu()))
+    def __init__(
+        self, graph: GraphModule, inputs: Sequence[TensorSpec], threads: int | None
+    ) -> None:
+        self._graph = graph
         # The build drops an input that no output depends on.
         self._indices = [self._graph.get_input_index(spec.name) for spec in inputs]
         self._threads = threads
@@ -50,4 +51,4 @@ class RelayRunner(PerShapeRunner):
         given: dict[str, Any] = {spec.name: spec.shape for spec in inputs}
         shapes = {name: ShapeRange(shape, shape, shape) for name, shape in given.items()}
         mod, params = self._convert(replace(self._program, shapes=shapes))
-        return _Executor(build(mod, params, self._program.target), inputs, self._threads)
+        return _Executor(executor(mod, params, self._program.target), inputs, self._threads)

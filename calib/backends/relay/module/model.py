@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import relay
-from tvm.contrib import graph_executor
 from tvm.relay.quantize.quantize import prerequisite_optimize
 
-from calib.backends.relay.compiler import build
+from calib.backends.relay.compiler import executor
 from calib.backends.relay.expressions import op_name
 from calib.backends.relay.library import host_target
 from calib.backends.relay.module import expressions
@@ -66,15 +65,14 @@ class RelayModel(NativeModel):
         tensors = {name_of(node): node for node in expressions.nodes(self.function)}
         wanted = [name for name in dict.fromkeys(names) if name in tensors]
         body = relay.Tuple([relay.copy(tensors[name]) for name in wanted])
-        library = build(expressions.typed(relay.Function(self.function.params, body)), {}, None)
-        executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
+        graph = executor(expressions.typed(relay.Function(self.function.params, body)), {}, None)
 
         def run(inputs: list[np.ndarray]) -> dict[str, np.ndarray]:
             for spec, array in zip(self.inputs, inputs, strict=True):
-                if executor.get_input_index(spec.name) >= 0:  # Unused inputs are dropped.
-                    executor.set_input(spec.name, array)
-            executor.run()
-            return {name: executor.get_output(index).numpy() for index, name in enumerate(wanted)}
+                if graph.get_input_index(spec.name) >= 0:  # Unused inputs are dropped.
+                    graph.set_input(spec.name, array)
+            graph.run()
+            return {name: graph.get_output(index).numpy() for index, name in enumerate(wanted)}
 
         return merged(measure_batches(run, self.inputs, recording))
 

@@ -4,21 +4,20 @@ import numpy as np
 import pytest
 import tvm
 from tvm import relay
-from tvm.contrib.graph_executor import GraphModule
 
-from calib.backends.relay.compiler import build
+from tests.backends.relay.native.targets import EACH_TARGET, first_output
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("target", [None, "avx2"])
+@EACH_TARGET
 @pytest.mark.parametrize("window", [(), (3, 3)], ids=["dense", "conv2d"])
 @pytest.mark.parametrize(
     ("constant", "weight_zero"),
     [(True, 0), (False, 0), (True, -3)],
     ids=["plain", "weights as an input", "weights with a zero-point"],
 )
-def test_the_largest_sums_are_exact(target, window, constant, weight_zero):
+def test_the_largest_sums_are_exact(tmp_path, target, window, constant, weight_zero):
     x, w = np.full((1, 16, *window), 255, np.uint8), np.full((16, 16, *window), 127, np.int8)
     data = relay.var("x", shape=x.shape, dtype="uint8")
     weights = relay.const(w) if constant else relay.var("w", shape=w.shape, dtype="int8")
@@ -28,7 +27,18 @@ def test_the_largest_sums_are_exact(target, window, constant, weight_zero):
     else:
         sums = relay.qnn.op.dense(data, weights, *grids, units=16)
 
-    graph = GraphModule(build(tvm.IRModule.from_expr(sums), {}, target)["default"](tvm.cpu()))
-    graph.run(x=x, **{} if constant else {"w": w})
+    inputs = {"x": x} if constant else {"x": x, "w": w}
+    got = first_output(tvm.IRModule.from_expr(sums), target, tmp_path, **inputs)
 
-    assert graph.get_output(0).numpy().ravel().tolist() == [x.size * 250 * (127 - weight_zero)] * 16
+    assert got.ravel().tolist() == [x.size * 250 * (127 - weight_zero)] * 16
+
+
+@EACH_TARGET
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_convolution_with_nothing_fused_behind_it_is_exact(tmp_path, target, window):
+    x, w = np.full((1, 3, 7, 7), 127, np.int8), np.full((4, 3, window, window), 127, np.int8)
+    sums = relay.nn.conv2d(
+        relay.var("x", shape=x.shape, dtype="int8"), relay.const(w), out_dtype="int32"
+    )
+    got = first_output(tvm.IRModule.from_expr(sums), target, tmp_path, x=x)
+    np.testing.assert_array_equal(got, np.full((1, 4, 8 - window, 8 - window), w[0].size * 127**2))

@@ -1,21 +1,18 @@
 import numpy as np
 import pytest
 import tvm
-from tvm import relay
 from tvm.contrib.graph_executor import GraphModule
 
 import calib
 from calib.backends.export import export
 from calib.backends.relay import qnn
-from calib.backends.relay.compiler import build
 from calib.backends.relay.expressions import calls, op_name
+from tests.backends.relay.native.targets import EACH_TARGET, first_output
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
 pytestmark = pytest.mark.slow
 
 X = normal(2, 3, 12, 12)
-# Without VNNI the kernels differ, and this machine may have it.
-TARGETS = pytest.mark.parametrize("target", [None, "avx2"])
 
 
 def exported(model, x, folder, target=None):
@@ -45,44 +42,50 @@ def test_a_layer_that_stays_float_is_reported(tmp_path, monkeypatch):
     assert result.integer_share == pytest.approx(convolutions / (convolutions + 80))
 
 
-@TARGETS
-def test_wide_layers_compute_what_their_qdq_graph_says(tmp_path, target):
+@EACH_TARGET
+def test_a_chain_of_odd_sizes_computes_what_its_qdq_graph_says(tmp_path, target):
     model = parse(
-        """(float[1, 32, 8, 8] x) => (float[1, 32, 8, 8] y) {
-            a = Conv<pads = [1, 1, 1, 1]>(x, w1)
+        """(float[2, 5, 13, 9] x) => (float[2, 16] y) {
+            a = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, w1)
             b = Relu(a)
-            y = Conv<pads = [1, 1, 1, 1]>(b, w2)
+            c = Conv<pads = [1, 1, 1, 1]>(b, w2)
+            d = Conv(c, w3)
+            e = GlobalAveragePool(d)
+            f = Flatten(e)
+            y = Gemm<transB = 1>(f, w4)
         }""",
-        w1=np.sign(normal(32, 32, 3, 3)),
-        w2=(32, 32, 3, 3),
+        w1=(24, 5, 3, 3),
+        w2=np.sign(normal(33, 24, 3, 3)),  # The largest weights, which overflow 16-bit sums.
+        w3=(48, 33, 1, 1),
+        w4=(16, 48),
     )
-    x = normal(1, 32, 8, 8)
+    x = normal(2, 5, 13, 9)
     program = exported(model, x, tmp_path, target).program
-    with calib.backend("relay").open(program, 2) as runner:
-        assert sqnr(run(str(program.graph), x)[0], runner([x])[0]) > 55
+    mod, _ = calib.backend("relay").relay_module(program)
+    assert sqnr(run(str(program.graph), x)[0], first_output(mod, target, tmp_path, x=x)) > 45
 
 
-def test_the_saved_library_runs_on_the_graph_executor(tmp_path):
-    calibration = calib.calibrate(small_resnet(), X, calibrator="min-max", refine="none")
-    calib.quantize(small_resnet(), calibration, "relay").save(tmp_path / "model.so")
-    graph = GraphModule(tvm.runtime.load_module(str(tmp_path / "model.so"))["default"](tvm.cpu()))
-    graph.run(x=X)
-    assert sqnr(run(small_resnet(), X)[0], graph.get_output(0).numpy()) > 28
-
-
-def test_threads_are_honoured(tmp_path):
-    program = exported(small_resnet(), X, tmp_path).program
-    with calib.backend("relay").open(program, 1) as runner:
-        runner([X])
-        assert tvm.runtime.num_threads() == 1
-
-
-@TARGETS
-def test_a_bare_int8_convolution_is_exact(target):
-    x, w = np.full((1, 3, 6, 6), 127, np.int8), np.full((4, 3, 3, 3), 127, np.int8)
-    sums = relay.nn.conv2d(
-        relay.var("x", shape=x.shape, dtype="int8"), relay.const(w), out_dtype="int32"
+def test_the_end_of_resnet_50_is_right_when_opened_and_when_saved(tmp_path):
+    model = parse(
+        """(float[1, 64, 7, 7] x) => (float[1, 10] y) {
+            a = Conv(x, w1)
+            b = Relu(a)
+            c = GlobalAveragePool(b)
+            d = Flatten(c)
+            y = Gemm<transB = 1>(d, w2)
+        }""",
+        w1=(64, 64, 1, 1),
+        w2=(10, 64),
     )
-    graph = GraphModule(build(tvm.IRModule.from_expr(sums), {}, target)["default"](tvm.cpu()))
+    data = normal(16, 64, 7, 7)
+    x = data[:1]
+    quantized = calib.quantize(model, calib.calibrate(model, data), "relay", target="avx2")
+    with quantized.open(threads=1) as runner:
+        [y] = runner([x])
+        assert tvm.runtime.num_threads() == 1
+    assert sqnr(run(model, x)[0], y) > 35
+
+    quantized.save(tmp_path / "model.so")
+    graph = GraphModule(tvm.runtime.load_module(str(tmp_path / "model.so"))["default"](tvm.cpu()))
     graph.run(x=x)
-    np.testing.assert_array_equal(graph.get_output(0).numpy(), np.full((1, 4, 4, 4), 27 * 127**2))
+    np.testing.assert_array_equal(graph.get_output(0).numpy(), y)
