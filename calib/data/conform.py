@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from calib.data.batch import Batch, batch_dimension, holds_samples
+from calib.data.batch import Batch, batch_dimension, holds_samples, is_named
 from calib.data.tensors import is_tensor, to_array
 from calib.errors import DataError, nearest
 from calib.signature import Shape, TensorSpec
@@ -31,8 +31,7 @@ def conform_batch(batch: Batch, specs: Sequence[TensorSpec]) -> Batch:
             )
             continue
         inputs.append(_conform(array, spec, spec))
-        # Only a named symbol ties two inputs together; a placeholder such as "?" does not.
-        if spec.shape and spec.shape[0] == symbol and str(symbol).isidentifier():
+        if spec.shape and spec.shape[0] == symbol and is_named(symbol):
             raise DataError(
                 f"Input {spec.name!r} has {len(array)} rows in a batch of {batch.samples} samples."
             )

@@ -37,20 +37,20 @@ class Fields:
             inputs = self._pick_inputs(inputs if _is_pair(raw) else raw, specs)
         if specs is None:
             values = inputs.values() if isinstance(inputs, Mapping) else inputs
-            return _batch([to_array(value, "An input") for value in values], labels), []
+            return _batch([to_array(value, "An input") for value in values], labels, None), []
         names = [spec.name for spec in specs]
         if len(specs) == 1 and self.inputs is None and set(_fields(raw)) == _STOCK_KEYS:
             inputs = list(_fields(inputs).values()) if len(inputs) == 1 else inputs
         if isinstance(inputs, Mapping):
             unused = [str(key) for key in inputs if key not in names]
-            return _batch(order_inputs(inputs, specs), labels), unused
+            return _batch(order_inputs(inputs, specs), labels, specs), unused
         if len(inputs) == len(specs) + 1 and labels is None and self.inputs is None:
             raise DataError(
                 f"A batch has {len(inputs)} items, but the model takes {len(specs)}: {names}. "
                 f"If the last holds labels, use as_loader(data, labels={len(specs)}); "
                 f"to ignore it, use as_loader(data, inputs={list(range(len(specs)))})."
             )
-        return _batch(order_inputs(inputs, specs), labels), []
+        return _batch(order_inputs(inputs, specs), labels, specs), []
 
     def _split_labels(
         self, raw: Any, specs: Sequence[TensorSpec] | None, ends_with_labels: bool
@@ -129,10 +129,10 @@ def _locate(fields: Mapping[Any, Any], key: Key) -> Key:
     raise DataError(f"A batch has no field {key!r}; its fields are {list(fields)}.")
 
 
-def _batch(inputs: list[np.ndarray], labels: Any) -> Batch:
+def _batch(inputs: list[np.ndarray], labels: Any, specs: Sequence[TensorSpec] | None) -> Batch:
     if not inputs:
         raise DataError("A batch holds no inputs.")
-    samples = count_samples(inputs)
+    samples = count_samples(inputs, specs)
     if labels is None:
         return Batch(inputs, None, samples)
     labels = np.atleast_1d(label_array(labels))

@@ -1,6 +1,7 @@
 """Finding a function's inputs in data, before there is a model signature to bind them to."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
@@ -18,17 +19,7 @@ def peek(stream: Stream, parameters: Mapping[str, bool]) -> tuple[dict[str, np.n
 
     `parameters` are the function's, in order, each with whether it is required.
     """
-    batches = iter(stream.source.batches())
-    head = list(islice(batches, 1))
-    if not head:
-        raise DataError(stream.source.why_empty)
-    if not stream.source.repeatable:
-        stream = replace(
-            stream, source=replace(stream.source, batches=lambda: chain(head, batches))
-        )
-    raw = head[0]
-    for transform in stream.transforms:
-        raw = transform(raw)
+    raw, stream = _first(stream)
 
     def bind(specs: list[TensorSpec] | None) -> list[np.ndarray]:
         labelled = stream.source.ends_with_labels
@@ -45,8 +36,35 @@ def peek(stream: Stream, parameters: Mapping[str, bool]) -> tuple[dict[str, np.n
     return dict(zip(names, bind(specs), strict=True)), stream
 
 
-def _named(fields: Any, parameters: Mapping[str, bool]) -> list[str]:
+def peek_names(stream: Stream, names: Iterable[str]) -> tuple[list[str], Stream]:
+    """Those of the names that the data has a field for, and a stream that still starts anew."""
+    raw, stream = _first(stream)
+    picked = stream.fields.inputs
+    fields = raw if picked is None else dict.fromkeys(picked)
+    return _named(fields, names), stream
+
+
+def _first(stream: Stream) -> tuple[Any, Stream]:
+    """The first batch after its transforms, and a stream that has not lost it."""
+    batches = iter(stream.source.batches())
+    head = list(islice(batches, 1))
+    if not head:
+        raise DataError(stream.source.why_empty)
+    if not stream.source.repeatable:
+        stream = replace(
+            stream, source=replace(stream.source, batches=lambda: chain(head, batches))
+        )
+    # A transform may change its batch in place, and will get this one again.
+    raw = copy.deepcopy(head[0]) if stream.transforms else head[0]
+    for transform in stream.transforms:
+        raw = transform(raw)
+    return raw, stream
+
+
+def _named(fields: Any, parameters: Iterable[str]) -> list[str]:
     """The parameters that a batch has fields for, if it has names at all."""
+    if hasattr(fields, "_asdict"):
+        fields = fields._asdict()
     if isinstance(fields, list | tuple) and fields and isinstance(fields[0], Mapping):
         fields = fields[0]
     if not isinstance(fields, Mapping):

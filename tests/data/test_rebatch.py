@@ -1,10 +1,11 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calib.data import Batch
-from calib.data.rebatch import fit_batch, rebatch
-from tests.data.helpers import ramp, spec
+from calib.data import Batch, as_loader, random_loader
+from calib.data.rebatch import first_samples, fit_batch, rebatch
+from tests.data.helpers import ramp, recorded, spec
 
 
 def test_a_free_batch_axis_takes_the_batch_itself():
@@ -57,3 +58,32 @@ def test_a_loader_may_reuse_its_buffer():
 
     [batch] = rebatch(batches(), 3)
     assert batch.inputs[0].ravel().tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("size", "sizes"), [(1, [1] * 7), (3, [3, 3, 1]), (8, [7])])
+def test_a_state_is_regrouped_along_its_own_batch_axis(order, size, sizes):
+    x, state = ramp(8, 8), ramp(2, 8, 8)
+    specs = [spec("x", "N", 8), spec("state", 2, "N", 8)][::order]
+    fours = [{"x": x[i : i + 4], "state": state[:, i : i + 4]} for i in (0, 4)]
+    batches = recorded(as_loader(fours, batch_size=size, labels=np.arange(8), limit=7), *specs)
+    assert [batch.samples for batch in batches] == sizes
+    for batch in batches:
+        got_x, got_state = batch.inputs[::order]
+        assert np.array_equal(got_x, x[batch.labels])
+        assert np.array_equal(got_state, state[:, batch.labels])
+
+
+def test_noise_follows_a_states_batch_axis():
+    specs = [spec("x", "N", 8), spec("state", 2, "N", 8)]
+    [inputs] = random_loader(specs, samples=3)
+    assert [x.shape for x in inputs] == [(3, 8), (2, 3, 8)]
+
+
+@pytest.mark.parametrize(("declared", "shape"), [(("N", "N"), (4, 4)), ((2, "?", 8), (2, 4, 8))])
+def test_a_batch_that_another_axis_may_count_stays_whole(declared, shape):
+    specs = [spec("x", "N", 8), spec("other", *declared)]
+    batch = Batch([ramp(4, 8), ramp(*shape)], None, 4)
+    regrouped = [*rebatch([batch], 1, specs), *rebatch([batch, batch], 8, specs)]
+    pieces = [*regrouped, *first_samples([batch], 2, specs)]
+    assert [piece is batch for piece in pieces] == [True] * 4

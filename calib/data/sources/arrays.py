@@ -23,7 +23,8 @@ def open_arrays(data: Any, request: Request) -> Source:
     if len(set(lengths.values())) > 1:
         raise DataError(
             f"The arrays hold different numbers of samples: {lengths}. "
-            "If some are not needed, pick the others with `inputs` and `labels`."
+            "If some are not needed, pick the others with `inputs` and `labels`. "
+            "If some hold their samples along a later axis, give a list of batches."
         )
     samples = max(lengths.values())
 

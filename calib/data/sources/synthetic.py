@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from calib.data.batch import may_hold_samples
+from calib.data.batch import declared_axes
 from calib.data.sources.base import Source
 from calib.errors import OptionError
 from calib.signature import Shape, TensorSpec
@@ -18,17 +18,17 @@ def random_source(
     if isinstance(inputs, Mapping):
         inputs = [_spec(name, description) for name, description in inputs.items()]
     specs = list(inputs)
-    per_sample = may_hold_samples(specs)
-    shapes = [_fixed_shape(spec, rows) for spec, rows in zip(specs, per_sample, strict=True)]
+    axes = declared_axes(specs)
+    shapes = [_fixed_shape(spec, axis) for spec, axis in zip(specs, axes, strict=True)]
 
     def batches() -> Iterator[dict[str, np.ndarray]]:
         generators = np.random.default_rng(seed).spawn(len(specs))
         for start in range(0, samples, batch_size):
             count = min(batch_size, samples - start)
             yield {
-                spec.name: _noise(generator, (count, *shape) if rows else shape, spec.dtype)
-                for spec, generator, shape, rows in zip(
-                    specs, generators, shapes, per_sample, strict=True
+                spec.name: _noise(generator, shape, spec.dtype, axis, count)
+                for spec, generator, shape, axis in zip(
+                    specs, generators, shapes, axes, strict=True
                 )
             }
 
@@ -49,9 +49,9 @@ def _spec(name: str, description: Any) -> TensorSpec:
         ) from error
 
 
-def _fixed_shape(spec: TensorSpec, per_sample: bool) -> Shape:
+def _fixed_shape(spec: TensorSpec, batch_axis: int | None) -> Shape:
     """The shape of one sample, or of the whole input if it has no batch axis."""
-    dims = (spec.shape or ())[1 if per_sample else 0 :]
+    dims = tuple(dim for axis, dim in enumerate(spec.shape or ()) if axis != batch_axis)
     sizes = tuple(dim for dim in dims if not isinstance(dim, str) and dim > 0)
     if spec.shape is None or sizes != dims:
         raise OptionError(
@@ -61,7 +61,16 @@ def _fixed_shape(spec: TensorSpec, per_sample: bool) -> Shape:
     return sizes
 
 
-def _noise(generator: np.random.Generator, shape: Shape, dtype: np.dtype) -> np.ndarray:
-    values = generator.standard_normal(shape, dtype=np.float32)
+def _noise(
+    generator: np.random.Generator,
+    shape: Shape,
+    dtype: np.dtype,
+    batch_axis: int | None,
+    count: int,
+) -> np.ndarray:
+    if batch_axis is None:
+        values = generator.standard_normal(shape, dtype=np.float32)
+    else:
+        values = np.moveaxis(generator.standard_normal((count, *shape), np.float32), 0, batch_axis)
     # 0 and 1 are valid as token ids, masks and indices alike.
     return np.asarray(values > 0 if np.dtype(dtype).kind in "biu" else values, dtype)
