@@ -11,15 +11,17 @@ from calib.backends.tensorrt import TensorRTBackend, library
 from calib.backends.tensorrt.cache import read_cache
 from calib.backends.tensorrt.calibrator import ALGORITHMS, Int8Calibrator, serving, streaming
 from calib.backends.tensorrt.feed import EvenBatches
-from calib.backends.tensorrt.pairing import check_pair
-from calib.backends.tensorrt.scales import cache_scales, import_cache, write_cache
+from calib.backends.tensorrt.importing import import_cache
+from calib.backends.tensorrt.misreads import check_for_version
+from calib.backends.tensorrt.pairing import check_pair, write_model
+from calib.backends.tensorrt.scales import cache_scales, write_cache
 from calib.calibration import Calibration
 from calib.data import record
 from calib.errors import OptionError
 from calib.files import PathLike, atomic_write, check_writable
 from calib.graph import ModelSource, load_model
 
-__all__ = ["build_engine", "calibrator", "import_cache", "read_cache", "write_cache"]
+__all__ = ["build_engine", "calibrator", "import_cache", "read_cache", "write_cache", "write_model"]
 
 
 def calibrator(
@@ -32,7 +34,7 @@ def calibrator(
 
     Args:
         model: The float model that TensorRT will parse. For a calibration that rescaled tensors,
-            as the default refinement may, that must be what `calibration.adjusted` gives.
+            as the default refinement may, that must be what `write_model` writes.
         source: A `Calibration`, whose scales TensorRT then uses; or anything that `as_loader`
             takes, for TensorRT to calibrate on.
         algorithm: `"entropy"` or `"minmax"`: the class to derive from, and so TensorRT's method.
@@ -45,14 +47,18 @@ def calibrator(
     if isinstance(source, Calibration):
         if cache is not None:
             raise OptionError("cache is for calibrating on data; write_cache writes a calibration")
-        check_pair(source, model)
-        return serving(installed, algorithm, source.inputs, cache_scales(source))
+        graph = check_pair(source, model, installed.version)
+        return serving(installed, algorithm, source.inputs, cache_scales(source, graph))
 
-    if cache is not None:
-        check_writable(cache)
-    inputs = load_model(model).inputs
+    loaded = load_model(model)
+    check_for_version(
+        loaded.source, installed.version, "export it at opset 17, or use build_engine"
+    )
+    inputs = loaded.inputs
     recording = record(source, inputs)
     try:
+        if cache is not None:
+            check_writable(cache, "cache")
         batches = EvenBatches(recording, inputs)
     except BaseException:
         recording.close()
@@ -82,16 +88,16 @@ def build_engine(
         raise OptionError(
             f"unknown precision {precision!r}; choose from {', '.join(backend.precisions)}"
         )
-    if path is not None:
-        check_writable(path)
-    library.load()
     loaded = calibration.model_for(model)
+    if path is not None:
+        check_writable(path, "engine")
+    library.load()
     with tempfile.TemporaryDirectory(prefix="calib-") as folder:
         exported = export(
             backend, loaded, calibration, Path(folder), precision=precision, shapes=shapes
         )
         plan = backend.build(exported.program)
     if path is not None:
-        with atomic_write(path) as scratch:
+        with atomic_write(path, "engine") as scratch:
             scratch.write_bytes(plan)
     return plan

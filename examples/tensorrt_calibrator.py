@@ -57,7 +57,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             # Refinement may rescale tensors, so TensorRT parses the model that the scales fit.
             adjusted = Path(folder, "adjusted.onnx")
-            calibration.adjusted(arguments.model, rounded=True).save(adjusted)
+            calib.tensorrt.write_model(arguments.model, calibration, adjusted)
             arguments.engine.write_bytes(build(adjusted, calibration))
     except calib.CalibError as error:
         sys.exit(f"No engine was built: {error}")

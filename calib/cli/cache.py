@@ -6,8 +6,9 @@ import click
 
 import calib
 from calib.cli import options
-from calib.cli.outputs import check_output, say, wrote
+from calib.cli.outputs import check_outputs, say, wrote
 from calib.errors import CalibrationError
+from calib.files import atomic_write
 from calib.text import counted
 
 _output = click.option(
@@ -58,25 +59,26 @@ def export_cache(
     calibration_path: Path, output: Path, model_path: Path | None, **header: str | None
 ) -> None:
     """Write a calibration's scales as a cache, for trtexec --calib."""
-    from calib.tensorrt import write_cache
+    from calib.tensorrt import write_cache, write_model
 
     model = None if model_path is None else calib.load_model(model_path)
-    check_output(output, model, model_path, calibration_path)
     calibration = calib.Calibration.load(calibration_path)
-    adjusted, adjusted_path = None, output.with_name(f"{output.name}.onnx")
-    if model is not None:
-        check_output(adjusted_path, model, model_path, calibration_path)
-        adjusted = calibration.adjusted(model, rounded=True)
-    elif calibration.adjustments.rescalings:
+    check_outputs(output=output)
+    adjusted_path = output.with_name(f"{output.name}.onnx")
+    if model is None and calibration.adjustments.rescalings:
         raise CalibrationError(
             "the calibration rescaled some tensors, so its scales do not fit the original model. "
             f"Add --model MODEL, which writes {adjusted_path} for TensorRT to parse instead, "
             "or calibrate with --refine none"
         )
-    write_cache(calibration, output, model=adjusted, **options.given(**header))
+    with atomic_write(output, "cache") as scratch:  # Both files are replaced, or neither.
+        adjusted = None
+        if model is not None:
+            adjusted = scratch.with_name(f"{scratch.name}.onnx")
+            write_model(model, calibration, adjusted)
+        write_cache(calibration, scratch, model=adjusted, **options.given(**header))
     wrote(output)
-    if adjusted is not None:
-        adjusted.save(adjusted_path)
+    if model is not None:
         wrote(adjusted_path, ", for TensorRT to parse with it")
 
 
@@ -88,9 +90,8 @@ def import_cache(model_path: Path, cache_path: Path, output: Path) -> None:
     """Make a calibration of a cache and its ONNX model, and list the tensors that it lacks."""
     from calib import tensorrt
 
-    model = calib.load_model(model_path)
-    check_output(output, model, model_path, cache_path)
-    calibration, missing = tensorrt.import_cache(model, cache_path)
+    calibration, missing = tensorrt.import_cache(model_path, cache_path)
+    check_outputs(output=output)
     calibration.save(output)
     say(f"{calibration}; none for {counted(len(missing), 'tensor')}{':' if missing else ''}")
     for tensor in missing:

@@ -1,17 +1,17 @@
 """Tensors that must not be rounded, for backends that take scales and place them on their own."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
 from calib.graph.attention import MASKING
-from calib.graph.editing import made_by, name_of, operator
-from calib.graph.rules import as_layer
+from calib.graph.editing import constant, made_by, name_of, operator
+from calib.graph.rules import Role, as_layer, role
 
 
 def fragile_tensors(graph: ir.Graph, excluded: Collection[str]) -> tuple[str, ...]:
-    """Masked logits, outputs that join unlike values, and the results of excluded nodes."""
-    fragile = [value for node in graph if node.name in excluded for value in node.outputs]
+    """Masked logits, outputs that join unlike values, and the tensors around excluded nodes."""
+    fragile = [value for node in graph if node.name in excluded for value in _around(node)]
     fragile += [value for value in graph.outputs if made_by(value, "Concat")]
     for node in graph:
         logits = node.inputs[0] if operator(node) == "Softmax" else None
@@ -20,3 +20,18 @@ def fragile_tensors(graph: ir.Graph, excluded: Collection[str]) -> tuple[str, ..
             if not any(source and as_layer(source) for source in sources):  # That Add is a bias.
                 fragile += [logits, *filter(None, masking.inputs)]
     return tuple(dict.fromkeys(name_of(value) for value in fragile if value.name))
+
+
+def _around(node: ir.Node) -> Iterator[ir.Value]:
+    """What must lack a scale for the node to stay float, whatever it is fused with.
+
+    Its result is not enough, since that vanishes when a Relu or an Add is fused into the node. No
+    integer kernel can do without the scale of its input, nor borrow one from before a reshape.
+    """
+    yield from node.outputs
+    for value in node.inputs:
+        while value is not None and constant(value) is None:
+            yield value
+            source = value.producer()
+            folds_in = source and (role(source) is Role.MOVE or operator(source) == "Pad")
+            value = source.inputs[0] if source and folds_in else None

@@ -26,7 +26,7 @@ def test_bad_input_is_status_2_and_loses_nothing(cli, folder):
     for command, message in [
         ("cache export model.calib -o model.calib --tensorrt-version 10.3", "also an input"),
         ("cache export model.calib -o out --tensorrt-version ten", "looks like 10.3.0"),
-        ("cache import model.onnx x.npy -o model.calib", "not a TensorRT cache"),
+        ("cache import model.onnx x.npy -o model.calib", "TensorRT cache"),
     ]:
         result = cli(command)
         assert (result.status, message in result.err) == (2, True)
@@ -52,5 +52,13 @@ def test_rescaled_scales_go_out_with_their_model(cli, folder):
 
 
 def test_a_tensors_name_cannot_act_on_the_terminal(cli, folder):
-    (folder / "trt.cache").write_text("TRT-100300-EntropyCalibration2\n\x1b]0;title: 3c010204\n")
+    lines = ["TRT-100300-EntropyCalibration2", *(f"t{n}: 3c010204" for n in range(20))]
+    (folder / "trt.cache").write_text("\n".join([*lines, "\x1b]0;title: 3c010204\n"]))
     assert cli("cache show trt.cache").out.endswith(" \\x1b]0;title\n")
+
+
+def test_another_models_cache_is_status_2(cli, folder):
+    (folder / "trt.cache").write_text("TRT-8601-MinMaxCalibration\nx: 3c010204\nh: 3c010204\n")
+    result = cli("cache import model.onnx trt.cache -o back.calib")
+    assert (result.status, "1 of the model's 6 tensors (17%)" in result.err) == (2, True)
+    assert not (folder / "back.calib").exists()

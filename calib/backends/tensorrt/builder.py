@@ -3,15 +3,17 @@
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from calib import progress
 from calib.backends.tensorrt.calibrator import Int8Calibrator
 from calib.backends.tensorrt.callbacks import Callbacks
 from calib.backends.tensorrt.library import Library
 from calib.backends.tensorrt.monitor import monitoring
+from calib.backends.tensorrt.pins import pin_to_float32
+from calib.backends.tensorrt.precision import flag_exceptions
 from calib.backends.tensorrt.profiles import make_profile, network_inputs
 from calib.errors import BackendError
+from calib.graph.storage import read_onnx
 from calib.signature import ShapeRange
 
 
@@ -24,8 +26,10 @@ def build(
 ) -> bytes:
     """Build an engine. `precisions` are those allowed where the graph's types do not decide."""
     trt = library.trt
+    float32 = flag_exceptions(graph)
+    strongly_typed = library.strongly_typed or ("fp16" in precisions and float32 is None)
     builder = library.create("Builder")
-    network = builder.create_network(_network_flags(library))
+    network = builder.create_network(_network_flags(library, strongly_typed))
     config = builder.create_builder_config()
     if network is None or config is None:
         raise library.error("create a network")
@@ -37,7 +41,13 @@ def build(
     profile = make_profile(builder, network_inputs(library, network), shapes)
     if profile is not None and config.add_optimization_profile(profile) < 0:
         raise library.error("use the optimization profile")
-    _allow(library, config, precisions)
+    if "fp32" in precisions:
+        config.clear_flag(trt.BuilderFlag.TF32)  # On by default, and only as exact as FP16.
+    if not strongly_typed:
+        for precision in {"fp16", "int8"}.intersection(precisions):
+            config.set_flag(getattr(trt.BuilderFlag, precision.upper()))
+    if float32:
+        pin_to_float32(library, network, config, read_onnx(graph).graph, set(float32))
     if calibrator is not None:
         calibrator.attach(builder, network, config)
 
@@ -53,17 +63,8 @@ def build(
     return bytes(plan)
 
 
-def _network_flags(library: Library) -> int:
+def _network_flags(library: Library, strongly_typed: bool) -> int:
     flags = library.trt.NetworkDefinitionCreationFlag  # Their values differ between versions.
-    if library.strongly_typed:
+    if strongly_typed:
         return 1 << int(flags.STRONGLY_TYPED)
     return 1 << int(flags.EXPLICIT_BATCH) if library.before_10 else 0
-
-
-def _allow(library: Library, config: Any, precisions: Collection[str]) -> None:
-    flags = library.trt.BuilderFlag
-    if "fp32" in precisions:
-        config.clear_flag(flags.TF32)  # On by default, and only as exact as FP16.
-    if not library.strongly_typed:
-        for precision in {"fp16", "int8"}.intersection(precisions):
-            config.set_flag(getattr(flags, precision.upper()))

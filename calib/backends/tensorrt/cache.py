@@ -3,15 +3,15 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from calib.errors import CalibrationError, OptionError
-from calib.files import PathLike
+from calib.files import PathLike, read_text
 
 ALGORITHMS = ("EntropyCalibration2", "MinMaxCalibration")
 
+_MAX_MIB = 64  # A million tensors.
 _HEADER = re.compile(r"TRT-(\d+)-(\w+)")
 # Names may hold colons and spaces, so the value is what follows the last colon.
 _ENTRY = re.compile(r"(.+):[ \t]*([0-9a-fA-F]{1,8})")
@@ -28,17 +28,10 @@ class Cache:
 
 def read_cache(path: PathLike) -> Cache:
     """Read a calibration cache."""
-    try:
-        return parse_cache(Path(path).read_bytes(), str(path))
-    except OSError as error:
-        raise CalibrationError(f"cannot read the cache {path}: {error.strerror}") from error
+    return parse_cache(read_text(path, "TensorRT cache", _MAX_MIB, CalibrationError), str(path))
 
 
-def parse_cache(data: bytes, name: str) -> Cache:
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise CalibrationError(f"{name} is not a TensorRT cache: it is not UTF-8 text") from error
+def parse_cache(text: str, name: str) -> Cache:
     numbered = enumerate(re.split(r"\r\n?|\n", text), start=1)
     lines = [(number, line.rstrip()) for number, line in numbered if line.strip()]
     header = _HEADER.fullmatch(lines[0][1].lstrip()) if lines else None
@@ -70,10 +63,18 @@ def format_cache(
     return "".join(f"{line}\n" for line in lines).encode()
 
 
+def check_version(version: str) -> tuple[int, ...]:
+    """The major, minor and patch numbers."""
+    numbers = re.fullmatch(r"(\d+)\.(\d+)(?:\.(\d+))?(?:\..*)?", str(version))
+    if numbers is None or not isinstance(version, str):
+        raise OptionError(f"a TensorRT version is text that looks like 10.3.0, not {version!r}")
+    return tuple(int(number or 0) for number in numbers.groups())
+
+
 def _parse_entry(line: str, where: str) -> tuple[str, float]:
     entry = _ENTRY.fullmatch(line)
     if entry is None:
-        raise CalibrationError(f"{where}: {line!r} is not a name, a colon and a scale in hex")
+        raise CalibrationError(f"{where}: {line[:200]!r} is not a name, a colon and a scale in hex")
     bits = int(entry[2], 16)
     # With fewer than eight digits a scale is below 1e-28, which only a lost ending explains.
     if bits and len(entry[2]) < 8:
@@ -85,8 +86,5 @@ def _parse_entry(line: str, where: str) -> tuple[str, float]:
 
 
 def _version_digits(version: str) -> int:
-    numbers = re.fullmatch(r"(\d+)\.(\d+)(?:\.(\d+))?(?:\..*)?", version)
-    if numbers is None:
-        raise OptionError(f"a TensorRT version looks like 10.3.0, not {version!r}")
-    major, minor, patch = (int(number or 0) for number in numbers.groups())
+    major, minor, patch = check_version(version)
     return major * (10000 if major >= 10 else 1000) + minor * 100 + patch

@@ -158,7 +158,7 @@ class _Streaming(Int8Calibrator):
         if self._pass is not None:
             raise BackendError("TensorRT stopped calibrating before the data ended")
         if self._path is not None:
-            with atomic_write(self._path) as scratch:
+            with atomic_write(self._path, "cache") as scratch:
                 scratch.write_bytes(cache)
 
 

@@ -12,6 +12,12 @@ import numpy as np
 from calib.errors import BackendError, BackendUnavailableError
 from calib.signature import Shape
 
+DRIVER_REMEDY = (
+    "calib's tensorrt extra installs CUDA 13, which needs NVIDIA driver 580 or later; on an older "
+    "one, pip uninstall tensorrt and the tensorrt-cu13 packages, then pip install tensorrt-cu12 "
+    '"cuda-bindings<13"'
+)
+
 
 def require_gpu() -> None:
     """Raise `BackendUnavailableError` unless CUDA can use a GPU."""
@@ -22,7 +28,8 @@ def require_gpu() -> None:
             f"cuda-bindings cannot be imported ({error}); run pip install cuda-bindings"
         ) from error
     except (BackendError, RuntimeError) as error:  # The bindings raise if they find no library.
-        raise BackendUnavailableError(f"no usable NVIDIA GPU ({error})") from error
+        remedy = f". {DRIVER_REMEDY}" if "driver" in str(error).lower() else ""
+        raise BackendUnavailableError(f"no usable NVIDIA GPU ({error}){remedy}") from error
     if not count:
         raise BackendUnavailableError("no NVIDIA GPU")
 

@@ -6,6 +6,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from calib.backends.tensorrt.device import DRIVER_REMEDY
 from calib.errors import BackendError, BackendUnavailableError, how_to_install
 
 _MODULES = ("tensorrt", "tensorrt_rtx")
@@ -34,7 +35,7 @@ class Library:
             return getattr(self.trt, kind)(self.logger)
         except TypeError as error:  # How the bindings report a null pointer.
             reason = self.error("start, which takes an NVIDIA GPU and its driver")
-            raise BackendUnavailableError(str(reason)) from error
+            raise BackendUnavailableError(f"{reason}. {DRIVER_REMEDY}") from error
 
     def error(self, action: str) -> BackendError:
         """The error for a call that failed, with what TensorRT has logged about it."""

@@ -8,7 +8,7 @@ import calib
 import calib.tensorrt
 from calib.backends.tensorrt import TensorRTBackend
 from tests.backends.tensorrt import double
-from tests.backends.tensorrt.double.cuda import COPY_MS
+from tests.backends.tensorrt.double.cuda import COPY_MS, Status
 from tests.backends.tensorrt.double.engine import EXECUTE_MS
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
@@ -145,10 +145,18 @@ def test_what_is_missing_is_named(no_tensorrt, resnet):
     with double.installed(gpus=0):
         with pytest.raises(calib.BackendUnavailableError, match="no NVIDIA GPU"):
             TensorRTBackend().require()
-        with pytest.raises(calib.BackendUnavailableError, match="initialization failure"):
+        with pytest.raises(
+            calib.BackendUnavailableError, match=r"error: 35.*driver 580.*tensorrt-cu12"
+        ):
             calib.tensorrt.build_engine(resnet[0], resnet[2])
     with double.installed("11.1.0"), pytest.raises(calib.BackendUnavailableError, match="<11"):
         TensorRTBackend("calibrator").require()
+
+
+def test_a_driver_before_580_is_named(version_10, monkeypatch):
+    monkeypatch.setattr(version_10.gpu, "cudaGetDeviceCount", lambda: (Status(35), None))
+    with pytest.raises(calib.BackendUnavailableError, match=r"driver 580.*cuda-bindings<13"):
+        TensorRTBackend().require()
 
 
 def test_saving_needs_no_tensorrt(no_tensorrt, resnet, tmp_path):
@@ -158,8 +166,10 @@ def test_saving_needs_no_tensorrt(no_tensorrt, resnet, tmp_path):
     assert has_half_weights(onnx.load(tmp_path / "half.onnx"))
     assert 28 < sqnr(wanted, run(tmp_path / "half.onnx", x)[0]) < 70
 
-    with pytest.warns(calib.CalibWarning, match="marked for 10"):
+    with pytest.raises(calib.OptionError, match="give its version"):
         quantized(resnet, route="calibrator").save(tmp_path / "float.onnx")
+    quantized(resnet, route="calibrator", version="8.6.1").save(tmp_path / "float.onnx")
+    assert calib.tensorrt.read_cache(tmp_path / "float.onnx.cache").version == "8601"
     assert sqnr(wanted, run(tmp_path / "float.onnx", x)[0]) > 100
     scales = calib.tensorrt.read_cache(tmp_path / "float.onnx.cache").scales
     assert scales["x"] == np.float32(calibration.qparams("x", "symmetric").scale)

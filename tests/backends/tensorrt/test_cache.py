@@ -30,6 +30,7 @@ SCALES = {
         b"\xef\xbb\xbf" + CACHE,
         b"\n" + CACHE.replace(b"\n", b" \n\n"),
         CACHE.rstrip(),
+        CACHE.decode().replace("\n", "\r\n").encode("utf-16"),
         CACHE.replace(b"3c010204", b"3C010204").replace(b": 0\n", b": 00000000\n"),
     ],
 )
@@ -53,7 +54,6 @@ def test_writing_gives_tensorrts_own_bytes():
     [
         (b"", "does not start with"),
         (b"input 2.64\n", "does not start with"),
-        (CACHE.decode().encode("utf-16"), "not UTF-8"),
         (CACHE[:-4], "line 6: the scale '3f800' is cut off"),
         (CACHE + b"x: 0.5\n", "line 7: 'x: 0.5' is not"),
         (CACHE + b"123: 40000000\n", "line 7: '123' already has another"),
@@ -62,7 +62,14 @@ def test_writing_gives_tensorrts_own_bytes():
 )
 def test_other_files_are_refused_with_the_cause(content, message):
     with pytest.raises(calib.CalibrationError, match=message):
-        parse_cache(content, "file")
+        parse_cache(content.decode(), "file")
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "cache").open("wb") as file:
+        file.truncate(4 * 2**30)
+    with pytest.raises(calib.CalibrationError, match="the limit is 64 MiB"):
+        calib.tensorrt.read_cache(tmp_path / "cache")
 
 
 def test_what_cannot_be_written_is_refused():

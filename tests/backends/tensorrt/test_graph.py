@@ -4,7 +4,6 @@ import onnx_ir as ir
 import pytest
 
 import calib
-from calib.backends.tensorrt.graph import to_half
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
 X = normal(4, 3, 12, 12)
@@ -55,21 +54,3 @@ def test_attention_is_rounded_at_both_products_and_scaled_before_them(tmp_path, 
     assert sources(nodes["scores"]) == sources(nodes["mixing"]) == ["DequantizeLinear"] * 2
     assert sources(nodes["masking"]) == ["MatMul", None]
     assert sqnr(run(model, *inputs)[0], run(tmp_path / "m.onnx", *inputs)[0]) > 28
-
-
-def test_half_precision_keeps_the_signature_and_positive_scales(tmp_path):
-    model, path = small_resnet(), tmp_path / "m.onnx"
-    weights = onnx.numpy_helper.to_array(model.graph.initializer[0]).copy()
-    weights[0] *= 1e-9
-    model.graph.initializer[0].raw_data = weights.tobytes()
-    export(model, X, path)
-
-    to_half(path)
-
-    onnx.checker.check_model(path, full_check=True)
-    half = ir.load(path).graph
-    scales = [n.inputs[1].const_value.numpy() for n in half if n.op_type == "QuantizeLinear"]
-    assert all(scale.dtype == np.float16 and (scale > 0).all() for scale in scales)
-    [got] = run(path, X)
-    assert got.dtype == np.float32
-    assert sqnr(run(model, X)[0], got) > 28

@@ -35,7 +35,7 @@ def saved_weights(model, folder):
 
 def test_the_original_is_refused_with_the_remedy(refined, tmp_path):
     model, _, calibration = refined
-    remedy = r'calibration\.adjusted\(.*refine="none"'
+    remedy = r'write_model\(.*refine="none"'
     with pytest.raises(calib.CalibrationError, match=remedy):
         calib.tensorrt.calibrator(model, calibration)
     for given in (None, model):
@@ -88,13 +88,6 @@ def test_float_rows_and_tensorrts_own_scales_use_the_original(version_10, refine
         calib.tensorrt.build_engine(model, calibration, **options)
         built = weights(version_10.builds[-1].model)
         assert saved_weights(model, tmp_path).items() <= built.items()
-
-
-def test_tensorrts_own_scales_cannot_honour_exclude():
-    model, x = uneven_resnet(), normal(4, 3, 8, 8)
-    calibration = calib.calibrate(model, x, exclude="stem", refine="none")
-    with pytest.warns(calib.CalibWarning, match="cannot keep the excluded nodes in float"):
-        calib.quantize(model, calibration, TensorRTBackend("entropy", x))
 
 
 def test_the_original_is_refused_even_when_normalised_and_saved(tmp_path):

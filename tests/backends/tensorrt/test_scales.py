@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import calib
+from calib.backends.tensorrt.cache import format_cache
 from calib.backends.tensorrt.scales import cache_scales
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
@@ -49,6 +50,29 @@ def test_another_models_cache_is_refused(cache):
         calib.tensorrt.import_cache(other, cache)
 
 
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("x y", r"2 of the model's 12 tensors \(17%\)"),
+        ("x hidden y", r"2 of the model's 12 .* and 1 that the model lacks, such as \['hidden'\]"),
+        ("x a b y", r"4 of the model's 12"),
+        ("x a b c d e f g h i j k l m n o p q r s t y", "and 10 that the model lacks"),
+    ],
+)
+def test_a_cache_that_shares_some_names_is_refused_with_the_share(tmp_path, names, message):
+    (tmp_path / "cache").write_bytes(format_cache(dict.fromkeys(names.split(), 0.1), "10.3"))
+    with pytest.raises(calib.CalibrationError, match=message):
+        calib.tensorrt.import_cache(small_resnet(), tmp_path / "cache")
+
+
+def test_a_cache_of_fused_and_renamed_tensors_imports(tmp_path):
+    made_up = ["(Unnamed Layer* 4) [Shuffle]_output", "ONNXTRT_Broadcast_output", "w1_output"]
+    names = ["x", "c", "e", "j", "renamed", *made_up]
+    (tmp_path / "cache").write_bytes(format_cache(dict.fromkeys(names, 0.1), "10.3"))
+    calibration, _ = calib.tensorrt.import_cache(small_resnet(), tmp_path / "cache")
+    assert list(calibration.ranges) == ["x", "c", "e", "j"]
+
+
 def test_masked_logits_and_excluded_nodes_get_no_scale():
     model = parse(
         """(float[N, 4] x, float[N, 4] mask) => (float[N, 4] y) {
@@ -59,4 +83,4 @@ def test_masked_logits_and_excluded_nodes_get_no_scale():
         }"""
     )
     data = {"x": normal(2, 4), "mask": np.float32([[0, 0, 0, -3e38]] * 2)}
-    assert set(cache_scales(calib.calibrate(model, data, exclude="kept"))) == {"x", "y"}
+    assert set(cache_scales(calib.calibrate(model, data, exclude="kept"))) == {"y"}

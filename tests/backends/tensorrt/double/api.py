@@ -6,8 +6,10 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import onnx
 
-from tests.backends.tensorrt.double import calibration
+from tests.backends.tensorrt.double import calibration, layers
 from tests.backends.tensorrt.double.engine import Runtime, tensors
+
+WEAK_FLAGS = ("FP16", "INT8", "OBEY_PRECISION_CONSTRAINTS")
 
 
 class Base:
@@ -33,7 +35,8 @@ def tensorrt_module(version, seen):
     types = {"FLOAT": "f4", "HALF": "f2", "INT32": "i4", "BOOL": "?", "UINT8": "u1"}
     trt.DataType = enum.Enum("DataType", types | ({"INT64": "i8"} if major >= 10 else {}))
     trt.nptype = lambda dtype: np.dtype(dtype.value).type
-    trt.BuilderFlag = enum.Enum("BuilderFlag", "TF32 FP16 INT8" if major < 11 else "TF32")
+    trt.BuilderFlag = enum.Enum("BuilderFlag", ["TF32", *(WEAK_FLAGS if major < 11 else ())])
+    trt.float32 = trt.DataType.FLOAT
     creation = {8: "EXPLICIT_BATCH", 10: "EXPLICIT_BATCH STRONGLY_TYPED", 11: "STRONGLY_TYPED"}
     trt.NetworkDefinitionCreationFlag = enum.IntEnum("Flag", creation[major], start=0)
     trt.ILogger = type("ILogger", (Base,), {"INTERNAL_ERROR": 0, "ERROR": 1, "WARNING": 2})
@@ -52,7 +55,14 @@ def tensorrt_module(version, seen):
 
 class Network:
     def __init__(self, flags):
-        self.flags, self.model, self.inputs = flags, None, []
+        self.flags, self.model, self.inputs, self.layers = flags, None, [], []
+
+    @property
+    def num_layers(self):
+        return len(self.layers)
+
+    def get_layer(self, index):
+        return self.layers[index]
 
     @property
     def num_inputs(self):
@@ -77,7 +87,8 @@ class Parser:
         self._seen.gpu.demand(type(path) is str, "the path must be a str")
         model = onnx.load(path)
         self._errors = list(self._faults(model))
-        self._network.model = model
+        self._network.model = model = layers.as_8_reads(model) if self._seen.major < 10 else model
+        self._network.layers = layers.parse_layers(self._seen.trt, model)
         self._network.inputs = tensors(self._seen, model.graph.input)
         return not self._errors
 
@@ -177,6 +188,9 @@ class Builder:
             if not build.scales:
                 return self._fail("Calibration failure occurred with no scaling factors detected")
             build.model = calibration.rounded(network.model, build.scales)
+        if "FP16" in config.flags:
+            obeys = "OBEY_PRECISION_CONSTRAINTS" in config.flags
+            build.model = layers.in_half(build.model, network.layers, obeys)
         if (monitor := getattr(config, "progress_monitor", None)) and not self._report(monitor):
             return self._fail("The build was cancelled")
         return memoryview(f"engine {len(seen.builds) - 1}".encode())

@@ -8,7 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 
 COPY_MS = 1
-Status = enum.Enum("cudaError_t", {"cudaSuccess": 0, "cudaErrorMemoryAllocation": 2})
+Status = enum.Enum(
+    "cudaError_t",
+    {"cudaSuccess": 0, "cudaErrorMemoryAllocation": 2, "cudaErrorInsufficientDriver": 35},
+)
 OK = Status.cudaSuccess
 
 

@@ -4,6 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 from tests.graphs import run
 
@@ -28,8 +30,33 @@ def tensors(seen, values):
     return [tensor(value) for value in values]
 
 
+class ReduceMean(OpRun):
+    """Unlike the reference's, these two keep their sums in the type of their input."""
+
+    def _run(self, x, axes=None, **attributes):
+        total = x.sum(tuple(axes), x.dtype, keepdims=bool(attributes["keepdims"]))
+        return (total / x.dtype.type(x.size / total.size),)
+
+
+class ReduceL2(OpRun):
+    def _run(self, x, axes=None, **attributes):
+        return (np.sqrt((x * x).sum(tuple(axes), x.dtype, keepdims=bool(attributes["keepdims"]))),)
+
+
+def run_in_its_types(model, *inputs):
+    """ONNX Runtime would compute FP16 nodes in float32. NumPy does not."""
+    if not any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer):
+        return run(model, *inputs)
+    names = [value.name for value in model.graph.input]
+    evaluator = ReferenceEvaluator(model, new_ops=[ReduceMean, ReduceL2])
+    with np.errstate(all="ignore"):
+        return evaluator.run(None, dict(zip(names, inputs, strict=True)))
+
+
 def evaluate(model, feed):
-    outputs = run(model, *(feed[x.name].astype(numpy_type(x)) for x in model.graph.input))
+    outputs = run_in_its_types(
+        model, *(feed[x.name].astype(numpy_type(x)) for x in model.graph.input)
+    )
     return {value.name: array for value, array in zip(model.graph.output, outputs, strict=True)}
 
 
