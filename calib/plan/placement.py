@@ -34,7 +34,7 @@ class Placement:
     per_tensor_weights: frozenset[str] = frozenset()
     # Whether the two MatMuls around a Softmax get Q/DQ on both of their inputs.
     attention: bool = False
-    # Whether weights are stored as uint8 with zero-point 128, which is the same grid.
+    # Whether neighbouring weights are kept small enough for a CPU without VNNI; see pairs.py.
+    paired_weights: bool = False
+    # Whether the runtime also takes uint8 weights, on a slower kernel that needs no such limit.
     unsigned_weights: bool = False
-    # Whether weights only run from -64 to 64, so that a pair of products fits 16 bits.
-    narrow_weights: bool = False

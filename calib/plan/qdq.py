@@ -9,8 +9,9 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from calib.graph.attention import Attention
 from calib.graph.editing import Editor, constant, made_by, name_of, operator
 from calib.graph.rules import Layer
+from calib.plan.pairs import is_unsigned, layer_scales, limits_pairs
 from calib.plan.placement import Placement
-from calib.plan.schemes import QParams, make_room_for_bias, round_weights, weight_scales
+from calib.plan.schemes import QParams, make_room_for_bias, round_weights
 from calib.plan.sites import Sites
 
 
@@ -18,7 +19,10 @@ def write_qdq(model: ir.Model, sites: Sites, placement: Placement) -> None:
     """Turn the model in which `sites` were found into its Q/DQ form."""
     editor = Editor(model.graph)
     for layer in sites.layers:
-        _write_weights(editor, layer, sites.grids[layer.input], placement)
+        scales = sites.weight_scales.get(layer.node)
+        if scales is None:
+            scales = layer_scales(layer, limits_pairs(layer, placement))
+        _write_weights(editor, layer, scales, sites.grids[layer.input], placement)
         if placement.row_bias:
             _write_row_bias(editor, layer)
     grids, integer = dict(sites.grids), sites.readers
@@ -55,12 +59,11 @@ def _write_pair(editor: Editor, value: ir.Value, grid: QParams) -> ir.Value:
     return rounded
 
 
-def _write_weights(editor: Editor, layer: Layer, input_grid: QParams, placement: Placement) -> None:
+def _write_weights(
+    editor: Editor, layer: Layer, scales: np.ndarray, input_grid: QParams, placement: Placement
+) -> None:
     """Each layer gets its own copy: shared weights may be read along different axes."""
     node, axis, bias = layer.node, layer.channel_axis, constant(layer.bias)
-    scales = weight_scales(layer.weights, axis)
-    if placement.narrow_weights:
-        scales = scales * np.float32(127 / 64)
     if node.op_type in placement.per_tensor_weights:
         scales = np.array(scales.max())
     if placement.integer_bias and bias is not None:
@@ -76,7 +79,7 @@ def _write_weights(editor: Editor, layer: Layer, input_grid: QParams, placement:
     zero_points: np.ndarray = np.zeros(scales.shape, np.int8)
     if not placement.float_weights:
         source = round_weights(layer.weights, scales, axis)
-        if placement.unsigned_weights:
+        if is_unsigned(layer, placement):
             source, zero_points = (x.view(np.uint8) ^ np.uint8(128) for x in (source, zero_points))
     assert source is not None
     weights = _write_nodes(editor, f"{node.name}_weight", source, scales, zero_points, axis)

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from calib.graph.attention import Attention, as_attention
 from calib.graph.editing import constant, name_of, operator, sole_reader
 from calib.graph.rules import Layer, Role, as_layer, clamp_bounds, role
+from calib.plan.pairs import layer_scales, limits_pairs
 from calib.plan.placement import Placement
 from calib.plan.schemes import QParams
 
@@ -28,6 +29,8 @@ class Sites:
     grids: dict[ir.Value, QParams] = field(default_factory=dict)  # The rounded tensors.
     # Those of them that exist only in 8 bits, so that float readers see them rounded too.
     stored: set[ir.Value] = field(default_factory=set)
+    # Each layer's, from its weights as they were before refinement rounded them.
+    weight_scales: dict[ir.Node, np.ndarray] = field(default_factory=dict)
     float_ops: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -85,6 +88,8 @@ class _Finder:
                 self.reasons[name_of(node)] = reason
             else:
                 self.sites.layers.append(layer)
+                paired = limits_pairs(layer, self.placement)
+                self.sites.weight_scales[node] = layer_scales(layer, paired)
                 self.rounded[layer.input] = None
 
     def _why_float(self, layer: Layer) -> str | None:

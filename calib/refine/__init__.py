@@ -7,7 +7,7 @@ from calib.refine.base import Refinement
 from calib.refine.bias import BiasCorrection
 from calib.refine.ranges import DownstreamRanges
 from calib.refine.rescaling import Equalization, Smoothing
-from calib.refine.rounding import CompensatedRounding
+from calib.refine.rounding import CompensatedRounding, StemRounding
 from calib.refine.workspace import Workspace
 from calib.registry import Registry
 
@@ -18,20 +18,22 @@ __all__ = [
     "Equalization",
     "Refinement",
     "Smoothing",
+    "StemRounding",
     "Workspace",
 ]
 
 _BUILT_IN: dict[str, type[Refinement]] = {
     "equalization": Equalization,
     "smoothing": Smoothing,
+    "stem-rounding": StemRounding,
     "compensated-rounding": CompensatedRounding,
     "bias-correction": BiasCorrection,
     "downstream-ranges": DownstreamRanges,
 }
 PRESETS = {
     "none": (),
-    "fast": ("equalization", "smoothing", "bias-correction", "downstream-ranges"),
-    "best": tuple(_BUILT_IN),
+    "fast": tuple(name for name in _BUILT_IN if name != "compensated-rounding"),
+    "best": tuple(name for name in _BUILT_IN if name != "stem-rounding"),
 }
 PASSES = Registry[Refinement]("calib.refinements", Refinement, _BUILT_IN, reserved=PRESETS)
 Refine = str | Refinement | Iterable[str | Refinement]

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from calib.errors import CalibrationError
 from calib.graph.editing import Editor, constant, input_at, name_of
 from calib.graph.rules import Layer, as_layer
-from calib.plan.schemes import weight_scales
+from calib.plan.pairs import layer_scales, limits_pairs
+from calib.plan.placement import Placement
 from calib.refine.matrices import along_outputs
 
 
@@ -53,18 +54,18 @@ class Multiplier:
 class Rounding:
     """A layer's int8 weights, unless they are the nearest ones, and the shift of its bias.
 
-    Each channel's largest weight is 127 in size. So the same integers come out of any tool that
-    rounds the float weights made from them.
+    Unless pairs are limited, each channel's largest weight is 127 in size. So the same integers
+    come out of any tool that rounds the float weights made from them.
     """
 
     integers: np.ndarray | None = None
     bias_shift: np.ndarray | None = None
 
-    def apply(self, layer: Layer, editor: Editor) -> None:
+    def apply(self, layer: Layer, editor: Editor, paired: bool = False) -> None:
         if self.integers is not None:
             if self.integers.shape != layer.weights.shape:
                 raise _misfit(name_of(layer.node))
-            scales = weight_scales(layer.weights, layer.channel_axis)
+            scales = layer_scales(layer, paired)
             _set_constant(editor, layer.node, 1, self.integers * along_outputs(layer, scales))
         if self.bias_shift is not None:
             slot = bias_slot(layer)
@@ -80,6 +81,8 @@ class Adjustments:
 
     rescalings: tuple[Scaling | Multiplier, ...] = ()
     roundings: Mapping[str, Rounding] = field(default_factory=dict)
+    # The same for the backends that limit pairs of weights, and so have other scales.
+    paired_roundings: Mapping[str, Rounding] = field(default_factory=dict)
 
     def rescale(self, graph: ir.Graph) -> None:
         if self.rescalings:
@@ -88,14 +91,23 @@ class Adjustments:
                 rescaling.apply(nodes, editor)
             graph.sort()
 
-    def round(self, graph: ir.Graph, layers: Iterable[Layer]) -> list[Layer]:
+    def round(
+        self, graph: ir.Graph, layers: Iterable[Layer], placement: Placement | None = None
+    ) -> list[Layer]:
         """Prepare the layers of a rescaled graph that will run in INT8, and return them anew."""
         editor, rounded = Editor(graph), []
         for layer in layers:
-            if rounding := self.roundings.get(name_of(layer.node)):
-                rounding.apply(layer, editor)
+            self.round_as(name_of(layer.node), layer, editor, placement)
             rounded.append(as_layer(layer.node) or layer)
         return rounded
+
+    def round_as(
+        self, name: str, layer: Layer, editor: Editor, placement: Placement | None = None
+    ) -> None:
+        """Apply the rounding that was made for these scales. One for others would add error."""
+        paired = placement is not None and limits_pairs(layer, placement)
+        if rounding := (self.paired_roundings if paired else self.roundings).get(name):
+            rounding.apply(layer, editor, paired)
 
 
 def bias_slot(layer: Layer) -> tuple[ir.Node, int] | None:

@@ -4,7 +4,8 @@ import numpy as np
 
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer
-from calib.plan.schemes import round_weights, weight_scales
+from calib.plan.pairs import layer_scales
+from calib.plan.schemes import round_weights
 from calib.refine import matrices
 from calib.refine.adjustments import Rounding, bias_slot
 from calib.refine.base import Refinement
@@ -16,17 +17,18 @@ class BiasCorrection(Refinement):
 
     def refine(self, workspace: Workspace) -> None:
         for layer in workspace.layers:
-            name = name_of(layer.node)
-            if name not in workspace.roundings and bias_slot(layer):
-                shift = bias_shift(layer, None, workspace.survey(layer).mean_patch)
-                workspace.roundings[name] = Rounding(bias_shift=shift)
+            name, mean_patch = name_of(layer.node), workspace.survey(layer).mean_patch
+            for roundings, paired in workspace.roundings_of(layer):
+                if name not in roundings and bias_slot(layer):
+                    scales = layer_scales(layer, paired)
+                    nearest = round_weights(layer.weights, scales, layer.channel_axis)
+                    roundings[name] = Rounding(None, bias_shift(layer, nearest, scales, mean_patch))
 
 
-def bias_shift(layer: Layer, integers: np.ndarray | None, mean_patch: np.ndarray) -> np.ndarray:
-    """What to add to the bias, given the int8 weights or else the nearest ones."""
-    scales = weight_scales(layer.weights, layer.channel_axis)
-    if integers is None:
-        integers = round_weights(layer.weights, scales, layer.channel_axis)
+def bias_shift(
+    layer: Layer, integers: np.ndarray, scales: np.ndarray, mean_patch: np.ndarray
+) -> np.ndarray:
+    """What to add to the bias, given the int8 weights and their scales."""
     lost = layer.weights - integers * matrices.along_outputs(layer, scales)
     return (
         matrices.as_matrices(layer, lost) @ mean_patch.astype(np.float32).swapaxes(1, 2)

@@ -5,7 +5,8 @@ With `C = L L'`, rounding the terms from last to first lets each absorb what it 
 before it. This is the method of GPTQ, in a form that needs no inverse.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from scipy.linalg import blas
@@ -13,7 +14,7 @@ from scipy.linalg import blas
 from calib import progress
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer
-from calib.plan.schemes import weight_scales
+from calib.plan.pairs import LARGEST_PAIR, layer_scales, paired_terms
 from calib.refine import matrices
 from calib.refine.adjustments import Rounding, bias_slot
 from calib.refine.base import Refinement
@@ -23,10 +24,11 @@ from calib.refine.workspace import Workspace
 _BYTES_AT_ONCE = 2**30  # Of covariances. A model that needs more takes several runs of the data.
 _MOST_TERMS = 8192  # Beyond this, a factorisation takes too much time and memory.
 _ROWS = 32768  # Patches for each layer, from all the data.
-# Shares of the mean variance, added so that no error hides where the data merely did not go:
-# always, and for each term that there is to a patch.
+# The covariance calls an error free wherever the data happened not to vary. So a share of the mean
+# variance is added to its diagonal: a fixed one, and one that grows when patches are few.
 _DAMPING, _DAMPING_WHEN_SCARCE = 0.01, 0.05
 _BLOCK = 64
+_STEM_CHANNELS = 4  # As many as a colour image with transparency has.
 
 
 class CompensatedRounding(Refinement):
@@ -34,7 +36,7 @@ class CompensatedRounding(Refinement):
 
     def refine(self, workspace: Workspace) -> None:
         random = np.random.default_rng(0)
-        for covariances in _within_memory(workspace):
+        for covariances in _within_memory(workspace, filter(self._takes, workspace.layers)):
             rows = -(-_ROWS // workspace.batches)
             inputs = [name_of(each.layers[0].input) for each in covariances]
             for tensors in workspace.run(inputs, "Measuring covariances"):
@@ -42,8 +44,21 @@ class CompensatedRounding(Refinement):
                     covariance.add(tensors[name], rows, random)
             with progress.task("Rounding weights", len(covariances)) as task:
                 while covariances:
-                    workspace.roundings.update(_roundings(covariances.pop()))
+                    _round_layers(workspace, covariances.pop())
                     task.advance()
+
+    def _takes(self, layer: Layer) -> bool:
+        return True
+
+
+class StemRounding(CompensatedRounding):
+    """The same for the convolutions that read an image or a sound itself, which costs little.
+
+    Neighbouring pixels are alike, so there the errors of the nearest weights add up the most.
+    """
+
+    def _takes(self, layer: Layer) -> bool:
+        return matrices.window_size(layer) > 1 and matrices.input_channels(layer) <= _STEM_CHANNELS
 
 
 class _Covariance:
@@ -93,9 +108,9 @@ class _Covariance:
         return order, factor
 
 
-def _within_memory(workspace: Workspace) -> Iterator[list[_Covariance]]:
+def _within_memory(workspace: Workspace, wanted: Iterable[Layer]) -> Iterator[list[_Covariance]]:
     sharing: dict[object, list[Layer]] = {}
-    for layer in workspace.layers:
+    for layer in wanted:
         key = layer.node if matrices.spatial_axes(layer) else (layer.input, not bias_slot(layer))
         sharing.setdefault(key, []).append(layer)
     held: list[_Covariance] = []
@@ -114,25 +129,39 @@ def _within_memory(workspace: Workspace) -> Iterator[list[_Covariance]]:
         yield held
 
 
-def _roundings(covariance: _Covariance) -> Iterator[tuple[str, Rounding]]:
+def _round_layers(workspace: Workspace, covariance: _Covariance) -> None:
     factorised = covariance.factorise()
     if factorised is None:
         return
     order, factor = factorised
+    places = np.argsort(order)
     for layer in covariance.layers:
-        scales = matrices.along_outputs(layer, weight_scales(layer.weights, layer.channel_axis))
-        steps = matrices.as_matrices(layer, layer.weights / scales).swapaxes(1, 2)
-        rounded = compensate(steps.take(order, axis=1), factor).take(np.argsort(order), axis=1)
-        integers = matrices.from_matrices(layer, rounded.swapaxes(1, 2))
-        shift = bias_shift(layer, integers, covariance.mean_patch) if covariance.has_bias else None
-        yield name_of(layer.node), Rounding(integers, shift)
+        for roundings, paired in workspace.roundings_of(layer):
+            scales = layer_scales(layer, paired)
+            steps = layer.weights / matrices.along_outputs(layer, scales)
+            steps = matrices.as_matrices(layer, steps).swapaxes(1, 2).take(order, axis=1)
+            pairs = zip(*(places[side] for side in paired_terms(layer)), strict=True)
+            rounded = compensate(steps, factor, pairs if paired else None).take(places, axis=1)
+            integers, shift = matrices.from_matrices(layer, rounded.swapaxes(1, 2)), None
+            if covariance.has_bias:
+                shift = bias_shift(layer, integers, scales, covariance.mean_patch)
+            roundings[name_of(layer.node)] = Rounding(integers, shift)
 
 
-def compensate(steps: np.ndarray, factor: np.ndarray) -> np.ndarray:
-    """Round weights of [groups, terms, outputs], in units of their scales, to int8."""
+def compensate(
+    steps: np.ndarray, factor: np.ndarray, pairs: Iterable[tuple[int, int]] | None = None
+) -> np.ndarray:
+    """Round weights of [groups, terms, outputs], in units of their scales, to int8.
+
+    The two terms of each of `pairs` sum to no more than a CPU without VNNI can take.
+    """
     integers, errors = np.empty(steps.shape, np.int8), np.empty_like(steps)
     nearest = np.rint(steps)
-    largest = np.abs(nearest) == 127  # These set the scale, so they stay.
+    # Other tools find the scale from these, so they stay. None is given the paired weights.
+    largest = (np.abs(nearest) == 127) & (pairs is None)
+    rounded_before = defaultdict(list)
+    for pair in pairs or ():
+        rounded_before[min(pair)].append(max(pair))
     for end in range(steps.shape[1], 0, -_BLOCK):
         start = max(end - _BLOCK, 0)
         wanted = steps[:, start:end] + factor[:, end:, start:end].swapaxes(1, 2) @ errors[:, end:]
@@ -140,5 +169,8 @@ def compensate(steps: np.ndarray, factor: np.ndarray) -> np.ndarray:
             carried = factor[:, None, term + 1 : end, term] @ errors[:, term + 1 : end]
             chosen = np.rint(wanted[:, term - start] + carried[:, 0]).clip(-127, 127)
             np.copyto(chosen, nearest[:, term], where=largest[:, term])
+            for neighbour in rounded_before[term]:
+                taken = integers[:, neighbour].astype(np.float32)
+                chosen = chosen.clip(-LARGEST_PAIR - taken, LARGEST_PAIR - taken)
             integers[:, term], errors[:, term] = chosen, steps[:, term] - chosen
     return integers

@@ -19,6 +19,7 @@ from calib.graph import Model
 from calib.graph.editing import Editor, name_of, operator
 from calib.graph.rules import Layer, as_layer
 from calib.graph.session import Session
+from calib.plan.pairs import has_pairs
 from calib.refine import matrices
 from calib.refine.adjustments import Adjustments, Multiplier, Rounding, Scaling
 from calib.refine.streams import Stream
@@ -39,6 +40,7 @@ class Workspace:
     Attributes:
         graph: The model's graph, rescaled as far as passes have come. Only read it.
         roundings: How each layer is to be rounded, by node name.
+        paired_roundings: Likewise where pairs of weights are limited, for layers that have pairs.
         overridden: The tensors whose ranges the user chose, which must be left alone.
     """
 
@@ -56,6 +58,7 @@ class Workspace:
         self._rescaled = model.onnx.clone()
         self.graph = self._rescaled.graph
         self.roundings: dict[str, Rounding] = {}
+        self.paired_roundings: dict[str, Rounding] = {}
         self.overridden = frozenset(overrides)
         self._nodes, self._editor = {name_of(node): node for node in self.graph}, Editor(self.graph)
         self._rescalings: list[Scaling | Multiplier] = []
@@ -90,7 +93,14 @@ class Workspace:
 
     @property
     def adjustments(self) -> Adjustments:
-        return Adjustments(tuple(self._rescalings), dict(self.roundings))
+        roundings = dict(self.roundings), dict(self.paired_roundings)
+        return Adjustments(tuple(self._rescalings), *roundings)
+
+    def roundings_of(self, layer: Layer) -> Iterator[tuple[dict[str, Rounding], bool]]:
+        """For each set of scales that the layer may get: where its rounding goes, and `paired`."""
+        yield self.roundings, False
+        if has_pairs(layer):
+            yield self.paired_roundings, True
 
     def run(
         self, tensors: Sequence[str], activity: str, samples: int | None = None
