@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import metadata, util
 from pathlib import Path
@@ -15,9 +15,11 @@ import numpy as np
 
 from calib.data.conform import conform_inputs
 from calib.errors import BackendUnavailableError, how_to_install
-from calib.signature import ShapeRange, TensorSpec
+from calib.signature import Shape, ShapeRange, TensorSpec
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from calib.backends.export import Export
     from calib.calibration import Calibration
     from calib.graph import Model
@@ -36,6 +38,13 @@ class Program:
     inputs: tuple[TensorSpec, ...]
     shapes: Mapping[str, ShapeRange]
     target: str | None = None
+    # For each input, the values from which a probe is drawn. Without them no build is checked.
+    probe: Mapping[str, Sequence[float]] | None = field(default=None, repr=False)
+
+    def at(self, shapes: Sequence[Shape]) -> Program:
+        """The same program for just these shapes, one for each input."""
+        given = zip(self.inputs, shapes, strict=True)
+        return replace(self, shapes={spec.name: ShapeRange(x, x, x) for spec, x in given})
 
 
 class Runner(ABC):
@@ -78,6 +87,9 @@ class Backend(ABC):
     name: ClassVar[str]
     schemes: tuple[str, ...] = ("asymmetric", "symmetric")  # The best comes first.
     precisions: tuple[str, ...] = ("fp32", "int8")
+    targets: tuple[str, ...] | None = None  # Those that it knows. With `None` it is given any.
+    # Whether one build takes every shape that the model does, and not only the usual ones.
+    builds_for_any_shape: bool = False
     # Whether, where it cannot run, its graph on a reference runtime still tells its accuracy.
     can_be_simulated: bool = False
     module: ClassVar[str]  # What must be importable,
@@ -108,9 +120,19 @@ class Backend(ABC):
         packages = _packages_by_module().get(self.module, [])
         return {package: metadata.version(package) for package in packages}
 
+    def knows(self, target: str) -> bool:
+        return self.targets is None or target in self.targets
+
+    def own_target(self, target: str | None) -> str | None:
+        """Several backends share one choice of target, which may be meant for only some."""
+        return target if target is not None and self.knows(target) else None
+
     @abstractmethod
     def placement(self, target: str | None) -> Placement:
         """Where this backend wants its Q/DQ pairs."""
+
+    def respell(self, model: ir.Model, excluded: Collection[str]) -> None:  # noqa: B027
+        """Change what the runtime would get wrong, in the graph that is about to be written."""
 
     def finish_export(self, export: Export, model: Model, calibration: Calibration) -> Export:
         """Rewrite the exported graph, or put more files beside it, before anything is built."""
@@ -123,6 +145,22 @@ class Backend(ABC):
     @abstractmethod
     def save(self, program: Program, path: Path) -> None:
         """Write what a user would deploy. The caller makes the write atomic."""
+
+    def open_saved(self, program: Program, path: Path) -> Runner:
+        """Load what `save` wrote, to check it. By default the program is built once more."""
+        return self.open(program, None)
+
+    def follows_graph(self, program: Program) -> bool:
+        """Whether a build rounds where `program.graph` does. If not, only shapes are checked."""
+        return True
+
+    def check_mark(self, program: Program) -> Path | None:
+        """The file in the backend's cache that says that the build for the usual shapes passed."""
+        return None
+
+    def stand_in(self) -> Backend | None:
+        """What runs the programs for a simulated row, if plain ONNX Runtime would not be true."""
+        return None
 
 
 def _is_installed(module: str) -> bool:

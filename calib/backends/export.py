@@ -1,6 +1,6 @@
 """From a model and its calibration to the program that one backend builds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from calib.backends.base import Backend, Program
+from calib.backends.check.values import probe_values
 from calib.calibration import Calibration
 from calib.calibration.native import NativeModel
 from calib.calibration.scales import activation_grids
@@ -16,10 +17,11 @@ from calib.errors import BackendError, CalibError, ModelError, OptionError, near
 from calib.files import data_file
 from calib.graph import Model
 from calib.graph.editing import name_of
-from calib.graph.rules import Layer, as_layer
+from calib.graph.rules import as_layer
 from calib.graph.storage import write_onnx
 from calib.plan.placement import Placement
 from calib.plan.qdq import write_qdq
+from calib.plan.share import integer_share
 from calib.plan.sites import Sites, find_sites
 from calib.signature import ShapeRange, TensorSpec
 
@@ -62,19 +64,23 @@ def export(
     shapes: Mapping[str, Any] | None = None,
 ) -> Export:
     """Write the backend's graph for one precision into a folder of its own."""
-    path = folder / f"{precision}.onnx"
+    path, target = folder / f"{precision}.onnx", backend.own_target(target)
     program = Program(path, precision, model.inputs, _shapes(calibration, shapes or {}), target)
     if isinstance(model, NativeModel):
         return _export_native(backend, model, calibration, program, scheme)
+    program = replace(program, probe=probe_values(model.onnx.graph, calibration))
     if precision != "int8":
-        write_onnx(model.onnx, path)
+        respelled = model.onnx.clone()
+        backend.respell(respelled, ())
+        write_onnx(respelled, path)
         return backend.finish_export(Export(program), model, calibration)
 
     placed = place(backend, model, calibration, scheme, target)
     quantized, sites = placed.model, placed.sites
-    share = _integer_share(quantized.graph, sites, calibration)
-    sites.layers = calibration.adjustments.round(quantized.graph, sites.layers)
+    share = integer_share(quantized.graph, sites.layers, calibration.statistics)
+    sites.layers = calibration.adjustments.round(quantized.graph, sites.layers, placed.placement)
     write_qdq(quantized, sites, placed.placement)
+    backend.respell(quantized, calibration.excluded)
     write_onnx(quantized, path)
     exported = Export(program, placed.scheme, sites.float_ops, share)
     return backend.finish_export(exported, model, calibration)
@@ -91,7 +97,11 @@ def place(
             f"choose from {', '.join(backend.schemes)}"
         )
     rescaled, placement = model.onnx.clone(), _placement(backend, target)
-    calibration.adjustments.rescale(rescaled.graph)
+    adjustments = calibration.adjustments
+    if placement.unsigned_weights and adjustments.roundings and not adjustments.paired_roundings:
+        # It was refined for whole weights alone, as a version 1 file is, and uint8 keeps them.
+        placement = replace(placement, paired_weights=False)
+    adjustments.rescale(rescaled.graph)
     qparams = activation_grids(calibration, rescaled.graph, scheme)
     sites = find_sites(rescaled.graph, qparams, placement, calibration.exclusions)
     if not sites.layers:
@@ -120,7 +130,7 @@ def _export_native(
 def _placement(backend: Backend, target: str | None) -> Placement:
     """This runs in the parent, where a plugin's fault must still cost only its own rows."""
     try:
-        placement = backend.placement(target)
+        placement = backend.placement(backend.own_target(target))
     except CalibError:
         raise
     except Exception as error:
@@ -136,18 +146,6 @@ def _nothing_to_quantize(model: Model, sites: Sites) -> str:
         return f"{model.name} has nothing to quantize: no Conv, Gemm or MatMul has constant weights"
     reasons = "; ".join(f"{name!r}: {sites.float_ops[name]}" for name in layers[:3])
     return f"{model.name} has nothing to quantize: every layer stays float ({reasons})"
-
-
-def _integer_share(graph: ir.Graph, sites: Sites, calibration: Calibration) -> float | None:
-    def size_of(value: ir.Value) -> float:
-        statistics = calibration.statistics.get(name_of(value))
-        return statistics.size if statistics else 0.0
-
-    def work(layers: Sequence[Layer | None]) -> float:
-        return sum(layer.multiply_adds(size_of) for layer in layers if layer)
-
-    total = work([as_layer(node) for node in graph])
-    return work(sites.layers) / total if total else None
 
 
 def _shapes(calibration: Calibration, wanted: Mapping[str, Any]) -> dict[str, ShapeRange]:

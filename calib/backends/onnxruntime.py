@@ -1,17 +1,25 @@
 """ONNX Runtime, on the CPU."""
 
+from __future__ import annotations
+
 import shutil
-import warnings
+from collections.abc import Collection
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime
 
 from calib.backends.base import Backend, Program, Runner
-from calib.errors import BackendError, CalibWarning
+from calib.backends.targets import CPU_TARGETS, needs_paired_weights, require_exact_sums
+from calib.errors import BackendError
 from calib.files import data_file
 from calib.plan.placement import Placement
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 _FATAL_ONLY = 4
 _PROBE = """<ir_version: 7, opset_import: ["": 13]>
@@ -23,6 +31,8 @@ class OnnxRuntimeBackend(Backend):
 
     name = "onnxruntime"
     module = "onnxruntime"
+    targets = CPU_TARGETS
+    builds_for_any_shape = True
 
     def placement(self, target: str | None) -> Placement:
         return Placement(
@@ -33,23 +43,28 @@ class OnnxRuntimeBackend(Backend):
             ),
             integer_bias=True,
             row_bias=True,
-            unsigned_weights=target == "avx2",
+            paired_weights=needs_paired_weights(target),
+            unsigned_weights=needs_paired_weights(target),
         )
 
+    def respell(self, model: ir.Model, excluded: Collection[str]) -> None:
+        # Imported late: a child process that only runs the model starts faster without onnx-ir.
+        from calib.backends.rewrites.onnxruntime import avoid_misreads
+        from calib.plan.fences import fence_float_nodes
+
+        avoid_misreads(model)
+        fence_float_nodes(model.graph, excluded)
+
     def open(self, program: Program, threads: int | None) -> Runner:
+        require_exact_sums(program, int8_weights_saturate)
         return OnnxRuntimeRunner(program, threads)
 
+    def open_saved(self, program: Program, path: Path) -> Runner:
+        return self.open(replace(program, graph=path), None)
+
     def save(self, program: Program, path: Path) -> None:
-        # Imported late: a child process that only runs the model starts faster without onnx-ir.
         from calib.graph.storage import read_onnx, write_onnx
 
-        if program.precision == "int8" and program.target is None and int8_weights_saturate():
-            warnings.warn(
-                "on this CPU, which has no VNNI, ONNX Runtime saturates with int8 weights: run the "
-                'saved model with session.x64quantprecision=1, or quantize with target "avx2"',
-                CalibWarning,
-                stacklevel=3,
-            )
         if data_file(program.graph).exists():  # The model holds that file's name.
             write_onnx(read_onnx(program.graph), path)
         else:
@@ -63,8 +78,6 @@ class OnnxRuntimeRunner(Runner):
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads or 0
-        if program.precision == "int8" and int8_weights_saturate():
-            options.add_session_config_entry("session.x64quantprecision", "1")
         try:
             self._session = onnxruntime.InferenceSession(
                 program.graph, options, ["CPUExecutionProvider"]

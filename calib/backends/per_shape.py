@@ -3,6 +3,7 @@
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from calib.errors import BackendError
 from calib.signature import TensorSpec
 
 Machine = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+Checking = Callable[[Shapes], AbstractContextManager[Callable[[Machine], None]]]
 
 # Each build holds its own packed weights, so the least recently used one makes room.
 _KEPT_BUILDS = 16
@@ -27,6 +29,8 @@ class PerShapeRunner(Runner):
         self._buckets = Buckets(program)
         self._lock = threading.Lock()
         self._closed = False
+        # Set by whoever opens the runner, and has checked its first build, to check the later ones.
+        self.checking: Checking = lambda shapes: nullcontext(lambda machine: None)
         self._machine(tuple(tuple(program.shapes[spec.name].opt) for spec in self.inputs))
 
     @abstractmethod
@@ -53,7 +57,9 @@ class PerShapeRunner(Runner):
         machine = self._machines.pop(shapes, None)
         if machine is None:
             given = zip(self.inputs, shapes, strict=True)
-            machine = self._build([replace(spec, shape=shape) for spec, shape in given])
+            with self.checking(shapes) as check:
+                machine = self._build([replace(spec, shape=shape) for spec, shape in given])
+                check(machine)
         self._machines[shapes] = machine
         if len(self._machines) > _KEPT_BUILDS:
             del self._machines[next(iter(self._machines))]

@@ -9,7 +9,10 @@ from typing import Any, Literal
 
 from calib import backends
 from calib.backends.base import Backend, Runner
+from calib.backends.check import open_checked, save_checked
 from calib.backends.export import Export, export
+from calib.backends.process.handle import save_in_child
+from calib.backends.targets import check_target
 from calib.backends.tvm import TvmBackend
 from calib.calibration import Calibration
 from calib.errors import OptionError, check_count
@@ -34,15 +37,22 @@ class QuantizedModel:
         self.integer_share = exported.integer_share
 
     def open(self, threads: int | None = None) -> Runner:
-        """Build the model in this process. Use the result in a `with` block, and call it."""
+        """Build the model in this process. Use the result in a `with` block, and call it.
+
+        Each build is checked on a made-up input, and raises `BackendError` if it is wrong.
+        """
         check_count("threads", threads, optional=True)
         self._backend.require()
-        return self._backend.open(self._program, threads)
+        return open_checked(self._backend, self._program, threads)
 
     def save(self, path: PathLike) -> None:
-        """Write the backend's deployable: ONNX for ONNX Runtime, a shared library for TVM."""
+        """Write the backend's deployable: ONNX for ONNX Runtime, a shared library for TVM.
+
+        If this machine can run the file, it is checked before it takes the place of any other.
+        """
+        save = save_in_child if self._backend.interpreter() else save_checked
         with atomic_write(path) as scratch:
-            self._backend.save(self._program, scratch)
+            save(self._backend, self._program, scratch)
 
     def relax_module(self, stage: Literal["before", "after"] = "after") -> Any:
         """The `tvm.IRModule` for the usual shapes, `"before"` or `"after"` calib's passes.
@@ -78,10 +88,12 @@ def quantize(
         calibration: From `calibrate` or `Calibration.load`.
         backend: A name, or what `calib.backend` makes of one.
         scheme: `"asymmetric"` or `"symmetric"`; by default the best that the backend can run.
-        target: The instruction set to build for; by default this machine's.
+        target: The one kind of CPU to build for. Without it, an ONNX or OpenVINO file suits any
+            CPU, and a TVM library this machine's.
         shapes: For each input a shape or `(min, opt, max)`; by default those of the calibration.
     """
     chosen = backends.backend(backend)
+    check_target([chosen], target)
     loaded = calibration.model_for(model)
     folder = Path(tempfile.mkdtemp(prefix="calib-"))
     try:

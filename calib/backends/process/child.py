@@ -12,10 +12,12 @@ import sys
 import warnings
 from contextlib import ExitStack, suppress
 from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 
 from calib.backends.base import Backend, Runner
+from calib.backends.check import open_checked, save_checked
 from calib.backends.process import wire
 from calib.backends.process.idle import wait_until_idle
 from calib.errors import CalibError, CalibWarning
@@ -72,8 +74,12 @@ class _Session:
         match request["do"]:
             case "open":
                 program = wire.decode_program(request["program"])
-                runner = _backend(request).open(program, request["threads"])
+                runner = open_checked(_backend(request), program, request["threads"])
                 self.runner = self._resources.enter_context(runner)
+                return {}, []
+            case "save":
+                program = wire.decode_program(request["program"])
+                save_checked(_backend(request), program, Path(request["path"]))
                 return {}, []
             case "call":
                 method = getattr(_backend(request), request["method"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -76,10 +77,20 @@ class ChildRunner(Runner):
 
 def call_in_child(backend: Backend, method: str, program: Program, **arguments: Any) -> Any:
     """Call `backend.method(program, **arguments)` in a child. Arguments and result go as JSON."""
-    request = {"do": "call", **_describe(backend, program), "method": method, "with": arguments}
+    return _ask_once(backend, program, {"do": "call", "method": method, "with": arguments})[
+        "result"
+    ]
+
+
+def save_in_child(backend: Backend, program: Program, path: Path) -> None:
+    """Save the program and check the file, for a backend that lives in another Python."""
+    _ask_once(backend, program, {"do": "save", "path": path})
+
+
+def _ask_once(backend: Backend, program: Program, request: wire.Header) -> wire.Header:
     with closing(Connection(backend.interpreter(), timeout=None)) as child:
-        reply, _ = child.request("building the model", request)
-    return reply["result"]
+        reply, _ = child.request("building the model", request | _describe(backend, program))
+    return reply
 
 
 def _describe(backend: Backend, program: Program) -> wire.Header:

@@ -1,0 +1,143 @@
+"""Telling a wrong build from one that only rounds differently.
+
+Two correct runtimes differ in the last bit of a float, which now and then moves a value by a whole
+step. In a deep network such changes breed, until the outputs are as far apart as rounding itself
+makes them. No fixed limit suits every model. So a build that is not plainly close is measured
+against how far the graph's own outputs move when its steps and inputs change very slightly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from calib.backends.base import Program
+from calib.backends.check.literal import Feed, activation_scales, rounds_nan, run_literally
+from calib.backends.per_shape import Machine
+from calib.errors import ModelError
+
+Arrays = Sequence[np.ndarray]
+
+_PLAINLY_CLOSE = 0.03  # Of an output's spread about its mean: 30 dB.
+_FLOAT_ERROR = 0.005  # Of its size. Half precision alone is off by some thousandths.
+_FAR_BEYOND = 4  # Times the movement that rounding causes.
+# With few output values either movement may be small by luck, so an alarm takes several of each.
+_PROBES = _SHAKES = 3
+_STEP_CHANGE = (1.01, 1.03)
+_INPUT_CHANGE = (1.0, 1.0001)  # Upwards in size, so that a whole number still casts to itself.
+
+
+class Trial:
+    """One seeded probe of the program's usual shapes, and what its graph makes of that.
+
+    Raises `ModelError` if the graph takes no input that can be made up.
+    """
+
+    def __init__(self, program: Program, seed: int = 0) -> None:
+        self._program, self._random = program, np.random.default_rng(seed)
+        self._shaken: list[Arrays | None] = []
+        drawn = self._draw()
+        try:
+            self._feed, self._wanted = drawn, run_literally(program.graph, drawn)
+        except ModelError:  # Zero may be the only valid index, as with one type of token.
+            self._feed = {n: x if x.dtype.kind == "f" else x * False for n, x in drawn.items()}
+            self._wanted = run_literally(program.graph, self._feed)
+
+    def shake(self) -> None:
+        """Run the graph once more, with every value rounded afresh."""
+        scales = {
+            name: np.asarray(scale * self._random.uniform(*_STEP_CHANGE), scale.dtype)
+            for name, scale in self._scales.items()
+        }
+        feed = {
+            name: np.asarray(x * self._random.uniform(*_INPUT_CHANGE, x.shape), x.dtype)
+            for name, x in self._feed.items()
+            if x.dtype.kind == "f"
+        }
+        try:
+            self._shaken.append(run_literally(self._program.graph, {**self._feed, **feed}, scales))
+        except ModelError:
+            self._shaken.append(None)
+
+    def fault(self, build: Machine, values: bool) -> str | None:
+        """What is wrong with the build's outputs, or with their shapes alone, if anything."""
+        outputs = build(list(self._feed.values()))
+        if len(outputs) != len(self._wanted):
+            return f"it has {len(outputs)} outputs instead of {len(self._wanted)}"
+        for index, (wanted, got) in enumerate(zip(self._wanted, outputs, strict=True)):
+            if not isinstance(wanted, np.ndarray) or wanted.dtype.kind in "OSU":
+                continue
+            got = np.asarray(got)
+            error = _distance(wanted, got)
+            if got.shape == wanted.shape and (not values or _is_plainly_close(wanted, error)):
+                continue
+            allowed = _FLOAT_ERROR * _size(wanted)
+            if any(error <= _FAR_BEYOND * each + allowed for each in self._movements(index)):
+                continue
+            if rounds_nan(self._program.graph, self._feed):
+                return None
+            return _describe(wanted, got, error)
+        return None
+
+    def _movements(self, index: int) -> Iterator[float]:
+        for number in range(_SHAKES):
+            if number == len(self._shaken):
+                self.shake()
+            outputs = self._shaken[number]
+            yield np.inf if outputs is None else _distance(self._wanted[index], outputs[index])
+
+    @cached_property
+    def _scales(self) -> dict[str, np.ndarray]:
+        return activation_scales(self._program.graph)
+
+    def _draw(self) -> Feed:
+        program = self._program
+        assert program.probe is not None
+        return {
+            spec.name: np.asarray(
+                self._random.choice(program.probe[spec.name], program.shapes[spec.name].opt),
+                spec.dtype,
+            )
+            for spec in program.inputs
+        }
+
+
+def find_fault(program: Program, first: Trial, build: Machine, values: bool = True) -> str | None:
+    """A fault that shows on the first probe, and then on others too."""
+    fault = first.fault(build, values)
+    for seed in range(1, _PROBES):
+        with suppress(ModelError):
+            fault = fault and Trial(program, seed).fault(build, values) and fault
+    return fault
+
+
+def _distance(wanted: np.ndarray, got: np.ndarray) -> float:
+    """Infinite for another shape. Where the graph itself gives no number, anything will do."""
+    if got.shape != wanted.shape:
+        return np.inf
+    finite = np.isfinite(wanted)
+    differences = got[finite].astype(np.float64) - wanted[finite]
+    return _size(differences) if np.isfinite(differences).all() else np.inf
+
+
+def _size(array: np.ndarray) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.linalg.norm(array[np.isfinite(array)].astype(np.float64)))
+
+
+def _is_plainly_close(wanted: np.ndarray, error: float) -> bool:
+    finite = wanted[np.isfinite(wanted)].astype(np.float64)
+    return error == 0 or error <= _PLAINLY_CLOSE * _size(finite - finite.mean())
+
+
+def _describe(wanted: np.ndarray, got: np.ndarray, error: float) -> str:
+    if got.shape != wanted.shape:
+        return f"it gives the shape {list(got.shape)} instead of {list(wanted.shape)}"
+    if not np.isfinite(error):
+        return "it gives NaN or infinity instead of a number"
+    if not _size(wanted):
+        return "it gives other values where all should be zero"
+    return f"its values are off by {error / _size(wanted):.0%}, far beyond rounding"
