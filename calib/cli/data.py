@@ -54,8 +54,8 @@ _reading_options = options.together(
     click.option(
         "--preset",
         metavar="NAME",
-        help="Images: imagenet, imagenet-v2, inception, clip, caffe, yolo or mnist. "
-        "The options below change it.  [default: imagenet]",
+        help="Images: imagenet, imagenet-v2, inception, inception-timm, inception-torchvision, "
+        "clip, caffe, yolo or mnist. The options below change it.  [default: imagenet]",
     ),
     click.option(
         "--resize",
@@ -181,8 +181,10 @@ class Reader:
         elif (found := self._survey(source)).is_one_numpy_file:
             data = source
         else:
-            is_key = isinstance(labels, int) or (
-                not found.kind.holds_images and not Path(labels or "").suffix
+            from calib.data.adapt import is_label_file
+
+            is_key = isinstance(labels, int) or not (
+                found.kind.holds_images or is_label_file(labels, source)
             )
             label_file = None if labels is None or is_key else Path(str(labels))
             data = self._open_files(found, label_file, batch_size)

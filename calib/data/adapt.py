@@ -9,8 +9,9 @@ import numpy as np
 
 from calib.data.fields import Fields, Key, label_array
 from calib.data.loader import BatchedDataLoader, DataLoader
-from calib.data.sources import numpy_files, open_source, synthetic
+from calib.data.sources import open_source, synthetic
 from calib.data.sources.base import DEFAULT_BATCH_SIZE, Request, Source, is_path
+from calib.data.sources.labels.ordered import LIST_SUFFIXES, check_file_order, read_labels
 from calib.data.sources.sampling import limited
 from calib.data.stream import BatchedStreamLoader, Stream, StreamLoader
 from calib.errors import DataError, OptionError, check_count
@@ -35,7 +36,7 @@ def as_loader(
             other iterables hold batches.
         batch_size: Samples per batch: by default 8 for samples, and unchanged for batches.
         labels: The key or position of the labels in a batch, an array of all labels, a `.npy`
-            file of them, or an image folder's label list.
+            or text file of them, or a folder's label list or class list.
         inputs: The keys or positions of the inputs in a batch, or `{input name: key}`.
         transform: Applied to each batch as the source gives it, before its fields are picked.
         limit: The most samples to draw: the first, or from a folder or a data set's own files, a
@@ -84,12 +85,11 @@ def open_stream(
     check_count("limit", limit, optional=True)
     batch_size, limit = (None if n is None else int(n) for n in (batch_size, limit))  # For JSON.
     picked = [inputs] if isinstance(inputs, str | int) else inputs
+    label_file = Path(labels) if is_label_file(labels, data) else None
+    label_key = labels if isinstance(labels, str | int) and not label_file else None
     label_list = None
-    if is_path(labels) and Path(labels).suffix.lower() == ".npy":
-        labels = numpy_files.open_npy(Path(labels))[:]
-    elif is_path(labels) and is_path(data) and Path(data).is_dir():
-        label_list, labels = Path(labels), None
-    label_key = labels if isinstance(labels, str | int) else None
+    if label_file and is_path(data) and Path(data).is_dir():
+        label_list, labels = label_file, None
 
     if isinstance(data, StreamLoader):
         stream = data.stream
@@ -99,8 +99,10 @@ def open_stream(
             open_source(data, Request(batch_size or DEFAULT_BATCH_SIZE, keys, label_list))
         )
     source = stream.source
-    if labels is not None:
-        source = _relabel(source, None if label_key is not None else label_array(labels))
+    if label_key is not None:
+        source = replace(source, labels=None)
+    elif labels is not None:
+        source = _relabel(source, label_file or label_array(labels))
     return Stream(
         limited(source, limit),
         transforms=(*stream.transforms, transform) if transform else stream.transforms,
@@ -111,6 +113,18 @@ def open_stream(
         limit=min(filter(None, (limit, stream.limit)), default=None),
         regroup_to=batch_size or stream.regroup_to,
     )
+
+
+def is_label_file(labels: Any, data: Any) -> bool:
+    """Whether `labels` is a file, and not the key of a field, which is also a string."""
+    if not isinstance(labels, str):
+        return is_path(labels)
+    if isinstance(data, Mapping) and labels in data:
+        return False
+    file = Path(labels)
+    if is_path(data) and Path(data).is_dir():
+        return bool(file.suffix) or file.is_file() or (data / file).is_file()
+    return file.suffix.lower() in (".npy", *LIST_SUFFIXES) or (bool(file.suffix) and file.is_file())
 
 
 def _named_keys(
@@ -125,15 +139,17 @@ def _named_keys(
     return names if names == keys else None
 
 
-def _relabel(source: Source, labels: np.ndarray | None) -> Source:
-    if labels is not None:
-        if labels.ndim == 0:
-            raise OptionError(f"`labels` must be a key, a position or an array, not {labels}.")
-        if source.shuffled:
-            raise DataError(
-                "The loader shuffles, so a separate array of labels would not match its samples. "
-                "Put the labels in the dataset, or turn shuffling off."
-            )
-        if source.num_samples not in (None, len(labels)) and not source.by_model_rank:
-            raise DataError(f"There are {len(labels)} labels for {source.num_samples} samples.")
+def _relabel(source: Source, given: Path | np.ndarray) -> Source:
+    if source.shuffled:
+        raise DataError(
+            "The loader shuffles, so a separate array of labels would not match its samples. "
+            "Put the labels in the dataset, or turn shuffling off."
+        )
+    count = None if source.by_model_rank else source.num_samples
+    labels = read_labels(given, count) if isinstance(given, Path) else given
+    if labels.ndim == 0:
+        raise OptionError(f"`labels` must be a key, a position or an array, not {labels}.")
+    if count not in (None, len(labels)):
+        raise DataError(f"There are {len(labels)} labels for {count} samples.")
+    check_file_order(labels, source.files, "the labels")
     return replace(source, labels=labels)

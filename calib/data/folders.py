@@ -64,7 +64,7 @@ def image_folder(
 
     Args:
         path: A folder, a file, or a pattern of shards such as `records/validation-*`.
-        labels: A label list or a `.npy` file. By default, the labels that the data has.
+        labels: A label list, a class list or a `.npy` file. By default, the data's own labels.
         label_offset: Added to every label: by default -1 for ImageNet's TFRecords, and else 0.
         batch_size: 8 by default.
         preprocess: The steps, or the name of a preset. By default ImageNet's; idx images are

@@ -168,6 +168,8 @@ PRESETS = {
     "imagenet": Preprocess(),
     "imagenet-v2": Preprocess(resize=232),
     "inception": Preprocess(342, 299, mean=(0.5,) * 3, std=(0.5,) * 3),
+    "inception-timm": Preprocess(341, 299, (0.5,) * 3, (0.5,) * 3, interpolation="bicubic"),
+    "inception-torchvision": Preprocess(342, 299),
     "clip": Preprocess(
         resize=224,
         mean=(0.48145466, 0.4578275, 0.40821073),

@@ -5,16 +5,24 @@ from typing import Any
 import numpy as np
 
 from calib.errors import DataError
+from calib.files import note_inputs
 
 
 def is_tensor(value: Any) -> bool:
     return hasattr(value, "shape") or hasattr(value, "__dlpack__")
 
 
+def note_mapped(value: Any) -> None:
+    """Protect the file behind an array that was loaded with `mmap_mode`."""
+    if isinstance(value, np.memmap) and value.filename:
+        note_inputs([value.filename])
+
+
 def to_array(value: Any, what: str) -> np.ndarray:
     """A NumPy view or copy of an array, a framework's tensor or nested lists."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value
+    note_mapped(value)
     if hasattr(value, "to_tensor") or hasattr(value, "dense_shape"):
         raise DataError(f"{what} is a {type(value).__name__}. Make it a dense, padded tensor.")
     try:

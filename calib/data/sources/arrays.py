@@ -5,7 +5,7 @@ from typing import Any
 
 from calib.data.fields import LABEL_KEYS
 from calib.data.sources.base import Request, Source, known_length
-from calib.data.tensors import is_tensor, to_array
+from calib.data.tensors import is_tensor, note_mapped, to_array
 from calib.errors import DataError
 
 
@@ -53,6 +53,7 @@ def _columns(data: Mapping[str, Any], request: Request) -> dict[str, Any]:
 
 
 def _sliceable(column: Any, what: str) -> Any:
+    note_mapped(column)
     if hasattr(column, "shape") and hasattr(column, "__getitem__"):
         return column
     if isinstance(column, list) and _is_text_or_ragged(column):

@@ -35,6 +35,7 @@ class Source:
     Attributes:
         batches: Starts a pass over the data.
         labels: The labels of all samples, where those are kept apart from the batches.
+        files: The file of each sample, where each has its own.
         ends_with_labels: Whether, by its framework's custom, a batch may end with labels.
         repeatable: Whether every pass is cheap and the same, so that nothing needs spooling.
         shuffled: Whether the order of samples is known to be random.
@@ -48,6 +49,7 @@ class Source:
     num_batches: int | None = None
     num_samples: int | None = None
     labels: np.ndarray | None = None
+    files: Sequence[Path] = ()
     ends_with_labels: bool = False
     repeatable: bool = False
     shuffled: bool = False

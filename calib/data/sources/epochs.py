@@ -1,14 +1,18 @@
 """Iterators that `reset()` between epochs, as those of DALI and MXNet do."""
 
 import re
-import warnings
+import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from calib.data.sources.base import Request, Source, known_length
 from calib.data.tensors import to_array
-from calib.errors import CalibWarning
+from calib.errors import DataError
+
+# DALI iterators that a `limit` left within an epoch.
+_CUT_SHORT: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def is_resettable(data: Any) -> bool:
@@ -54,21 +58,42 @@ def _is_dali(iterator: Any) -> bool:
 
 def _dali_epoch(iterator: Any) -> Iterator[Any]:
     """DALI resets only at the end of an epoch, and complains of a request at any other time."""
-    steps = iter(iterator)
-    # A bare generator, since iterating DALI's iterator again asks for a reset.
-    rest = iter(lambda: next(steps, None), None)
+    _refuse_filling(iterator)
+    length = _dali_length(iterator)
+    if length and iterator in _CUT_SHORT:  # One without a length may never end.
+        deque(_rest(iterator), maxlen=0)
+    rest = _rest(iterator)
     if not (head := list(islice(rest, 1))):
         rest = iter(_epoch(iterator))
+    _CUT_SHORT.add(iterator)
     count = 0
     for step in chain(head, rest):
         count += 1
         yield step
-    if 0 < count < (_dali_length(iterator) or 0):
-        warnings.warn(
-            f"The DALI iterator gave {count} of its {len(iterator)} batches, since it was part of "
-            "the way through an epoch. Make a new one to draw them all.",
-            CalibWarning,
-            stacklevel=2,
+    _CUT_SHORT.discard(iterator)
+    if 0 < count < (length or 0):
+        raise DataError(
+            f"The DALI iterator gave {count} of its {length} batches, since it was part of the "
+            "way through an epoch. That epoch is over now, so try again."
+        )
+
+
+def _rest(iterator: Any) -> Iterator[Any]:
+    """A bare iterator, since iterating DALI's own again asks for a reset."""
+    steps = iter(iterator)
+    return iter(lambda: next(steps, None), None)
+
+
+def _refuse_filling(iterator: Any) -> None:
+    """DALI's default fills the last batch with repeats, which nothing tells from other samples."""
+    policy = getattr(iterator, "_last_batch_policy", None)
+    if getattr(policy, "name", None) != "FILL" or _dali_length(iterator) is None:
+        return
+    samples = getattr(iterator, "_size_no_pad", iterator.size)
+    if samples % (iterator.batch_size * getattr(iterator, "_shards_num", 1)):
+        raise DataError(
+            f"The DALI iterator repeats some of its {samples} samples to fill its last batch. "
+            "Give it last_batch_policy=LastBatchPolicy.PARTIAL."
         )
 
 

@@ -22,11 +22,16 @@ from calib.data.sources.arrays import open_arrays, wanted_keys
 from calib.data.sources.base import Request, Source
 from calib.data.sources.unpacking import check_expansion, check_space
 from calib.errors import DataError
+from calib.files import note_inputs
 
 # A zip member's own header ends with the lengths of the name and the extra field that follow it.
 _MEMBER_HEADER = struct.Struct("<26xHH")
-_DAMAGE = (ValueError, EOFError, struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (
+    *(ValueError, EOFError, SyntaxError),
+    *(struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 _ENCRYPTED = 1
+_MAX_HEADER_BYTES = 10_000
 _NUMPY_COMPRESSIONS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 
@@ -38,8 +43,15 @@ class StoredArray:
         weakref.finalize(self, file.close)
         file.seek(start)
         is_first_version = npy.read_magic(file) == (1, 0)
+        stated = file.read(2 if is_first_version else 4)
+        if int.from_bytes(stated, "little") > _MAX_HEADER_BYTES:  # NumPy would read it all first.
+            raise ValueError("its header is too long")
+        file.seek(-len(stated), 1)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        self.shape, self._fortran, self._dtype = read_header(file)
+        try:
+            self.shape, self._fortran, self._dtype = read_header(file)
+        except (MemoryError, RecursionError):  # From Python's parser.
+            raise ValueError("its header nests too deep") from None
         self._file, self._offset = file, file.tell()
         if self._dtype.hasobject:
             raise DataError(
@@ -97,6 +109,9 @@ def _open_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) 
         with archive.open(member) as packed:
             shutil.copyfileobj(packed, unpacked)
         return StoredArray(unpacked, 0, name)
+    with archive.open(member) as stored:
+        while stored.read(2**22):
+            pass  # zipfile compares the checksum at the end, and mapping the array would not.
     file = path.open("rb")
     file.seek(member.header_offset)
     skipped = sum(_MEMBER_HEADER.unpack(file.read(_MEMBER_HEADER.size)))
@@ -105,6 +120,7 @@ def _open_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    note_inputs([path])
     try:
         yield
     except OSError as error:

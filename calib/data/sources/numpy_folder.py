@@ -1,6 +1,7 @@
 """A folder in which each `.npy` or `.npz` file is one sample."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from calib.data.sources.base import Request, Source
-from calib.data.sources.listing import label_files, stack
+from calib.data.sources.labels.folder import label_files
 from calib.data.sources.numpy_files import StoredArray, is_unnamed, open_npy, open_npz
+from calib.data.sources.samples import stack
 from calib.data.sources.sampling import Read, indexed_source
 from calib.errors import DataError
 
@@ -34,9 +36,10 @@ def open_folder(folder: Path, files: list[Path], request: Request, seed: int) ->
         rank = max(map(len, shapes))
         by_rank = {rank: joined, rank + 1: stacked}
         usual = stacked if rank in (1, 3) else joined
-    return indexed_source(
+    source = indexed_source(
         usual, len(files), labels, request.batch_size, seed=seed, by_model_rank=by_rank
     )
+    return replace(source, files=files)
 
 
 def _open(path: Path, request: Request) -> dict[str, StoredArray]:

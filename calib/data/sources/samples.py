@@ -1,6 +1,6 @@
 """Single samples, stacked into batches."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -14,6 +14,16 @@ def in_batches(samples: Iterable[Any], size: int) -> Iterator[Any]:
     remaining = iter(samples)
     while group := list(islice(remaining, size)):
         yield _collate(group)
+
+
+def stack(samples: Sequence[np.ndarray], names: Sequence[object], advice: str) -> np.ndarray:
+    for sample, name in zip(samples, names, strict=True):
+        if sample.shape != samples[0].shape:
+            raise DataError(
+                f"{names[0]} and {name} differ in size ({samples[0].shape} and {sample.shape}), "
+                f"so they cannot share a batch. {advice}"
+            )
+    return np.stack(samples)
 
 
 def _collate(samples: list[Any]) -> Any:

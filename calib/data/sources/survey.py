@@ -1,17 +1,16 @@
 """Tell what kind of data a path holds."""
 
 import glob
-import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
 from calib.data.sources.images import idx, tfrecords
-from calib.data.sources.label_list import IMAGE_SUFFIXES
-from calib.data.sources.listing import LABEL_FILES, find_files
-from calib.errors import CalibWarning, DataError
-from calib.text import counted
+from calib.data.sources.listing import IMAGE_SUFFIXES, LABEL_FILES, find_files
+from calib.errors import DataError
+from calib.files import note_inputs
 
 _UNDECODABLE = (".arw", ".cr2", ".dcm", ".dng", ".exr", ".heic", ".heif", ".jxl", ".nef")
 _PICKLES = (".joblib", ".pickle", ".pkl", ".pt", ".pth")
@@ -33,11 +32,15 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Found:
-    """The files that hold the samples, and their folder if that is what was asked for."""
+    """The files that hold the samples, and their folder if that is what was asked for.
+
+    `left_out` are the folder's samples in other formats.
+    """
 
     kind: Kind
     files: list[Path]
     folder: Path | None = None
+    left_out: Sequence[Path] = ()
 
     @property
     def is_one_numpy_file(self) -> bool:
@@ -50,6 +53,12 @@ class UnreadableError(DataError):
 
 def survey(path: Path) -> Found:
     """Look into a file, a folder, or the shards that a pattern such as `validation-*` matches."""
+    found = _survey(path)
+    note_inputs([*found.files, *found.left_out])
+    return found
+
+
+def _survey(path: Path) -> Found:
     if path.is_dir():
         return _survey_folder(path)
     if path.exists():
@@ -88,14 +97,7 @@ def _survey_folder(folder: Path) -> Found:
             f"or idx files.{example}"
         )
     others = [path for other in Kind if other is not kind for path in kinds[other]]
-    if left_out := undecodable + others:
-        warnings.warn(
-            f"{folder} is read for its {kind.value}, which leaves out "
-            f"{counted(len(left_out), 'file')} in other formats, such as {left_out[0]}.",
-            CalibWarning,
-            stacklevel=2,
-        )
-    return Found(kind, kinds[kind], folder)
+    return Found(kind, kinds[kind], folder, undecodable + others)
 
 
 def _kind(path: Path) -> Kind | None:

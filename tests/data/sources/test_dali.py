@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from calib.errors import CalibWarning
+from calib.errors import DataError
 from tests.data.helpers import ramp, recorded, spec
 
 pytestmark = pytest.mark.slow
@@ -25,11 +25,11 @@ def make_iterator(tmp_path):
         _, labels = fn.readers.file(labels=list(range(len(X))), **part)
         return fn.readers.numpy(name="reader", **part), labels
 
-    def make(shards=1, **options):
+    def make(shards=1, policy="PARTIAL", **options):
         return DALIClassificationIterator(
             [pipeline(shard, shards) for shard in range(shards)],
             reader_name="reader",
-            last_batch_policy=LastBatchPolicy.PARTIAL,
+            last_batch_policy=LastBatchPolicy[policy],
             **options,
         )
 
@@ -48,8 +48,23 @@ def test_every_sample_once_in_every_epoch(make_iterator, shards, auto_reset, cap
     assert "resetting" not in caplog.text
 
 
-def test_an_epoch_that_was_begun_is_reported(make_iterator):
-    iterator = make_iterator()
-    recorded(iterator, spec("x", "N", 2), limit=4)
-    with pytest.warns(CalibWarning, match="gave 3 of its 5 batches"):
+@pytest.mark.parametrize("auto_reset", [False, True])
+@pytest.mark.parametrize("limit", [4, 10])
+def test_a_limit_takes_nothing_from_the_next_pass(make_iterator, limit, auto_reset):
+    iterator = make_iterator(auto_reset=auto_reset)
+    recorded(iterator, spec("x", "N", 2), limit=limit)
+    batches = recorded(iterator, spec("x", "N", 2))
+    assert np.array_equal(np.concatenate([batch.inputs[0] for batch in batches]), X)
+
+
+def test_an_epoch_that_the_user_began_is_refused(make_iterator):
+    next(iterator := make_iterator())
+    with pytest.raises(DataError, match="gave 4 of its 5 batches"):
         recorded(iterator, spec("x", "N", 2))
+    assert len(recorded(iterator, spec("x", "N", 2))) == 5
+
+
+def test_repeats_that_fill_the_last_batch_are_refused(make_iterator):
+    assert len(recorded(make_iterator(policy="FILL"), spec("x", "N", 2))) == 5
+    with pytest.raises(DataError, match=r"repeats.*PARTIAL"):
+        recorded(make_iterator(shards=2, policy="FILL"), spec("x", "N", 2))

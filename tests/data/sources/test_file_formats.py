@@ -8,7 +8,7 @@ import pytest
 
 from calib.data import as_loader, image_folder
 from calib.data.sources import unpacking
-from calib.errors import CalibWarning, DataError
+from calib.errors import DataError
 from tests.data.helpers import all_labels, joined, ramp, recorded, spec
 from tests.data.sources.stored import GREY, idx, shades, shard
 
@@ -55,8 +55,16 @@ def test_other_records_count_from_zero(tmp_path):
     (tmp_path / "tfds").write_bytes(shard([1, 2], keys=("image", "label")))
     assert all_labels(as_loader(tmp_path / "tfds")) == [1, 2]
     (tmp_path / "flowers").write_bytes(shard([1, 0]))
-    with pytest.warns(CalibWarning, match="Record 2 .* has the label 0"):
-        assert all_labels(as_loader(tmp_path / "flowers")) == [1, 0]
+    assert all_labels(as_loader(tmp_path / "flowers")) == [1, 0]
+
+
+@pytest.mark.parametrize(("place", "byte"), [(-5, 3), (-5, 0), (-50, 255)])
+def test_a_damaged_label_or_image_names_its_record(tmp_path, place, byte):
+    content = bytearray(shard([1, 2]))
+    content[place] = byte
+    (tmp_path / "a.tfrecord").write_bytes(content)
+    with pytest.raises(DataError, match=r"record 2 of .*a\.tfrecord: .*checksum"):
+        list(as_loader(tmp_path))
 
 
 def test_splits_are_not_mixed(tmp_path):

@@ -5,9 +5,9 @@ from torchvision.transforms import InterpolationMode, functional
 from torchvision.transforms._presets import ImageClassification
 
 from calib.data import Preprocess, as_loader, image_folder
-from calib.errors import CalibWarning, DataError, OptionError
-from tests.data.helpers import all_labels, joined
-from tests.data.sources.stored import GREY, noise, save_images, shades
+from calib.errors import DataError, OptionError
+from tests.data.helpers import joined
+from tests.data.sources.stored import GREY, noise, shades
 
 
 @pytest.mark.parametrize("size", [(256, 256), (375, 500), (333, 100), (257, 259)])
@@ -20,69 +20,23 @@ def test_the_default_is_torchvisions_transform(tmp_path, size, mode):
     np.testing.assert_allclose(joined(as_loader(tmp_path))[0], expected, atol=1e-6)
 
 
+@pytest.mark.slow
+def test_the_inception_presets_are_those_of_their_libraries():
+    import timm
+    from torchvision.models import Inception_V3_Weights
+
+    settings = timm.data.resolve_data_config(vars(timm.get_pretrained_cfg("inception_v3")))
+    image = noise(375, 500)
+    for name, transform in [
+        ("inception-timm", timm.data.create_transform(**settings)),
+        ("inception-torchvision", Inception_V3_Weights.DEFAULT.transforms()),
+    ]:
+        np.testing.assert_allclose(Preprocess.preset(name)(image), transform(image), atol=1e-6)
+
+
 def test_sixteen_bit_images_are_scaled(tmp_path):
     Image.fromarray(np.full((4, 4), 100 * 257, np.uint16)).save(tmp_path / "a.png")
     assert shades(image_folder(tmp_path, preprocess=GREY)) == [100]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "b 2.png 7\na.png 3\n",
-        "\ufeffb 2.png\t7\r\n\r\n./a.png\t3",
-        'Export 2024\nfile,label\n"b 2.png","7"\n"a.png","3"\n,\n',
-        "7.000e+00,b 2.png\n3.000e+00,a.png\n",
-        "# classes\nb 2.png ; 7.0;\n.\\a.png;003;\n",
-        "B 2.PNG,7\nA.png,3",
-        "id,label\nb 2,7\na,3",
-        "b\u00a02.png,7\na.png,3",
-    ],
-)
-def test_a_label_list_gives_order_and_classes(tmp_path, text):
-    save_images(tmp_path, "a.png", "b 2.png")
-    (tmp_path / "labels.txt").write_bytes(text.encode())
-    loader = image_folder(tmp_path, preprocess=GREY)
-    assert shades(loader) == [1, 0]
-    assert all_labels(loader) == all_labels(as_loader(tmp_path)) == [7, 3]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        (b"gone.png 1\na.png 2", "line 1: there is no file"),
-        (b"a.png cat", "line 1: expected a file and a class"),
-        (b"a.png -1", "line 1: expected"),
-        (b"a.png 1.5", "line 1: expected"),
-        (b"a.png 1\nb", "line 2: expected"),
-        (b"a.png 1\na.png 2", "line 2.*class 2 here"),
-        (b"cat\ndog\n", "lists no image"),
-        ("a.png 1".encode("utf-16"), "UTF-8"),
-    ],
-)
-def test_a_faulty_list_is_explained(tmp_path, text, cause):
-    save_images(tmp_path, "a.png")
-    (tmp_path / "list.csv").write_bytes(text)
-    with pytest.raises(DataError, match=cause):
-        as_loader(tmp_path, labels="list.csv")
-
-
-def test_unlisted_images_are_reported(tmp_path):
-    save_images(tmp_path, "a.png", "b.png")
-    (tmp_path / "labels.txt").write_text("a.png 1")
-    with pytest.warns(CalibWarning, match=r"b\.png"):
-        assert image_folder(tmp_path).num_samples == 1
-
-
-@pytest.mark.parametrize(
-    ("names", "labels"),
-    [
-        (["dog/a.JPEG", "cat/b.png", "cat/._b.png", ".cache/c.png"], [0, 1]),
-        (["2/a.png", "10/a.png"], [10, 2]),
-    ],
-)
-def test_subfolders_are_classes(tmp_path, names, labels):
-    save_images(tmp_path, *names)
-    assert all_labels(image_folder(tmp_path)) == labels
 
 
 def test_an_empty_folder_and_a_broken_image_are_named(tmp_path):
@@ -194,18 +148,3 @@ def test_unusable_images_are_named(tmp_path, content, cause):
     (tmp_path / "a.pgm").write_bytes(content)
     with pytest.raises(DataError, match=rf"a\.pgm.*{cause}"):
         list(image_folder(tmp_path))
-
-
-def test_a_name_that_fits_two_files_is_refused(tmp_path):
-    save_images(tmp_path, "cat/1.png", "dog/1.png")
-    (tmp_path / "Labels.CSV").write_text("1.png,0")
-    with pytest.raises(DataError, match=r"could mean.*cat.*dog"):
-        image_folder(tmp_path)
-
-
-def test_an_empty_class_keeps_its_number_and_a_loop_is_not_followed(tmp_path):
-    save_images(tmp_path, "a/1.png", "c/1.png")
-    (tmp_path / "b").mkdir()
-    (tmp_path / "a" / "up").symlink_to(tmp_path)
-    with pytest.warns(CalibWarning, match="counted as a class"):
-        assert all_labels(image_folder(tmp_path)) == [0, 2]

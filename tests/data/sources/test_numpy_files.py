@@ -49,6 +49,13 @@ def test_a_cut_off_file_is_refused(tmp_path, name, save, kept):
         as_loader(path)
 
 
+def test_a_damaged_npz_is_refused(tmp_path):
+    np.savez(path := tmp_path / "d.npz", X)
+    path.write_bytes(path.read_bytes().replace(X[1].tobytes(), X[2].tobytes()))
+    with pytest.raises(DataError, match=r"damaged.*CRC"):
+        as_loader(path)
+
+
 def test_other_paths_are_explained(tmp_path):
     with pytest.raises(DataError, match="no file or folder"):
         as_loader(tmp_path / "d.csv")

@@ -1,7 +1,7 @@
 """Images that can be fetched by position, wherever they are stored."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,6 +28,7 @@ class Images:
         fetch: The encoded image at a position, or its 8-bit pixels. Any thread may call it.
         name: What to call the image at a position in a message.
         preprocess: What suits these images when the user says nothing.
+        files: The file of each image, where each has its own.
     """
 
     count: int
@@ -35,11 +36,16 @@ class Images:
     name: Callable[[int], str]
     labels: np.ndarray | None
     preprocess: Preprocess = field(default_factory=Preprocess)
+    files: Sequence[Path] = ()
 
     @staticmethod
     def of_files(files: list[Path], labels: np.ndarray | None) -> "Images":
         return Images(
-            len(files), lambda row: _read(files[row]), lambda row: str(files[row]), labels
+            len(files),
+            lambda row: _read(files[row]),
+            lambda row: str(files[row]),
+            labels,
+            files=files,
         )
 
     def shifted(self, offset: int) -> "Images":

@@ -9,9 +9,10 @@ import numpy as np
 
 from calib.data.preprocess import Preprocess
 from calib.data.sources.images.collection import Images
-from calib.data.sources.numpy_files import open_npy
+from calib.data.sources.labels.ordered import LIST_SUFFIXES, read_labels
 from calib.data.sources.unpacking import check_expansion, is_gzipped, opened
 from calib.errors import DataError
+from calib.files import note_inputs
 
 _UNSIGNED_BYTES = b"\0\0\x08"
 _ZERO_TO_ONE = Preprocess(resize=None, crop=None, mean=(0,), std=(1,))
@@ -38,8 +39,10 @@ def open_images(path: Path, label_file: Path | None) -> Images:
     pixels = _read(path, axes=3)
     labels = None
     if label_file := label_file or _labels_beside(path):
-        is_npy = label_file.suffix.lower() == ".npy"
-        labels = open_npy(label_file)[:] if is_npy else _read(label_file, axes=1).astype(np.int64)
+        if label_file.suffix.lower() in (".npy", *LIST_SUFFIXES):
+            labels = read_labels(label_file, len(pixels))
+        else:
+            labels = _read(label_file, axes=1).astype(np.int64)
         if len(labels) != len(pixels):
             raise DataError(
                 f"There are {len(labels)} labels in {label_file} for {len(pixels)} images."
@@ -57,6 +60,7 @@ def _labels_beside(path: Path) -> Path | None:
 
 
 def _read(path: Path, axes: int) -> np.ndarray:
+    note_inputs([path])
     with opened(path) as file:
         header = file.read(4 + 4 * axes)
         if header[:4] != _UNSIGNED_BYTES + bytes([axes]) or len(header) < 4 + 4 * axes:

@@ -4,6 +4,7 @@ import itertools
 import warnings
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from calib.data.sources.base import Source
 from calib.data.sources.images.collection import Images
 from calib.data.sources.images.decoder import Decoder, Seed
 from calib.data.sources.images.prefetch import prefetched
-from calib.data.sources.listing import stack
+from calib.data.sources.samples import stack
 from calib.data.sources.sampling import SampledSource, indexed_source, spread
 from calib.errors import CalibWarning, DataError
 
@@ -53,7 +54,8 @@ class Pipeline:
         if self._training or self._skip_corrupt:
             return self._irregular_source(np.arange(count))
         read = partial(self._batches, labels=None)
-        return indexed_source(read, count, labels, self._batch_size, seed=self._seed)
+        source = indexed_source(read, count, labels, self._batch_size, seed=self._seed)
+        return replace(source, files=self._images.files)
 
     def _irregular_source(self, rows: np.ndarray) -> Source:
         """Where images move or drop out, their labels have to travel in the batches."""

@@ -4,22 +4,22 @@ import mmap
 import re
 import struct
 import tempfile
-import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import google_crc32c
 import numpy as np
 
 from calib import progress
 from calib.data.sources.images import example
-from calib.data.sources.images.collection import Images
+from calib.data.sources.images.collection import MAX_FILE_BYTES, Images
 from calib.data.sources.unpacking import is_gzipped, opened, unpack
-from calib.errors import CalibWarning, DataError
+from calib.errors import DataError
 
 _HEADER = struct.Struct("<QI")  # A record's length, and the checksum of that length.
-_FOOTER_BYTES = 4
+_FOOTER_BYTES = 4  # The checksum of its contents.
 _SHARD_NAME = re.compile(r"(\.tfrec(ords?)?|-\d+-of-\d+)(\.gz)?$", re.IGNORECASE)
 _SPLIT = re.compile(r"(?<![a-z])(train|val|test)", re.IGNORECASE)
 _IMAGE_KEYS = ("image/encoded", "image")
@@ -29,6 +29,7 @@ _IMAGENET_LABEL = "image/class/label"
 class _Record(NamedTuple):
     shard: Path
     number: int
+    contents: example.Span
     image: example.Span
     label: int | None
     counts_from_one: bool
@@ -50,6 +51,18 @@ class _Shards:
                 weakref.finalize(self, Path(file.name).unlink, missing_ok=True)
                 unpack(shard, file)
         return self.plain(shard)
+
+    def image(self, record: _Record) -> bytes:
+        """The encoded image, from a record whose checksum holds."""
+        start, end = record.contents
+        if end - start > MAX_FILE_BYTES:
+            raise DataError(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
+        with self.plain(record.shard).open("rb") as file:
+            file.seek(start)
+            contents, checksum = file.read(end - start), file.read(_FOOTER_BYTES)
+        if int.from_bytes(checksum, "little") != _masked_crc32c(contents):
+            raise DataError("the record is damaged: its checksum does not match.")
+        return contents[record.image[0] - start : record.image[1] - start]
 
 
 def is_shard(path: Path) -> bool:
@@ -79,16 +92,15 @@ def open_shards(paths: list[Path], label_offset: int | None) -> Images:
         raise DataError(f"{paths[0]} holds no records.")
 
     def fetch(row: int) -> bytes:
-        start, end = records[row].image
-        with shards.plain(records[row].shard).open("rb") as file:
-            file.seek(start)
-            return file.read(end - start)
+        return shards.image(records[row])
 
     def name(row: int) -> str:
         return f"in record {records[row].number} of {records[row].shard}"
 
     images = Images(len(records), fetch, name, _labels(records))
-    return images.shifted(_customary_offset(records) if label_offset is None else label_offset)
+    return images.shifted(
+        _customary_offset(records, shards) if label_offset is None else label_offset
+    )
 
 
 def _check_one_split(paths: list[Path]) -> None:
@@ -111,19 +123,22 @@ def _labels(records: list[_Record]) -> np.ndarray | None:
     return np.array([record.label for record in records], np.int64)
 
 
-def _customary_offset(records: list[_Record]) -> int:
-    """ImageNet's records keep 0 for a background class that no image has."""
-    if not all(record.counts_from_one for record in records):
-        return 0
-    if zero := next((record for record in records if record.label == 0), None):
-        warnings.warn(
-            f"Record {zero.number} of {zero.shard} has the label 0, so labels are used as they "
-            "are, though ImageNet's count from 1. Set the label offset to 0 to confirm this.",
-            CalibWarning,
-            stacklevel=2,
-        )
-        return 0
-    return -1
+def _customary_offset(records: list[_Record], shards: _Shards) -> int:
+    """ImageNet's records keep 0 for a background class that no image has.
+
+    One record can show that these count from 0, and so decide every label: it must be whole.
+    """
+    telling = next((each for each in records if not each.counts_from_one or each.label == 0), None)
+    if telling is None:
+        return -1
+    if any(each.counts_from_one for each in records):
+        try:
+            shards.image(telling)
+        except DataError as error:
+            raise DataError(
+                f"Cannot read record {telling.number} of {telling.shard}: {error}"
+            ) from None
+    return 0
 
 
 def _index(shard: Path, plain: Path) -> Iterator[_Record]:
@@ -139,7 +154,9 @@ def _index(shard: Path, plain: Path) -> Iterator[_Record]:
             try:
                 yield _parse(buffer, (start, start + length), shard, number)
             except (ValueError, IndexError) as error:
-                raise DataError(f"Record {number} of {shard} is no tf.train.Example.") from error
+                raise DataError(
+                    f"Record {number} of {shard} is damaged, or no tf.train.Example."
+                ) from error
             position, number = start + length + _FOOTER_BYTES, number + 1
 
 
@@ -155,7 +172,7 @@ def _parse(buffer: mmap.mmap, span: example.Span, shard: Path, number: int) -> _
     labels = example.integers(buffer, stored) if stored else []
     # Test splits are labelled -1.
     label = labels[0] if len(labels) == 1 and labels[0] >= 0 else None
-    return _Record(shard, number, image, label, _IMAGENET_LABEL in features)
+    return _Record(shard, number, span, image, label, _IMAGENET_LABEL in features)
 
 
 def _length(header: bytes) -> int | None:
@@ -167,10 +184,5 @@ def _length(header: bytes) -> int | None:
 
 
 def _masked_crc32c(data: bytes) -> int:
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    crc ^= 0xFFFFFFFF
+    crc = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
