@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from calib.calibration import checks
+from calib.calibration import checks, fit
+from calib.calibration.defaults import feed_named_defaults
 from calib.calibration.native import NativeModel, as_native
 from calib.calibration.overrides import Override, calibrators_by_tensor
 from calib.calibration.result import Calibration
+from calib.calibration.scales import unmeasured_tensors
 from calib.calibrators import Calibrator, as_calibrator, choose_ranges
 from calib.data import Recording, record
 from calib.data.adapt import open_stream
@@ -51,9 +53,8 @@ def calibrate(
             )
         return _calibrate_native(native, data, calibrator, limit)
     with load_and_record(model, data, limit) as (model, recording):
-        checks.warn_if_normalising_changed_outputs(model, recording)
         calibration = calibrate_recording(model, recording, calibrator, passes, exclude, overrides)
-    checks.warn_of_dead_tensors(model, calibration.statistics)
+    checks.warn_of_dead_tensors(model, calibration.ranges)
     return calibration
 
 
@@ -73,6 +74,8 @@ def calibrate_recording(
     for refinement in passes:
         refinement.refine(workspace)
     statistics = workspace.source_statistics
+    fragile = fragile_tensors(model.onnx.graph, excluded)
+    unmeasured = unmeasured_tensors(model.onnx.graph, workspace.ranges)
     return Calibration(
         method=repr(calibrator),
         samples=recording.num_samples,
@@ -82,10 +85,12 @@ def calibrate_recording(
         statistics=statistics,
         overridden=tuple(name for name in methods if name in statistics),
         excluded=excluded,
-        float_only=fragile_tensors(model.onnx.graph, excluded),
+        float_only=tuple(dict.fromkeys([*fragile, *unmeasured])),
         fingerprint=model.fingerprint,
         inputs=model.inputs,
         shapes=recording.shapes,
+        node_outputs=fit.node_outputs(model),
+        exported_inputs=model.exported_inputs,
     )
 
 
@@ -110,10 +115,11 @@ def _calibrate_native(
 def load_and_record(
     source: ModelSource, data: Any, limit: int | None
 ) -> Iterator[tuple[Model, Recording]]:
-    """The model, and the data drawn for it."""
+    """The model, and the data drawn for it. On that data, normalising has not changed it."""
     if not torch_export.is_module(source):
-        model = load_model(source)
-        with record(data, model.inputs, limit=limit) as recording:
+        model, stream = feed_named_defaults(load_model(source), open_stream(data, limit=limit))
+        with Recording(stream, model.inputs) as recording:
+            checks.check_normalising(model, recording)
             yield model, recording
         return
     # A module has no signature until the data gives it one.
@@ -122,4 +128,7 @@ def load_and_record(
     unshaped = [TensorSpec(name, array.dtype, None) for name, array in examples.items()]
     with Recording(stream, unshaped) as recording:
         inputs = torch_export.signature(examples, recording.shapes)
-        yield load_module(source, inputs, examples), recording
+        model = load_module(source, inputs, examples)
+        checks.check_trace(model, examples)
+        checks.check_normalising(model, recording)
+        yield model, recording

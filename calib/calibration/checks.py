@@ -1,68 +1,69 @@
-"""Warnings about a model or data that calibrate, but probably not as meant."""
+"""What only real data can show about a model."""
 
 import warnings
 from collections.abc import Mapping
 
 import numpy as np
 
+from calib.calibration.scales import unmeasured_tensors
+from calib.calibrators import Range
 from calib.data import Recording
 from calib.data.rebatch import first_samples, fit_batch
 from calib.errors import CalibWarning, ModelError
-from calib.graph import Model
+from calib.graph import Model, torch_export
+from calib.graph.changes import Changes
 from calib.graph.editing import name_of
-from calib.graph.rules import Role, as_layer, role
-from calib.graph.session import Session
-from calib.stats import TensorStatistics
+from calib.graph.identity import fingerprint
+from calib.graph.normalise import plain_form
+from calib.graph.rules import as_layer
 
-_TOLERANCE = 0.02  # Of the output's norm; float16 alone is off by some thousandths.
-
-
-def warn_if_normalising_changed_outputs(model: Model, recording: Recording) -> None:
-    """Run the source and the normalised model on the first batch's first piece."""
-    batches = first_samples(recording, 1, model.inputs) if recording.batched else iter(recording)
-    inputs = next(fit_batch(next(batches), model.inputs)).inputs
-    outputs = []
-    for graph in (model.source, model.onnx):
-        try:
-            with Session(graph, list(map(name_of, graph.graph.outputs)), optimise=False) as session:
-                outputs.append(session(inputs))
-        except ModelError:
-            return  # Some sources only run once normalised; other failures are reported later.
-    for spec, before, after in zip(model.outputs, *outputs, strict=True):
-        if before.dtype.kind == "f" and not _close(before, after):
-            _warn(
-                f"output {spec.name!r} changed when the model was normalised; unless the model "
-                "draws random numbers, export it again with constants folded"
-            )
+_CHECKED_SAMPLES = 2  # One would hide a batch size that was taken for a constant.
 
 
-def warn_of_dead_tensors(model: Model, statistics: Mapping[str, TensorStatistics]) -> None:
-    """Masks and the like are often all zero; what enters or leaves a layer should not be."""
-    watched = [layer.input for layer in map(as_layer, model.onnx.graph) if layer]
-    watched += [node.outputs[0] for node in model.onnx.graph if role(node) in _COMPUTING]
-    dead = [
-        name
-        for name in dict.fromkeys(map(name_of, watched))
-        if name in statistics and statistics[name].low == statistics[name].high == 0
-    ]
-    if dead:
-        more = f" and {len(dead) - 3} more" if dead[3:] else ""
-        _warn(
-            f"tensor {', '.join(map(repr, dead[:3]))}{more} was zero on all calibration data, "
-            "so its scale is a guess"
+def check_normalising(model: Model, recording: Recording) -> None:
+    """Refuse a model that normalising changed in a way that made-up inputs did not show."""
+    names = [spec.name for spec in model.inputs]
+    batches = [next(iter(recording))]
+    if recording.batched:  # The whole batch is for a model that does not run on a part of it.
+        batches[:0] = first_samples(batches, _CHECKED_SAMPLES, model.inputs)
+    pieces = (next(fit_batch(batch, model.inputs)) for batch in batches)
+    changes = Changes(plain_form(model.source, names), model.onnx)
+    if wrong := changes.wrong_on(dict(zip(names, each.inputs, strict=True)) for each in pieces):
+        raise ModelError(
+            f"tensor {wrong[0]!r} changed when {model.name} was normalised, at "
+            f"{changes.culprits(wrong[0])}. Export the model again, with constants folded and "
+            "for the sizes of this data"
         )
 
 
-_COMPUTING = (Role.LAYER, Role.CLAMP)
+def check_trace(model: Model, examples: torch_export.Examples) -> None:
+    """Refuse a module whose export would have been another, had the examples held other values."""
+    if not torch_export.was_traced(model.source):
+        return
+    specs = [spec for spec, _ in model.exported_inputs]
+    for others in (
+        {name: np.ones_like(x) for name, x in examples.items()},
+        {name: -x if x.dtype.kind == "f" else x for name, x in examples.items()},
+    ):
+        try:
+            again = torch_export.export(model.module, specs, others)
+        except ModelError:  # The module refuses such values, and so takes no other path for them.
+            continue
+        if fingerprint(again) != model.fingerprint:
+            raise ModelError(
+                f"{model.name} decides in Python on the values of its inputs, and an export holds "
+                "only one outcome. Use torch.where or torch.cond there, or torch.jit.script"
+            )
 
 
-def _close(before: np.ndarray, after: np.ndarray) -> bool:
-    if before.shape != after.shape:
-        return False
-    finite = np.isfinite(before) & np.isfinite(after)
-    wanted, got = before[finite].astype(np.float64), after[finite].astype(np.float64)
-    return bool(np.linalg.norm(got - wanted) <= _TOLERANCE * np.linalg.norm(wanted) + 1e-6)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, CalibWarning, stacklevel=4)
+def warn_of_dead_tensors(model: Model, ranges: Mapping[str, Range]) -> None:
+    """Masks and the like are often all zero; what enters a layer should not be."""
+    read = {name_of(layer.input) for layer in map(as_layer, model.onnx.graph) if layer}
+    if dead := [name for name in unmeasured_tensors(model.onnx.graph, ranges) if name in read]:
+        more = f" and {len(dead) - 3} more" if dead[3:] else ""
+        warnings.warn(
+            f"tensor {', '.join(map(repr, dead[:3]))}{more} was zero on all calibration data, "
+            "so the layers that read it stay float; give other data, or an override",
+            CalibWarning,
+            stacklevel=3,
+        )

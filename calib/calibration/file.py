@@ -6,6 +6,7 @@ import json
 import zipfile
 import zlib
 from array import array
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,10 @@ import numpy as np
 
 from calib import __version__
 from calib.errors import CalibrationError
-from calib.files import PathLike, atomic_write
+from calib.files import PathLike, atomic_write, note_inputs, parse_json
+from calib.files.archives import open_archive, read_array, read_member
+from calib.files.reading import LimitError
+from calib.graph.torch_export import ExportedInput
 from calib.refine.adjustments import Adjustments, Multiplier, Rounding, Scaling
 from calib.signature import ShapeRange, TensorSpec
 from calib.stats import Histogram, TensorStatistics
@@ -22,17 +26,26 @@ if TYPE_CHECKING:
     from calib.calibration.result import Calibration
 
 FORMAT = "calib.calibration"
-VERSION = 1
+VERSION = 2
 _MANIFEST = "calibration.json"
+_ROUNDINGS = ("roundings", "paired_roundings")
+_NEW_IN_VERSION_2: dict[str, Any] = {
+    "paired_roundings": [],
+    "node_outputs": {},
+    "exported_inputs": [],
+}
 # To zipfile, one wrong bit can mean a password or an unknown compression: a RuntimeError.
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError),
-    *(LookupError, TypeError, ValueError),
+    *(AttributeError, LookupError, TypeError, ValueError),
 )
 
 
 def write(calibration: Calibration, path: PathLike) -> None:
     adjustments = calibration.adjustments
+    roundings: dict[str, Mapping[str, Rounding]] = {
+        kind: getattr(adjustments, kind) for kind in _ROUNDINGS
+    }
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -41,20 +54,19 @@ def write(calibration: Calibration, path: PathLike) -> None:
         "samples": calibration.samples,
         "refinements": calibration.refinements,
         "rescalings": [_describe(each) for each in adjustments.rescalings],
-        "roundings": [
-            {"node": node, "arrays": list(_held(rounding))}
-            for node, rounding in adjustments.roundings.items()
-        ],
+        **{
+            kind: [{"node": node, "arrays": list(_held(each))} for node, each in by_node.items()]
+            for kind, by_node in roundings.items()
+        },
         "fingerprint": calibration.fingerprint,
         "inputs": [
-            {
-                "name": spec.name,
-                "dtype": spec.dtype.name,
-                "shape": spec.shape,
-                "seen": calibration.shapes[spec.name]._asdict(),
-            }
+            _describe_spec(spec) | {"seen": calibration.shapes[spec.name]._asdict()}
             for spec in calibration.inputs
         ],
+        "exported_inputs": [
+            _describe_spec(spec) | {"example": shape} for spec, shape in calibration.exported_inputs
+        ],
+        "node_outputs": dict(calibration.node_outputs),
         "overridden": calibration.overridden,
         "excluded": calibration.excluded,
         "exclusion_reasons": dict(calibration.exclusion_reasons),
@@ -65,7 +77,7 @@ def write(calibration: Calibration, path: PathLike) -> None:
             for name, tensor in calibration.statistics.items()
         ],
     }
-    with atomic_write(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+    with atomic_write(path, FORMAT) as scratch, zipfile.ZipFile(scratch, "w") as archive:
         with archive.open(_member(_MANIFEST), "w") as member:
             member.write(json.dumps(manifest, indent=1, allow_nan=False).encode())
         for index, tensor in enumerate(calibration.statistics.values()):
@@ -75,9 +87,10 @@ def write(calibration: Calibration, path: PathLike) -> None:
             _write_array(archive, f"statistics/{index}/counts", tensor.histogram.counts)
         for index, rescaling in enumerate(adjustments.rescalings):
             _write_array(archive, f"rescalings/{index}/factors", rescaling.factors)
-        for index, rounding in enumerate(adjustments.roundings.values()):
-            for name, values in _held(rounding).items():
-                _write_array(archive, f"roundings/{index}/{name}", values)
+        for kind, by_node in roundings.items():
+            for index, rounding in enumerate(by_node.values()):
+                for name, values in _held(rounding).items():
+                    _write_array(archive, f"{kind}/{index}/{name}", values)
 
 
 def read(path: PathLike) -> dict[str, Any]:
@@ -87,16 +100,20 @@ def read(path: PathLike) -> dict[str, Any]:
             began_well = b"PK\x03\x04".startswith(file.read(4))
     except OSError as error:
         raise CalibrationError(f"cannot read the calibration {path}: {error.strerror}") from error
+    note_inputs([path], replaceable_by=FORMAT)
     try:
-        with zipfile.ZipFile(path) as archive:
+        with open_archive(path) as archive:
             return _fields(archive, _manifest(archive, path))
+    except LimitError as error:
+        raise CalibrationError(f"cannot read the calibration {path}: {error}") from error
     except _DAMAGE as error:
         problem = "is cut off or damaged" if began_well else "is not a calibration file"
         raise CalibrationError(f"{path} {problem}") from error
 
 
 def _manifest(archive: zipfile.ZipFile, path: PathLike) -> dict[str, Any]:
-    manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else None
+    has_manifest = _MANIFEST in archive.namelist()
+    manifest = parse_json(read_member(archive, _MANIFEST)) if has_manifest else None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise CalibrationError(f"{path} is not a calibration file")
     if manifest["version"] > VERSION:
@@ -104,7 +121,7 @@ def _manifest(archive: zipfile.ZipFile, path: PathLike) -> dict[str, Any]:
             f"{path} has a newer format (version {manifest['version']}) than this calib reads "
             f"({VERSION}); upgrade calib"
         )
-    return manifest
+    return _NEW_IN_VERSION_2 | manifest if manifest["version"] == 1 else manifest
 
 
 def _fields(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[str, Any]:
@@ -120,6 +137,11 @@ def _fields(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[str, Any
             each["name"]: ShapeRange(**{key: tuple(dims) for key, dims in each["seen"].items()})
             for each in inputs
         },
+        "exported_inputs": tuple(
+            ExportedInput(_spec(each), tuple(each["example"]))
+            for each in manifest["exported_inputs"]
+        ),
+        "node_outputs": dict(manifest["node_outputs"]),
         "overridden": tuple(manifest["overridden"]),
         "excluded": tuple(manifest["excluded"]),
         "exclusion_reasons": dict(manifest.get("exclusion_reasons", {})),
@@ -132,6 +154,10 @@ def _fields(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[str, Any
     }
 
 
+def _describe_spec(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "dtype": spec.dtype.name, "shape": spec.shape}
+
+
 def _spec(entry: dict[str, Any]) -> TensorSpec:
     shape = None if entry["shape"] is None else tuple(entry["shape"])
     return TensorSpec(entry["name"], np.dtype(entry["dtype"]), shape)
@@ -139,7 +165,7 @@ def _spec(entry: dict[str, Any]) -> TensorSpec:
 
 def _statistics(archive: zipfile.ZipFile, folder: str, entry: dict[str, Any]) -> TensorStatistics:
     batches, keys, counts = (
-        _read_array(archive, f"{folder}/{name}") for name in ("batches", "keys", "counts")
+        read_array(archive, f"{folder}/{name}.npy") for name in ("batches", "keys", "counts")
     )
     lows, highs, weights = (array("f", row) for row in batches)
     histogram = Histogram(keys, counts)
@@ -159,18 +185,27 @@ def _held(rounding: Rounding) -> dict[str, np.ndarray]:
 def _adjustments(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Adjustments:
     rescalings: list[Scaling | Multiplier] = []
     for index, entry in enumerate(manifest["rescalings"]):
-        factors = _read_array(archive, f"rescalings/{index}/factors")
+        factors = read_array(archive, f"rescalings/{index}/factors.npy")
         if "node" in entry:
             rescalings.append(Scaling(entry["node"], entry["input"], factors))
         else:
             rescalings.append(Multiplier(tuple(entry["layers"]), entry["output"], factors))
-    roundings = {
+    roundings = {kind: _roundings(archive, kind, manifest[kind]) for kind in _ROUNDINGS}
+    return Adjustments(tuple(rescalings), **roundings)
+
+
+def _roundings(
+    archive: zipfile.ZipFile, folder: str, entries: list[dict[str, Any]]
+) -> dict[str, Rounding]:
+    return {
         entry["node"]: Rounding(
-            **{name: _read_array(archive, f"roundings/{index}/{name}") for name in entry["arrays"]}
+            **{
+                name: read_array(archive, f"{folder}/{index}/{name}.npy")
+                for name in entry["arrays"]
+            }
         )
-        for index, entry in enumerate(manifest["roundings"])
+        for index, entry in enumerate(entries)
     }
-    return Adjustments(tuple(rescalings), roundings)
 
 
 def _member(name: str, compress: bool = True) -> zipfile.ZipInfo:
@@ -184,8 +219,3 @@ def _write_array(archive: zipfile.ZipFile, name: str, values: np.ndarray) -> Non
     compress = values.dtype != np.int8  # Weights would take seconds, and hardly shrink.
     with archive.open(_member(f"{name}.npy", compress), "w", force_zip64=True) as member:
         np.lib.format.write_array(member, values, allow_pickle=False)
-
-
-def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    with archive.open(f"{name}.npy") as member:
-        return np.lib.format.read_array(member, allow_pickle=False)

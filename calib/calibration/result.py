@@ -7,24 +7,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
+import onnx_ir as ir
 
-from calib.calibration import file
-from calib.calibration.native import NativeModel, as_native
+from calib.calibration import file, fit
+from calib.calibration.native import NativeModel
 from calib.calibration.scales import describe_scales
 from calib.calibrators import Calibrator, Range, as_calibrator, choose_ranges
 from calib.errors import CalibrationError, OptionError, nearest
 from calib.files import PathLike
-from calib.graph import Model, ModelSource, load_model, storage, torch_export
-from calib.graph.model import load_module
+from calib.graph import Model, ModelSource
+from calib.graph.identity import fingerprint
 from calib.graph.rules import as_layer
+from calib.graph.torch_export import ExportedInput
 from calib.plan.schemes import QParams, activation_qparams
 from calib.refine.adjustments import Adjustments
 from calib.signature import ShapeRange, TensorSpec
 from calib.stats import TensorStatistics
 from calib.text import counted
 
-_STAMP = "calib.adjusted"  # The key in an adjusted model's metadata.
+# Keys in an adjusted model's metadata: which calibration adjusted it, and what it then computed.
+_STAMP, _STAMPED_MODEL = "calib.adjusted", "calib.adjusted.fingerprint"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,6 +47,9 @@ class Calibration:
     fingerprint: str = field(repr=False)
     inputs: tuple[TensorSpec, ...] = field(repr=False)
     shapes: Mapping[str, ShapeRange] = field(repr=False)  # What each input was fed.
+    # Each node's first output, by which it is found again in a file that names its nodes otherwise.
+    node_outputs: Mapping[str, str] = field(default_factory=dict, repr=False)
+    exported_inputs: tuple[ExportedInput, ...] = field(default=(), repr=False)  # Of a module.
 
     @property
     def exclusions(self) -> dict[str, str]:
@@ -93,18 +98,12 @@ class Calibration:
         if rounded:
             nodes = [node for node in copy.graph if node.name not in self.excluded]
             self.adjustments.round(copy.graph, filter(None, map(as_layer, nodes)))
-        copy.metadata_props[_STAMP] = _stamp(self)
-        return Model(loaded.name, storage.fingerprint(copy), copy, copy)
+        mark_adjusted(copy, self)
+        return Model(loaded.name, copy.metadata_props[_STAMPED_MODEL], copy, copy)
 
     def model_for(self, source: ModelSource) -> Model | NativeModel:
         """Load a model, and refuse it unless it is the one that was calibrated."""
-        if torch_export.is_module(source):
-            self._check(torch_export.fingerprint(source), type(source).__name__)
-            examples = {s.name: np.ones(self.shapes[s.name].opt, s.dtype) for s in self.inputs}
-            return load_module(source, self.inputs, examples)
-        model = as_native(source) or load_model(source)
-        self._check(model.fingerprint, model.name)
-        return model
+        return fit.model_for(self, source)
 
     def save(self, path: PathLike) -> None:
         """Write the calibration. An earlier file is replaced only by a whole one."""
@@ -120,17 +119,18 @@ class Calibration:
         refined = f", refined by {', '.join(self.refinements)}" if self.refinements else ""
         return f"{counted(len(self.ranges), 'range')} by {self.method}{data}{refined}"
 
-    def _check(self, fingerprint: str, name: str) -> None:
-        if fingerprint != self.fingerprint:
-            raise CalibrationError(
-                f"the calibration was made for another model: the weights or the graph of {name} "
-                "have changed since. Calibrate it again"
-            )
+
+def mark_adjusted(model: ir.Model, calibration: Calibration) -> None:
+    """Note in a finished model that the calibration's scales describe it."""
+    model.metadata_props[_STAMP] = _stamp(calibration)
+    model.metadata_props[_STAMPED_MODEL] = fingerprint(model)
 
 
 def is_adjusted(model: Model, calibration: Calibration) -> bool:
-    """Whether the model came from `calibration.adjusted`, even by way of a file."""
-    return model.source.metadata_props.get(_STAMP) == _stamp(calibration)
+    """Whether the model came from `calibration.adjusted`, and was not edited since."""
+    marks = model.source.metadata_props
+    is_unchanged = marks.get(_STAMPED_MODEL, model.fingerprint) == model.fingerprint
+    return is_unchanged and marks.get(_STAMP) == _stamp(calibration)
 
 
 def _stamp(calibration: Calibration) -> str:

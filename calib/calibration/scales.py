@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx_ir as ir
 
 import calib
+from calib.calibrators import Range
 from calib.graph import Model
 from calib.graph.editing import name_of
-from calib.graph.rules import Layer, as_layer
+from calib.graph.rules import Layer, as_layer, varying_values
 from calib.plan.schemes import QParams, weight_scales
 
 if TYPE_CHECKING:
@@ -20,16 +22,24 @@ FORMAT, VERSION = "calib-scales", 1
 
 
 def activation_grids(calibration: Calibration, graph: ir.Graph, scheme: str) -> dict[str, QParams]:
-    """The grids of the float32 tensors that have a range and were never infinite."""
+    """The grids of the float32 tensors that have a range and were always finite."""
     values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
     infinite = {name for name, tensor in calibration.statistics.items() if tensor.has_infinity}
+    withheld = infinite.union(unmeasured_tensors(graph, calibration.ranges))
     return {
         name: calibration.qparams(name, scheme)
         for name in calibration.ranges
         if name in values
-        and name not in infinite
+        and name not in withheld
         and values[name].dtype in (None, ir.DataType.FLOAT)
     }
+
+
+def unmeasured_tensors(graph: ir.Graph, ranges: Mapping[str, Range]) -> list[str]:
+    """Tensors that the data left at zero, and other data might not. Any scale would be a guess."""
+    zeros = [name for name, (low, high) in ranges.items() if low == high == 0]
+    varying = {value.name for value in varying_values(graph)} if zeros else set()
+    return [name for name in zeros if name in varying]
 
 
 def describe_scales(calibration: Calibration, adjusted: Model, scheme: str) -> dict[str, Any]:

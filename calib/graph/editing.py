@@ -39,6 +39,35 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
     return None
 
 
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    """The subgraphs of an If, a Loop or the like."""
+    attributes = [each for each in node.attributes.values() if not each.is_ref()]
+    single = [each.value for each in attributes if each.type == ir.AttributeType.GRAPH]
+    lists = [each.value for each in attributes if each.type == ir.AttributeType.GRAPHS]
+    return [*single, *(graph for graphs in lists for graph in graphs)]
+
+
+def read_by(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and the results of its subgraphs."""
+    results = [value for body in bodies(node) for value in body.outputs]
+    return [value for value in (*node.inputs, *results) if value is not None]
+
+
+def prune(graph: ir.Graph) -> None:
+    """Drop the nodes and weights that no output needs.
+
+    onnx-ir's pass also edits the nodes that stay, and takes a BatchNorm out of training mode.
+    """
+    for node in reversed(graph):
+        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            for inner in (each for body in bodies(node) for each in body.all_nodes()):
+                inner.resize_inputs(0)
+            graph.remove(node, safe=True)
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+            del graph.initializers[name]
+
+
 class Editor:
     """Adds nodes and constants to a graph under names that collide with nothing in it."""
 

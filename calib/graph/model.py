@@ -1,8 +1,8 @@
 """A model in the form that calib works on."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,10 @@ from calib.errors import ModelError
 from calib.files import PathLike, atomic_write
 from calib.graph import storage, torch_export
 from calib.graph.editing import name_of
+from calib.graph.identity import fingerprint
+from calib.graph.interface import default_inputs, settle_interface
 from calib.graph.normalise import normalise
+from calib.graph.torch_export import ExportedInput
 from calib.signature import TensorSpec
 
 # A path, an `onnx.ModelProto`, a `torch.nn.Module` or a `Model`.
@@ -39,6 +42,7 @@ class Model:
     onnx: ir.Model = field(repr=False)
     source: ir.Model = field(repr=False)
     module: Any = field(default=None, repr=False)
+    exported_inputs: tuple[ExportedInput, ...] = field(default=(), repr=False)  # Of the module.
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -50,9 +54,28 @@ class Model:
         """Likewise for each output."""
         return tuple(map(_spec, self.onnx.graph.outputs))
 
+    @property
+    def fixed_inputs(self) -> list[str]:
+        """The inputs that are held at their default values, and so are not among `inputs`."""
+        fed = {spec.name for spec in self.inputs}
+        return [name for name in default_inputs(self.source) if name not in fed]
+
+    def with_inputs(self, names: Iterable[str]) -> "Model":
+        """The model in which, of the inputs that have a default value, just these can be fed."""
+        defaults = set(default_inputs(self.source))
+        fed = defaults.intersection(names)
+        if fed == defaults.difference(self.fixed_inputs):
+            return self
+        return replace(self, onnx=normalise(self.source, fed))
+
+    def original(self) -> ir.Model:
+        """The model's own nodes, not normalised, in a graph that takes the same `inputs`."""
+        return settle_interface(self.source, [spec.name for spec in self.inputs])
+
     def save(self, path: PathLike) -> None:
         """Write the normalised model as ONNX."""
-        with atomic_write(path) as scratch:
+        # With the name, a model that was read from an earlier save cannot replace it.
+        with atomic_write(path, f"model {self.name}") as scratch:
             storage.write_onnx(self.onnx, scratch)
 
 
@@ -79,7 +102,7 @@ def load_model(
             "a model is an ONNX path, an onnx.ModelProto or a torch.nn.Module, "
             f"not {type(source).__name__}"
         )
-    return _normalised(name, storage.fingerprint(graph), graph)
+    return _normalised(name, graph)
 
 
 def load_module(
@@ -87,16 +110,18 @@ def load_module(
 ) -> Model:
     """Export a module with the given signature."""
     graph = torch_export.export(module, inputs, examples)
-    return _normalised(type(module).__name__, torch_export.fingerprint(module), graph, module)
+    exported = tuple(ExportedInput(spec, examples[spec.name].shape) for spec in inputs)
+    model = _normalised(type(module).__name__, graph)
+    return replace(model, module=module, exported_inputs=exported)
 
 
-def _normalised(name: str, fingerprint: str, source: ir.Model, module: Any = None) -> Model:
+def _normalised(name: str, source: ir.Model) -> Model:
     for node in source.graph.all_nodes():
         if node.op_type.startswith(_QUANTIZED_OPERATORS):
             raise ModelError(
                 f"{name} is already quantized (it has a {node.op_type}); give the float model"
             )
-    return Model(name, fingerprint, normalise(source), source, module)
+    return Model(name, fingerprint(source), normalise(source), source)
 
 
 def _spec(value: ir.Value) -> TensorSpec:

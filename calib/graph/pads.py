@@ -28,6 +28,24 @@ def fix_sizes_behind_pads(graph: ir.Graph) -> bool:
     return bool(found)
 
 
+def spell_out_dilated_padding(graph: ir.Graph) -> None:
+    """Turn a dilated Conv's `auto_pad` into `pads`. onnxscript's rule forgets the dilation."""
+    for node in graph.all_nodes():
+        mode = node.attributes.get_string("auto_pad", "") if operator(node) == "Conv" else ""
+        dilations = node.attributes.get_ints("dilations", ()) if mode.startswith("SAME") else ()
+        if max(dilations, default=1) == 1:
+            continue
+        image, weights = (list(value.shape or ())[2:] for value in node.inputs[:2] if value)
+        kernel = node.attributes.get_ints("kernel_shape", weights)
+        if image and kernel and all(isinstance(size, int) for size in (*image, *kernel)):
+            sizes, strides = np.array(image), np.array(node.attributes.get_ints("strides", 1))
+            reach = (np.array(kernel) - 1) * dilations + 1
+            total = np.maximum((sizes - 1) // strides * strides + reach - sizes, 0)
+            before = (total + (mode == "SAME_LOWER")) // 2
+            del node.attributes["auto_pad"]
+            node.attributes.add(ir.AttrInt64s("pads", np.append(before, total - before).tolist()))
+
+
 def _behind_pads(graph: ir.Graph) -> Iterator[ir.Node]:
     """The arithmetic between the Shape nodes and the `pads` inputs."""
     waiting = [node.inputs[1] for node in graph if operator(node) == "Pad"]

@@ -1,11 +1,19 @@
 """Computing a half-precision model in float32, where neither statistics nor scales overflow."""
 
+import copy
+
 import numpy as np
 import onnx_ir as ir
 
 from calib.graph.editing import Editor
 
 _HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def has_half_precision(model: ir.Model) -> bool:
+    values = ir.convenience.create_value_mapping(model.graph).values()
+    attributes = (each for node in model.graph.all_nodes() for each in node.attributes.values())
+    return any(value.dtype in _HALF for value in values) or any(map(_is_half, attributes))
 
 
 def widen_to_float32(model: ir.Model) -> None:
@@ -22,10 +30,10 @@ def widen_to_float32(model: ir.Model) -> None:
         for value in node.outputs:
             _widen_value(value)
         for name, attribute in list(node.attributes.items()):
-            if name in ("to", "dtype") and attribute.value in _HALF:
-                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
-            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _HALF:
+            if _is_half(attribute) and attribute.type == ir.AttributeType.TENSOR:
                 node.attributes[name] = ir.AttrTensor(name, _widened(attribute.value))
+            elif _is_half(attribute):
+                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
 
     editor = Editor(graph)
     for value in inputs:
@@ -41,10 +49,17 @@ def widen_to_float32(model: ir.Model) -> None:
     graph.sort()
 
 
+def _is_half(attribute: ir.Attr) -> bool:
+    if attribute.type == ir.AttributeType.TENSOR:
+        return attribute.value.dtype in _HALF
+    return attribute.name in ("to", "dtype", "output_datatype") and attribute.value in _HALF
+
+
 def _widen_value(value: ir.Value) -> None:
     if value.const_value is not None and value.const_value.dtype in _HALF:
         value.const_value = _widened(value.const_value)
     if value.dtype in _HALF:
+        value.type = copy.deepcopy(value.type)  # A clone shares it with the source.
         value.dtype = ir.DataType.FLOAT
 
 

@@ -8,7 +8,7 @@ from enum import Enum, auto
 import numpy as np
 import onnx_ir as ir
 
-from calib.graph.editing import constant, input_at, operator, sole_reader
+from calib.graph.editing import bodies, constant, input_at, operator, sole_reader
 
 
 class Role(Enum):
@@ -44,6 +44,8 @@ RULES = {
     "GlobalAveragePool": Rule(Role.COMBINE),
     "ReduceMean": Rule(Role.COMBINE),
 }
+_RANDOM = ("Bernoulli", "Multinomial", "Random")
+_SHAPE_READERS = ("Shape", "Size")
 
 
 def role(node: ir.Node) -> Role | None:
@@ -120,3 +122,21 @@ def arrives_in_float(value: ir.Value) -> bool:
     while node is not None and role(node) is Role.MOVE and node.inputs[0] is not None:
         node = node.inputs[0].producer()
     return node is None or role(node) is None or (role(node) is Role.LAYER and not as_layer(node))
+
+
+def is_random(node: ir.Node) -> bool:
+    """Whether two runs of the node may differ."""
+    if operator(node) == "Dropout" and (training := input_at(node, 2)):
+        mode = ir.convenience.get_const_tensor(training)
+        return mode is not None and bool(mode.numpy().any())
+    return operator(node).startswith(_RANDOM)
+
+
+def varying_values(graph: ir.Graph) -> set[ir.Value]:
+    """The tensors that depend on the values of the inputs, and not just on their shapes."""
+    varying = set(graph.inputs)
+    for node in graph.all_nodes():
+        reads_values = operator(node) not in _SHAPE_READERS and not varying.isdisjoint(node.inputs)
+        if reads_values or is_random(node) or bodies(node):
+            varying.update(node.outputs, *(body.inputs for body in bodies(node)))
+    return varying

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from calib.errors import ModelError
-from calib.graph.editing import name_of
+from calib.graph.editing import name_of, prune
 from calib.graph.storage import write_onnx
 
 _FATAL_ONLY = 4  # Errors reach us as exceptions; logged too, they would be shown twice.
@@ -23,6 +23,7 @@ class Session:
         values = ir.convenience.create_value_mapping(probed.graph, include_subgraphs=False)
         probed.graph.outputs.clear()
         probed.graph.outputs.extend(values[name] for name in tensors)
+        prune(probed.graph)
         self._inputs = [name_of(v) for v in probed.graph.inputs if not v.is_initializer()]
 
         options = onnxruntime.SessionOptions()

@@ -1,9 +1,7 @@
-"""Reading, writing and identifying ONNX models."""
+"""Reading and writing ONNX models."""
 
-import hashlib
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -60,42 +58,11 @@ def write_onnx(model: ir.Model, path: Path, *, split: bool = False) -> None:
         raise CalibError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def fingerprint(model: ir.Model) -> str:
-    """A digest of the operators, their wiring and the weights, however the file stores them."""
-    digest = hashlib.sha256()
-    for node in model.graph.all_nodes():
-        _add_node(digest, node)
-    for function in model.functions.values():
-        for node in function.all_nodes():
-            _add_node(digest, node)
-    for graph in model.graphs():
-        for name, value in sorted(graph.initializers.items()):
-            digest.update(name.encode())
-            _add_tensor(digest, value.const_value)
-    return digest.hexdigest()
-
-
 def root_cause(error: BaseException) -> str:
     """The innermost message of a chain of exceptions, which is the one that names the cause."""
     while error.__cause__ is not None:
         error = error.__cause__
     return str(error).strip().split("\n")[0] or type(error).__name__
-
-
-def _add_node(digest: "hashlib._Hash", node: ir.Node) -> None:
-    wiring = [value and value.name for value in (*node.inputs, None, *node.outputs)]
-    digest.update(repr((node.domain, node.op_type, wiring)).encode())
-    for name, attribute in sorted(node.attributes.items()):
-        if isinstance(attribute.value, ir.TensorProtocol):
-            _add_tensor(digest, attribute.value)
-        elif attribute.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
-            digest.update(repr((name, np.asarray(attribute.value).tolist())).encode())
-
-
-def _add_tensor(digest: "hashlib._Hash", tensor: ir.TensorProtocol | None) -> None:
-    if tensor is not None and tensor.dtype != ir.DataType.STRING:
-        digest.update(repr((int(tensor.dtype), tensor.shape.numpy())).encode())
-        digest.update(tensor.tobytes())
 
 
 def _check_tensors_only(graph: onnx.GraphProto, name: str) -> None:

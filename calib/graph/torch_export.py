@@ -1,14 +1,13 @@
 """Exporting a `torch.nn.Module` to ONNX."""
 
 import contextlib
-import hashlib
 import inspect
 import io
 import logging
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -16,11 +15,19 @@ import onnx_ir as ir
 
 from calib.errors import ModelError
 from calib.graph.storage import root_cause
-from calib.signature import ShapeRange, TensorSpec
+from calib.signature import Shape, ShapeRange, TensorSpec
 
 Examples = Mapping[str, np.ndarray]
 
 _OPSET = 18  # The oldest that torch's current exporter writes.
+_TRACED = "calib.traced"  # A key in the metadata of what the TorchScript exporter made.
+
+
+class ExportedInput(NamedTuple):
+    """What the exporter was told of one input. Told the same again, it gives the same graph."""
+
+    spec: TensorSpec
+    example_shape: Shape
 
 
 def is_module(source: object) -> bool:
@@ -102,17 +109,9 @@ def export(module: Any, inputs: Sequence[TensorSpec], examples: Examples) -> ir.
     ) from failures[0]
 
 
-def fingerprint(module: Any) -> str:
-    """A digest of the module's structure and weights, which a newer exporter does not change."""
-    import torch
-
-    digest = hashlib.sha256()
-    digest.update(repr([(n, type(part).__name__) for n, part in module.named_modules()]).encode())
-    for name, tensor in module.state_dict().items():
-        if isinstance(tensor, torch.Tensor):
-            digest.update(repr((name, tuple(tensor.shape))).encode())
-            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
-    return digest.hexdigest()
+def was_traced(model: ir.Model) -> bool:
+    """Whether the export holds only the path that its examples took through the module's code."""
+    return _TRACED in model.metadata_props
 
 
 def call(module: Any, names: Sequence[str], tensors: Sequence[Any]) -> Any:
@@ -167,7 +166,9 @@ def _with_torchscript(
     torch.onnx.export(
         module, tensors, file, input_names=names, dynamic_axes=axes, opset_version=17, dynamo=False
     )
-    return ir.from_proto(onnx.load_from_string(file.getvalue()))
+    model = ir.from_proto(onnx.load_from_string(file.getvalue()))
+    model.metadata_props[_TRACED] = "true"
+    return model
 
 
 def _doubled(array: np.ndarray, axes: list[int]) -> np.ndarray:

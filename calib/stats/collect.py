@@ -20,6 +20,7 @@ from calib.stats.runs import Run, runs, samples_per_run
 from calib.stats.tensor import TensorStatistics
 
 _ARITHMETIC = {"Add", "Div", "Erf", "Gelu", "Mul", "Pow", "Sigmoid", "Sub", "Tanh"}
+_HEEDLESS_OF_NAN = {"IsInf", "IsNaN", "Shape", "Size"}
 
 
 def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
@@ -51,6 +52,8 @@ def collect_batches(model: Model, recording: Recording) -> Iterator[dict[str, Te
             model.inputs,
             recording,
             incidental=_incidental(model.onnx.graph),
+            may_hold_nan=set(names) - _decisive(model.onnx.graph, rectified),
+            makers={name_of(v): node for node in model.onnx.graph for v in node.outputs},
         ):
             for name, before in rectified.items():
                 if before in measured:
@@ -59,7 +62,12 @@ def collect_batches(model: Model, recording: Recording) -> Iterator[dict[str, Te
 
 
 def measure_batches(
-    run: Run, specs: Sequence[TensorSpec], recording: Recording, incidental: Collection[str] = ()
+    run: Run,
+    specs: Sequence[TensorSpec],
+    recording: Recording,
+    incidental: Collection[str] = (),
+    may_hold_nan: Collection[str] = (),
+    makers: Mapping[str, ir.Node] | None = None,
 ) -> Iterator[dict[str, TensorStatistics]]:
     """Each batch's statistics of the named tensors that `run` gives for the inputs of a model.
 
@@ -80,15 +88,20 @@ def measure_batches(
                 ]
                 list(threads.map(BatchReduction.add, targets, tensors.values(), repeat(weight)))
                 del tensors  # Or the next run could not reuse their memory.
-            for name, reduction in reductions.items():
-                if reduction.has_nan:
-                    raise DataError(
-                        f"tensor {name!r} holds NaN in batch {number}; check the data's "
-                        "preprocessing, and that the float model runs on it"
-                    )
+            with_nan = [name for name, reduction in reductions.items() if reduction.has_nan]
+            if any(name not in may_hold_nan for name in with_nan):
+                raise _nan_error(with_nan[0], number, (makers or {}).get(with_nan[0]))
             size = batch.samples if recording.batched else 1
             yield {name: reduction.statistics(size) for name, reduction in reductions.items()}
             task.advance()
+
+
+def _nan_error(tensor: str, batch: int, maker: ir.Node | None) -> DataError:
+    origin = f", from {maker.op_type} {maker.name!r}" if maker else ""
+    return DataError(
+        f"tensor {tensor!r} holds NaN in batch {batch}{origin}; check the data's preprocessing, "
+        "and that the float model runs on it"
+    )
 
 
 def _activations(graph: ir.Graph) -> list[str]:
@@ -111,6 +124,24 @@ def _incidental(graph: ir.Graph) -> set[str]:
         for value in node.outputs
         if value.uses() and all(operator(each) in _ARITHMETIC for each in value.consumers())
     }
+
+
+def _decisive(graph: ir.Graph, rectified: Mapping[str, str]) -> set[str]:
+    """The outputs, and what they are picked from, as by an ArgMax.
+
+    A NaN there is an answer lost. Further in, the model may replace it, as attention does for a
+    row that is wholly masked.
+    """
+    found: set[ir.Value] = set()
+    waiting = list(graph.outputs)
+    while waiting:
+        if (value := waiting.pop()) not in found:
+            found.add(value)
+            is_measured = value.dtype is None or value.dtype.is_floating_point()
+            node = value.producer() if value.name in rectified or not is_measured else None
+            if node is not None and operator(node) not in _HEEDLESS_OF_NAN:
+                waiting += filter(None, node.inputs)
+    return set(map(name_of, found))
 
 
 def _floats(names: list[str], results: list[np.ndarray]) -> dict[str, np.ndarray]:

@@ -30,10 +30,8 @@ class BatchReduction:
         values = np.atleast_1d(values).astype(np.float32, copy=False)
         self.size += weight * values.size
         low, high = _extremes(values)
-        if math.isnan(low):
-            self.has_nan = True
-            return
-        if low == -math.inf or high == math.inf:
+        self.has_nan |= math.isnan(low)
+        if math.isnan(low) or low == -math.inf or high == math.inf:
             self.has_infinity = True
             values = values[np.isfinite(values)]
             low, high = _extremes(values)

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calib.calibration import checks
 from calib.calibration.calibrate import load_and_record
+from calib.calibration.defaults import refuse_feeding_defaults
 from calib.data import Recording, record
 from calib.data.rebatch import first_samples, rebatch
 from calib.data.sources.base import Source as BatchSource
 from calib.data.stream import Stream
 from calib.errors import DataError
 from calib.graph import Model, load_model
-from calib.graph.storage import fingerprint, write_onnx
+from calib.graph.storage import write_onnx
 from calib.signature import TensorSpec
 from calib.sweeps.grid import Draw, Source
 from calib.sweeps.shelf import Shelf
@@ -24,11 +24,13 @@ from calib.sweeps.shelf import Shelf
 class ShelvedModel:
     name: str
     fingerprint: str
-    digest: str  # Also of what a fingerprint leaves out, such as which tensors are outputs.
+    digest: str  # Also of what a fingerprint leaves out, such as the names of nodes.
+    input_names: tuple[str, ...]
     files: tuple[str, ...]
 
     def load(self, shelf: Shelf) -> Model:
-        return replace(load_model(shelf.folder / self.files[0]), name=self.name)
+        model = load_model(shelf.folder / self.files[0]).with_inputs(self.input_names)
+        return replace(model, name=self.name)
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,9 @@ def shelve(
     subjects = {}
     for name, source in sources.items():
         with load_and_record(source.model, source.calibration_data, None) as (model, pool):
-            checks.warn_if_normalising_changed_outputs(model, pool)
             drawn = _draw(shelf, name, pool, model.inputs, draws)
-        with record(source.data, model.inputs, limit=limit) as recording:
+        data = refuse_feeding_defaults(model, source.data)
+        with record(data, model.inputs, limit=limit) as recording:
             evaluation = _whole(shelf, recording)
         subjects[name] = Subject(_shelve_model(shelf, name, model), drawn, evaluation)
     return subjects
@@ -77,14 +79,14 @@ def shelve(
 
 def _shelve_model(shelf: Shelf, name: str, model: Model) -> ShelvedModel:
     source = model.source
-    outputs = [value.name for value in source.graph.outputs]
-    parts = fingerprint(source), sorted(source.opset_imports.items()), model.inputs, outputs
+    parts = model.fingerprint, model.inputs, [node.name for node in source.graph]
     digest = hashlib.sha256(repr(parts).encode()).hexdigest()
     graph = f"{digest}.onnx"
     with shelf.writing(graph) as path:
         write_onnx(source, path)
     files = tuple(filter(shelf.has, (graph, f"{graph}.data")))
-    return ShelvedModel(name, model.fingerprint, digest, files)
+    names = tuple(spec.name for spec in model.inputs)
+    return ShelvedModel(name, model.fingerprint, digest, names, files)
 
 
 def _whole(shelf: Shelf, recording: Recording) -> ShelvedData:

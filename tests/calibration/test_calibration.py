@@ -100,8 +100,8 @@ def test_an_exclusion_that_matches_nothing_shows_the_nearest():
         calib.calibrate(small_resnet(), DATA, exclude=["stme"])
 
 
-def test_a_model_that_normalising_changes_gets_a_warning():
+def test_a_model_that_normalising_changed_is_refused():
     model = calib.load_model(small_resnet())
     model.onnx.graph[-1].attributes["alpha"] = ir.AttrFloat32("alpha", 2)
-    with pytest.warns(calib.CalibWarning, match="'y' changed"):
+    with pytest.raises(calib.ModelError, match=r"'y' changed .* at Gemm 'head'"):
         calib.calibrate(model, DATA)

@@ -10,7 +10,7 @@ import pytest
 import calib
 from calib.refine.adjustments import Adjustments
 from tests.compatibility.stored import FOLDER, VERSIONS, int8_output
-from tests.graphs import sqnr
+from tests.graphs import normal, run, sqnr
 
 
 def each_version(kind):
@@ -69,6 +69,30 @@ def test_a_calibration_quantizes_its_model_as_it_did(folder, tmp_path):
     unrounded = replace(calibration, adjustments=Adjustments(calibration.adjustments.rescalings))
     # Another CPU may round a value or two the other way; a lost adjustment moves them all.
     assert likeness(calibration) > 50 > likeness(unrounded)
+
+
+def test_a_version_1_calibration_fits_its_graph_with_subgraphs_and_no_other():
+    folder = FOLDER / "calibration-1"
+    calibration = calib.Calibration.load(folder / "branching.calib")
+    inputs = [normal(8, 2, 4), np.array(True)]
+    with calib.quantize(folder / "branching.onnx", calibration).open() as runner:
+        assert sqnr(run(folder / "branching.onnx", *inputs)[0], runner(inputs)[0]) > 30
+    with pytest.raises(calib.CalibrationError, match="another model"):
+        calibration.model_for(folder / "model.onnx")
+
+
+def test_a_version_1_calibration_fits_its_torch_module_even_when_saved_again(tmp_path):
+    torch = pytest.importorskip("torch")
+    from tests.compatibility.modules import clamped
+
+    calib.Calibration.load(FOLDER / "calibration-1/module.calib").save(tmp_path / "again.calib")
+    calibration, module, x = (
+        calib.Calibration.load(tmp_path / "again.calib"),
+        clamped(),
+        normal(16, 8),
+    )
+    with calib.quantize(module, calibration).open() as runner:
+        assert sqnr(module(torch.tensor(x)).detach().numpy(), runner([x])[0]) > 30
 
 
 @each_version("report")

@@ -3,6 +3,8 @@ import pytest
 import torch
 
 import calib
+from calib.graph.storage import write_onnx
+from tests.compatibility.modules import clamped
 from tests.graphs import normal, sqnr
 
 
@@ -77,3 +79,24 @@ def test_load_model_takes_examples_and_names():
 def test_data_that_the_module_cannot_take_is_a_model_error():
     with pytest.raises(calib.ModelError, match=r"cannot export Sequential.*channels"):
         calib.calibrate(small_cnn(), normal(2, 3, 6, 6))
+
+
+def test_a_module_is_known_by_its_computation_and_not_only_its_weights(tmp_path):
+    model = calib.load_model(clamped(0.1), normal(3, 8))
+    calib.calibrate(model, normal(16, 8)).save(tmp_path / "module.calib")
+    calibration = calib.Calibration.load(tmp_path / "module.calib")
+
+    assert calibration.model_for(clamped(0.1)).fingerprint == model.fingerprint
+    write_onnx(model.source, tmp_path / "module.onnx")
+    assert calib.load_model(tmp_path / "module.onnx").fingerprint == model.fingerprint
+    with pytest.raises(calib.CalibrationError, match="another model"):
+        calib.quantize(clamped(6.0), calibration)
+
+
+def test_a_module_that_branches_on_its_data_is_refused():
+    class Branching(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x if x.sum() > 0 else -x)
+
+    with pytest.raises(calib.ModelError, match="decides in Python on the values"):
+        calib.calibrate(Branching(4, 2), abs(normal(4, 4)))

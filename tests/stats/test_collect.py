@@ -6,7 +6,7 @@ import pytest
 import calib
 from calib.data import record
 from calib.stats import Histogram, collect, runs
-from tests.graphs import normal, parse, small_resnet
+from tests.graphs import normal, parse, run, small_resnet, sqnr
 
 ORDER_FREE = ["min-max", "percentile:99.9", "entropy", "mse"]
 
@@ -105,8 +105,38 @@ def test_sequence_lengths_may_vary():
 
 def test_nan_in_an_activation_names_the_tensor_and_the_batch():
     model = parse("(float[N, 1] x) => (float[N, 1] y) { root = Sqrt(x) y = Relu(root) }")
-    with pytest.raises(calib.DataError, match="'root' holds NaN in batch 2"):
+    with pytest.raises(calib.DataError, match="'root' holds NaN in batch 2, from Sqrt"):
         calib.calibrate(model, [[np.float32([[1]])], [np.float32([[-1]])]])
+
+
+def test_nan_behind_an_integer_output_is_refused_too():
+    model = parse("(float[N, 2] x) => (int64[N, 1] y) { root = Sqrt(x) y = ArgMax<axis=1>(root) }")
+    with pytest.raises(calib.DataError, match="'root' holds NaN"):
+        calib.calibrate(model, np.float32([[1, -1]]))
+
+
+def test_nan_that_the_model_replaces_is_no_fault():
+    model = parse(
+        """(float[N, 4, 8] x, bool[N, 4, 1] seen) => (float[N, 4, 8] y) {
+            scores = MatMul(x, w)
+            masked = Where(seen, scores, never)
+            p = Softmax(masked)
+            lost = IsNaN(p)
+            safe = Where(lost, zero, p)
+            y = MatMul(safe, w)
+        }""",
+        w=(8, 8),
+        never=np.float32(-np.inf),
+        zero=np.float32(0),
+    )
+    inputs = [normal(8, 4, 8), normal(8, 4, 1) > 0]
+    calibration = calib.calibrate(model, [inputs])
+    assert 0 < calibration.ranges["p"][1] <= 1
+    assert "p" not in calibration.scales(model)["activations"]
+    quantized = calib.quantize(model, calibration)
+    assert quantized.float_ops.keys().isdisjoint(calibration.scales(model)["weights"])
+    with quantized.open() as runner:
+        assert sqnr(run(model, *inputs)[0], runner(inputs)[0]) > 30
 
 
 def test_infinity_is_noted_and_left_out_of_the_range():

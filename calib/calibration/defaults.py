@@ -1,0 +1,34 @@
+"""Inputs that have a default value: a constant, unless the calibration data gives other values."""
+
+from typing import Any
+
+from calib.data.adapt import open_stream
+from calib.data.peek import peek_names
+from calib.data.stream import Stream, StreamLoader
+from calib.errors import DataError
+from calib.graph import Model
+
+
+def feed_named_defaults(model: Model, stream: Stream) -> tuple[Model, Stream]:
+    """The model with every such input that the data names, and the data from its start."""
+    if not model.fixed_inputs:
+        return model, stream
+    named, stream = peek_names(stream, model.fixed_inputs)
+    return model.with_inputs([*named, *(spec.name for spec in model.inputs)]), stream
+
+
+def refuse_feeding_defaults(model: Model, data: Any) -> Any:
+    """The data from its start, unless it has values for an input that is a constant by now."""
+    if not model.fixed_inputs:
+        return data
+    named, stream = peek_names(open_stream(data), model.fixed_inputs)
+    if named:
+        raise fixed_input_error(named[0])
+    return StreamLoader(stream)
+
+
+def fixed_input_error(name: str) -> DataError:
+    return DataError(
+        f"Input {name!r} is fixed at its default value, since the calibration data had none for "
+        "it. To feed it, calibrate again on data that names it."
+    )
