@@ -76,11 +76,11 @@ class ClassList:
             self._refuse_possible_title(columns)
         indices = {}
         for position, row in enumerate(columns.entries):
-            if name := self._name(row):
+            if found := self._name(row):
                 index = position if numbered is None else class_index(row.cell(numbered))
                 if index is None:
                     raise self._listed.error(row, "expected a class and its index")
-                indices[name] = index
+                indices[found] = index
         return indices
 
     def _reading(self, split: Split) -> tuple[int, list[Row], int]:

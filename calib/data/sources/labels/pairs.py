@@ -134,15 +134,15 @@ class LabelList:
                 yield row
 
     def _file(self, row: Row, names: int) -> Path:
-        first, *others = self._finder.matches(name := row.cell(names)) or [None]
+        files = self._finder.matches(name := row.cell(names))
         if len(row.cells) < 2 or not name:
             raise self._listed.error(row, _EXPECTED)
-        if first is None:
+        if not files:
             raise self._listed.error(row, f"there is no file {self._finder.folder / name}")
-        if others:
-            cause = f"{name!r} could mean {first} or {others[0]}"
+        if len(files) > 1:
+            cause = f"{name!r} could mean {files[0]} or {files[1]}"
             raise self._listed.error(row, cause, "Give the file's exact path.")
-        return first
+        return files[0]
 
     def _named_classes(self, columns: Columns, labels: int) -> dict[str, int]:
         """Names say nothing of the model's order of classes, so a class list has to."""
