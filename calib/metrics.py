@@ -1,13 +1,18 @@
-"""Top-k accuracy, agreement and SQNR. Each takes one batch at a time and keeps only sums."""
+"""Measures of a model's outputs. Each takes one batch at a time and keeps only sums."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from calib.errors import DataError
+
+_MASKED = -1e4  # Models write this or less over the scores that they rule out.
+_FLOAT32_NOISE = 1e-13  # Of a value's power: a smaller variance may be rounding alone.
+_FEWEST_REPEATS = 3  # Two or three values may well lie close together by chance.
 
 
 def class_scores(output: np.ndarray, samples: int) -> np.ndarray | None:
@@ -23,6 +28,12 @@ def class_scores(output: np.ndarray, samples: int) -> np.ndarray | None:
     if min(sample_shape) == 0 or sum(size > 1 for size in sample_shape) != 1:
         return None
     return output.reshape(samples, -1)
+
+
+def answers(output: np.ndarray, samples: int) -> np.ndarray:
+    """The class of each sample, from its row of scores or from its number."""
+    rows = output.reshape(samples, -1)
+    return rows.argmax(axis=1) if output.dtype.kind == "f" else rows[:, 0].astype(np.int64)
 
 
 def class_indices(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -41,6 +52,8 @@ def class_indices(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
     indices = labels.reshape(samples).astype(np.float64)
     unknown = indices[(indices != np.floor(indices)) | (indices < 0) | (indices >= classes)]
     if unknown.size:
+        if (unknown == classes).all() and indices.min() > 0:
+            advice = f"if the labels count from 1, subtract 1; {advice}"
         raise DataError(
             f"the label {unknown[0]:.10g} is not a class of this model, whose {classes} classes"
             f" are numbered 0 to {classes - 1}; {advice}"
@@ -76,11 +89,20 @@ class TopK:
         return self.hits / self.samples if self.samples else None
 
 
-class Agreement(TopK):
-    """The share of samples for which two sets of scores pick the same class."""
+@dataclass
+class Agreement:
+    """The share of samples for which two outputs pick the same class."""
 
-    def update(self, scores: np.ndarray, reference: np.ndarray) -> None:
-        super().update(scores, reference.argmax(axis=1))
+    hits: int = 0
+    samples: int = 0
+
+    def update(self, output: np.ndarray, reference: np.ndarray) -> None:
+        self.hits += int((answers(output, len(output)) == answers(reference, len(output))).sum())
+        self.samples += len(output)
+
+    @property
+    def value(self) -> float | None:
+        return self.hits / self.samples if self.samples else None
 
 
 @dataclass
@@ -112,3 +134,73 @@ class Sqnr:
         if self.signal == 0 or not math.isfinite(self.noise):
             return -math.inf
         return 10 * (math.log10(self.signal) - math.log10(self.noise))
+
+
+class CentredSqnr:
+    """SQNR with only what varies from sample to sample as the signal.
+
+    A large constant in an output, such as a bias, makes its plain SQNR high even if the rest is
+    noise. Here an output that ignores the input has 0 dB at best.
+    """
+
+    def __init__(self) -> None:
+        self._plain = Sqnr()
+        # For each place in a sample, by its first axis and the rest: sequences differ in length.
+        self._means, self._counts = np.zeros((0, 0)), np.zeros((0, 0), np.int32)
+        self._squared_deviations = 0.0
+
+    def update(self, output: np.ndarray, reference: np.ndarray) -> None:
+        """Both have the samples along axis 0."""
+        if not reference.size:
+            return
+        shape = len(reference), math.prod(reference.shape[1:2]), -1
+        for got, wanted in zip(output.reshape(shape), reference.reshape(shape), strict=True):
+            counted = np.isfinite(wanted) & ~((wanted <= _MASKED) & (got == wanted))
+            self._plain.update(got[counted], wanted[counted])
+            self._add_deviations(wanted, counted)
+
+    @property
+    def value(self) -> float | None:
+        """`None` if the reference does not vary, or has too few samples to tell."""
+        repeats = self._plain.values - int(np.count_nonzero(self._counts))
+        if repeats < _FEWEST_REPEATS:
+            return None
+        signal = self._squared_deviations / repeats * self._plain.values
+        if signal <= _FLOAT32_NOISE * self._plain.signal:
+            return None
+        return Sqnr(signal, self._plain.noise, self._plain.values).value
+
+    def _add_deviations(self, sample: np.ndarray, counted: np.ndarray) -> None:
+        """Welford's method, which loses no precision to a large mean."""
+        growth = [(0, more) for more in np.maximum(np.subtract(sample.shape, self._means.shape), 0)]
+        if np.any(growth):
+            self._means, self._counts = np.pad(self._means, growth), np.pad(self._counts, growth)
+        corner = tuple(map(slice, sample.shape))
+        means, counts = self._means[corner], self._counts[corner]
+        counts += counted
+        step = np.where(counted, sample - means, 0.0)
+        means += step / np.maximum(counts, 1)
+        self._squared_deviations += float((step * step * (1 - 1 / np.maximum(counts, 1))).sum())
+
+
+@dataclass
+class Changes:
+    """How many of an output's values differ from the reference's: for classes, masks and words."""
+
+    changed: int = 0
+    seen: Counter[object] = field(default_factory=Counter)
+
+    def update(self, output: np.ndarray, reference: np.ndarray) -> None:
+        self.changed += int(np.count_nonzero(output != reference))
+        values, counts = np.unique(reference, return_counts=True)
+        self.seen.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+
+    @property
+    def at_stake(self) -> int:
+        """How many would differ if the commonest value stood everywhere.
+
+        A mask that is nearly all background has few. It is at least 10 where there are as many
+        values, so that a single change does not look like a large share.
+        """
+        values = self.seen.total()
+        return max(values - max(self.seen.values(), default=0), min(values, 10))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from calib.errors import DataError
-from calib.metrics import Agreement, Sqnr, TopK, class_indices, class_scores
+from calib.metrics import Agreement, CentredSqnr, Sqnr, TopK, class_indices, class_scores
 
 SCORES = np.array([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2], [0.2, 0.3, 0.5], [0.6, 0.1, 0.3]])
 
@@ -106,3 +106,15 @@ def test_forms_of_label(labels):
 def test_labels_that_are_no_classes(labels, message):
     with pytest.raises(DataError, match=message):
         class_indices(np.array(labels), SCORES)
+
+
+def test_centred_sqnr_takes_each_place_s_mean_out_of_sequences_of_any_length():
+    random = np.random.default_rng(0)
+    offsets = 1e6 * random.normal(size=(9, 50))
+    batches = [offsets[:steps] + random.normal(size=(4, steps, 50)) for steps in (3, 9, 5, 9)]
+    assert measured(CentredSqnr(), *((x + 0.1, x) for x in batches)) == pytest.approx(20, abs=0.3)
+
+
+@pytest.mark.parametrize("reference", [np.ones((9, 4)), np.eye(4)[:1], np.array([1.0, 2.0])])
+def test_what_is_not_seen_to_vary_has_no_centred_sqnr(reference):
+    assert measured(CentredSqnr(), (reference + 1, reference)) is None

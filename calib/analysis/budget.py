@@ -21,15 +21,14 @@ from calib.calibration import Calibration
 from calib.comparison import options
 from calib.comparison.bench import Bench
 from calib.comparison.figures import decibels, percent
-from calib.comparison.gate import Gate
 from calib.comparison.layers.measure import measure
 from calib.comparison.layers.records import LayerSensitivity
+from calib.comparison.limits import Limits
 from calib.comparison.records import Row
-from calib.comparison.samples import Samples
+from calib.comparison.samples import draw_samples
 from calib.comparison.scoring import Metric
 from calib.cpus import usable_cpus
-from calib.data import record
-from calib.errors import BackendError, OptionError, check_count
+from calib.errors import BackendError, check_count
 from calib.graph import Model, ModelSource
 from calib.plan.fragile import fragile_tensors
 
@@ -40,7 +39,7 @@ def tune(
     data: Any,
     *,
     backend: str | Backend = "onnxruntime",
-    max_drop: float = 0.01,
+    max_drop: float | None = None,
     metric: Metric | None = None,
     min_sqnr_db: float | None = None,
     scheme: str | None = None,
@@ -50,6 +49,7 @@ def tune(
     batch_size: int | None = None,
     limit: int | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
+    use_labels: bool = True,
 ) -> Tuning:
     """Find the layers to keep in float on half of the data, and judge the result on the other.
 
@@ -58,12 +58,12 @@ def tune(
         calibration: Its calibration. What it excludes stays excluded.
         data: Anything that `as_loader` takes, with or without labels; not the calibration data.
         backend: The one that builds and runs every trial.
-        max_drop: The most accuracy that INT8 may lose; without labels, the most disagreement.
-        metric: Replaces top-1, as in `compare`. The other options are those of `compare` too.
-        min_sqnr_db: The least SQNR that the worst output may have.
+        max_drop: With `min_sqnr_db` and `metric`, the budget: it is the gate of `compare`. The
+            other options are those of `compare` too.
     """
     threads = usable_cpus() if threads is None else threads
-    limits = options.choose_gate(max_drop, metric, min_sqnr_db)
+    options.check_gate(max_drop, metric, min_sqnr_db)
+    limits = Limits(max_drop, min_sqnr_db)
     options.check_timeout(timeout)
     check_count("threads", threads)
     check_count("batch_size", batch_size, optional=True)
@@ -73,9 +73,9 @@ def tune(
     place(chosen, loaded, calibration, scheme, target)  # Refuses what no trial could build.
 
     with ExitStack() as resources:
-        recording = resources.enter_context(record(data, loaded.inputs, limit=limit))
-        samples = Samples(recording, loaded.inputs, loaded.outputs, batch_size, shapes or {})
-        samples.warn_if_unlike(calibration.statistics)
+        samples = resources.enter_context(
+            draw_samples(data, loaded, calibration, limit, batch_size, shapes, use_labels)
+        )
         searched, held_out = split(samples, resources)
         all_shapes = {**samples.free_shapes, **(shapes or {})}
         bench = Bench(loaded, calibration, searched, all_shapes, int(threads), timeout, resources)
@@ -87,8 +87,13 @@ def tune(
         def trial(choice: Choice) -> Row:
             return judge(_keep_in_float(calibration, loaded, choice))
 
+        def is_enough(choice: Choice) -> bool:
+            """A search for the least would otherwise use up the allowance for sampling error."""
+            row = trial(choice)
+            return bool(row.passed) and not (choice and judge.gate.exceeds_max_drop(row))
+
         before = trial(frozenset())
-        choice = cheapest_choice(layers, lambda choice: bool(trial(choice).passed))
+        choice = cheapest_choice(layers, is_enough)
         kept = choice or frozenset()
         tuned = _keep_in_float(calibration, loaded, kept)
         verdict = None
@@ -119,16 +124,11 @@ class _Judge:
         scheme: str | None,
         target: str | None,
         metric: Metric | None,
-        limits: Gate,
+        limits: Limits,
     ) -> None:
         self._bench, self._backend, self._scheme, self._target = bench, backend, scheme, target
         self._reference = bench.evaluate([], metric)
-        self.gate = replace(limits, measure=self._reference.measure)
-        if not self.gate.applies:
-            raise OptionError(
-                f"there is no budget to meet: {bench.model.name} is not a classifier. "
-                "Give a metric or a minimum SQNR"
-            )
+        self.gate = limits.gate(self._reference)
 
     def __call__(self, calibration: Calibration) -> Row:
         with ExitStack() as resources:

@@ -10,8 +10,7 @@ from calib.calibration import Calibration
 from calib.calibration.native import NativeModel
 from calib.comparison.layers.measure import measure
 from calib.comparison.layers.records import Sensitivity
-from calib.comparison.samples import Samples
-from calib.data import record
+from calib.comparison.samples import draw_samples
 from calib.errors import OptionError
 from calib.graph import Model, ModelSource
 
@@ -39,9 +38,7 @@ def inspect(
         limit: The most samples to draw; `None` for all.
     """
     chosen, loaded = backends.backend(backend), onnx_model(model, calibration)
-    with record(data, loaded.inputs, limit=limit) as recording:
-        samples = Samples(recording, loaded.inputs, loaded.outputs, None, {})
-        samples.warn_if_unlike(calibration.statistics)
+    with draw_samples(data, loaded, calibration, limit) as samples:
         found, _ = measure(loaded, calibration, samples, chosen, scheme, target)
     return found
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from calib.calibration import Calibration
 from calib.comparison.figures import decibels, percent
-from calib.comparison.gate import Gate
+from calib.comparison.gate import ESTIMATE, Gate
 from calib.comparison.layers.records import LayerSensitivity, Sensitivity, table
 from calib.comparison.records import Row
 from calib.files import PathLike, write_json
@@ -47,23 +47,16 @@ class Tuning:
         row = self.before
         simulated = ", simulated" if row.status == "simulated" else ""
         yield f"{self.sensitivity.model} on {row.backend}{simulated}, {row.scheme}"
-        yield f"Budget    {self._budget()}"
+        yield f"Budget    {self.gate.rule('accuracy', [row])}"
         yield (
             f"Samples   {self.searched_samples} to search on, {self.held_out_samples} held out; "
             f"trials: {self.trials}"
         )
-        yield f"Before    {_figures(row)}"
+        yield f"Before    {self._figures(row)}"
         if self.layers:
-            yield f"After     {_figures(self.searched)}"
+            yield f"After     {self._figures(self.searched)}"
         if self.held_out is not None:
-            yield f"Held out  {_figures(self.held_out)}"
-
-    def _budget(self) -> str:
-        gate = self.gate
-        limits = [f"{gate.measure} drop <= {gate.max_drop:g}"] if gate.measure else []
-        if gate.min_sqnr_db is not None:
-            limits.append(f"SQNR >= {gate.min_sqnr_db:g} dB")
-        return " and ".join(limits)
+            yield f"Held out  {self._figures(self.held_out)}"
 
     def _choice(self) -> Iterator[str]:
         if self.layers:
@@ -82,10 +75,11 @@ class Tuning:
             "searched; give more data, or search with a tighter budget."
         )
 
-
-def _figures(row: Row) -> str:
-    figures = [] if row.drop is None else [f"drop {row.drop:.4f}"]
-    figures.append(f"SQNR {decibels(row.sqnr_db)} dB")
-    if row.integer_share is not None:
-        figures.append(f"{percent(row.integer_share)} of the weight multiply-adds in INT8")
-    return ", ".join(figures)
+    def _figures(self, row: Row) -> str:
+        drop, _ = self.gate.drop_of(row)
+        noun = "estimated drop" if self.gate.measure == ESTIMATE else "drop"
+        figures = [] if drop is None else [f"{noun} {drop:.4f}"]
+        figures.append(f"SQNR {decibels(row.sqnr_db)} dB")
+        if row.integer_share is not None:
+            figures.append(f"{percent(row.integer_share)} of the weight multiply-adds in INT8")
+        return ", ".join(figures)

@@ -8,7 +8,7 @@ import click
 import calib
 from calib.cli import options, values
 from calib.cli.data import KINDS, Reader, reading_options
-from calib.cli.outputs import check_output, distinct, page_options, show
+from calib.cli.outputs import check_outputs, page_options, show
 from calib.errors import OptionError
 
 _LAYER_SAMPLES = 8
@@ -33,6 +33,13 @@ evaluation_options = options.together(
         help="A .npy file, a key of the .npz file, or an image folder's label list.  "
         "[default: the key `labels`, labels.txt, or class subfolders]",
     ),
+    click.option(
+        "--no-labels",
+        "use_labels",
+        flag_value=False,
+        default=True,
+        help="Ignore the labels that the data has.",
+    ),
     click.option("--limit", type=options.COUNT, help="The most samples to evaluate on."),
 )
 _row_options = options.together(
@@ -55,9 +62,15 @@ gate_options = options.together(
     click.option(
         "--max-drop",
         type=float,
-        help="The most accuracy that INT8 may lose, as a fraction.  [default: 0.01]",
+        help="The most accuracy that INT8 may lose, as a fraction; estimated if there are no "
+        "labels.  [default: 0.01, within sampling error]",
     ),
-    click.option("--min-sqnr-db", type=float, help="The least SQNR that INT8 must keep."),
+    click.option(
+        "--min-sqnr-db",
+        type=float,
+        help="The least SQNR that each float output must keep.  "
+        "[default: 15, unless labels or a metric judge the output]",
+    ),
     click.option(
         "--metric",
         type=values.function,
@@ -83,11 +96,6 @@ _timing_options = options.together(
         "--timeout", type=float, help="Seconds for a build, a batch or a round.  [default: 600]"
     ),
 )
-
-
-def label_files(data: str, labels: str | int | None) -> list[Path]:
-    """The files that `--labels` may mean."""
-    return [Path(labels), Path(data, labels)] if isinstance(labels, str) else []
 
 
 @click.command()
@@ -136,14 +144,13 @@ def compare(
         calib.backend(name)  # A misspelt name should not cost a calibration.
 
     model = calib.load_model(model_path)
-    inputs = (model_path, calibration_path, calibration_data, data, *label_files(data, labels))
-    for output in distinct(json=json_path, html=html_path, markdown=markdown_path):
-        check_output(output, model, *inputs)
     evaluation = reader.open(data, model, limit=limit, labels=labels)
     if calibration_path:
         calibration = calib.Calibration.load(calibration_path)
     elif calibration_data:
         samples = reader.open(calibration_data, model, limit=calibration_limit)
+    check_outputs(json=json_path, html=html_path, markdown=markdown_path)
+    if calibration_data:
         calibration = calib.calibrate(model, samples, **method)
 
     if html_path and settings["layer_samples"] is None:

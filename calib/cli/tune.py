@@ -7,9 +7,9 @@ import click
 
 import calib
 from calib.cli import options
-from calib.cli.compare import evaluation_options, gate_options, label_files
+from calib.cli.compare import evaluation_options, gate_options
 from calib.cli.data import Reader, reading_options
-from calib.cli.outputs import check_output, distinct, show
+from calib.cli.outputs import check_outputs, show
 from calib.text import printable
 
 
@@ -45,10 +45,9 @@ def tune(
     """Find the layers to keep in float on half of the data, and judge on the other half."""
     reader.check_applies(data)
     model = calib.load_model(model_path)
-    for path in distinct(output=output, json=json_path):
-        check_output(path, model, model_path, calibration_path, data, *label_files(data, labels))
     calibration = calib.Calibration.load(calibration_path)
     loader = reader.open(data, model, limit=limit, labels=labels)
+    check_outputs(output=output, json=json_path)
     tuning = calib.tune(model, calibration, loader, **options.given(**settings))
     found = tuning.held_out is not None
     show(tuning, (json_path, tuning.save), (output if found else None, tuning.calibration.save))

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from calib import progress
 from calib.backends import backend as make_backend
 from calib.backends.base import Backend, Program, Runner
@@ -27,6 +29,7 @@ from calib.comparison.timing import time_side_by_side
 from calib.data.spool import Spool
 from calib.errors import BackendError, BackendUnavailableError, CalibWarning
 from calib.graph import Model
+from calib.graph.storage import write_onnx
 
 
 @dataclass
@@ -72,34 +75,45 @@ class Bench:
                 # The reference runtime computes FP16 in FP32, which would tell nothing.
                 if not backend.can_be_simulated or precision == "fp16":
                     raise
-                entry.simulate_on(self.reference_backend, because=str(error))
+                entry.simulate_on(backend.stand_in() or self.reference_backend, because=str(error))
             if precision not in backend.precisions:
                 raise BackendUnavailableError(f"{backend.name} has no {precision} mode")
             entry.add_export(self._export(backend, precision, scheme, target))
         return entry
 
-    def open_reference(self, program: Program | None = None) -> Runner:
-        """The float model that rows are scored against."""
-        program = program or self._export(self.reference_backend, "fp32").program
-        return self._open(self.reference_backend, program, "the FP32 reference")
+    def open_reference(self) -> Runner:
+        """The user's own model, so that a fault in calib's preparation of it shows in the rows."""
+        name = "the FP32 reference"
+        if isinstance(self.model, Model):
+            if module := self._open_module(self.model):
+                self.reference_name = "torch"
+                return module
+            program = Program(self._folder() / "original.onnx", "fp32", self.model.inputs, {})
+            write_onnx(self.model.original(), program.graph)
+            try:
+                return self._open(self.reference_backend, program, name)
+            except BackendError:  # Such as one in bfloat16, which runs only once it is normalised.
+                self.reference_name = "the normalised model on ONNX Runtime"
+        exported = self._export(self.reference_backend, "fp32")
+        return self._open(self.reference_backend, exported.program, name)
 
     def evaluate(
         self, entries: Sequence[Entry], metric: Metric | None, runner: Runner | None = None
     ) -> Reference:
         """Build and score every row, against `runner` if given. Rows stay open for timing."""
-        twin = next(filter(self._is_reference, entries), None)
         spool = self.resources.enter_context(closing(Spool(bounded=True)))
         names = [spec.name for spec in self.model.outputs]
         try:
-            runner = runner or self.open_reference(twin.program if twin else None)
+            runner = runner or self.open_reference()
             reference = Reference(runner, self.samples, spool, names, metric)
         except BackendError as error:
             message = f"the FP32 reference failed on {self.reference_name}: {error}"
             raise BackendError(message) from error
         if self.samples.labelled and reference.scores.accuracy is None:
-            message = "the labels are unused: the model is not a classifier, so they need a metric"
+            message = "the labels are unused: no output is a classifier's, so they need a metric"
             warnings.warn(message, CalibWarning, stacklevel=3)
 
+        twin = next((each for each in entries if self._is_reference(each, runner)), None)
         if twin is None:
             runner.close()
         else:
@@ -129,8 +143,22 @@ class Bench:
                     entry.runner.close()
                     entry.runner = None
 
-    def _is_reference(self, entry: Entry) -> bool:
-        """Whether this row is the very model that serves as reference, and need not run twice."""
+    def _open_module(self, model: Model) -> Runner | None:
+        """The user's torch module, if there is one and it gives the outputs that its export has."""
+        if model.module is None:
+            return None
+        runner = eager.EagerRunner(model.module, model.inputs, self.threads)
+        try:
+            return runner if len(runner(self.samples.timed_inputs)) == len(model.outputs) else None
+        except BackendError:
+            return None
+
+    def _is_reference(self, entry: Entry, runner: Runner) -> bool:
+        """Whether the reference's runner can serve as this row, which then need not run twice."""
+        if isinstance(runner, eager.EagerRunner):
+            return entry.backend is None
+        if isinstance(self.model, Model) and _has_half_weights(self.model):
+            return False  # The row computes in float32, and the reference does not.
         return (
             entry.row.status == "measured"
             and entry.row.precision == "fp32"
@@ -141,20 +169,27 @@ class Bench:
     def _export(
         self, backend: Backend, precision: str, scheme: str | None = None, target: str | None = None
     ) -> Export:
-        folder = self.resources.enter_context(tempfile.TemporaryDirectory(prefix="calib-"))
         with progress.task(f"Exporting {backend.label} {precision}"):
             return export(
                 backend,
                 self.model,
                 self.calibration,
-                Path(folder),
+                self._folder(),
                 precision=precision,
                 scheme=scheme,
                 target=target,
                 shapes=self.shapes,
             )
 
+    def _folder(self) -> Path:
+        return Path(self.resources.enter_context(tempfile.TemporaryDirectory(prefix="calib-")))
+
     def _open(self, backend: Backend, program: Program, name: str) -> Runner:
         with progress.task(f"Building {name}"):
             runner = ChildRunner(backend, program, self.threads, timeout=self.timeout)
         return self.resources.enter_context(runner)
+
+
+def _has_half_weights(model: Model) -> bool:
+    weights = model.source.graph.initializers.values()
+    return any(value.dtype == ir.DataType.FLOAT16 for value in weights)

@@ -63,9 +63,10 @@ class Entry:
         drop = None if scores.agreement is None else 1 - scores.agreement
         if scores.accuracy is not None and reference.accuracy is not None:
             drop = reference.accuracy - scores.accuracy
-        self.row = replace(self.row, **vars(scores), sqnr_db=scores.sqnr_db, drop=drop)
-        if scores.sqnr_db == EXACT_SQNR_DB:  # It is the reference, or computes the very same.
-            self.row = replace(self.row, drop_interval=None)
+        self.row = replace(self.row, **vars(scores), drop=drop)
+        # It is the reference, or computes the very same.
+        if set(scores.output_sqnr_db.values()) == {EXACT_SQNR_DB}:
+            self.row = replace(self.row, drop_interval=None, estimated_drop_interval=None)
 
     def add_timing(self, timing: Timing, samples: Samples, baseline: Timing | None) -> None:
         """`baseline` is the timing of the same backend in FP32."""

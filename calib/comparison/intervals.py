@@ -23,6 +23,15 @@ def of_paired_drop(lost: int, gained: int, samples: int) -> list[float]:
     return [max(down - up - reach, -1.0), min(down - up + reach, 1.0)]
 
 
+def of_mean_share(total: float, squares: float, samples: int) -> list[float]:
+    """The normal interval for a mean of values from 0 to 1, given their sum and that of squares."""
+    if samples < 2:
+        return [0.0, 1.0]
+    mean = total / samples
+    reach = _Z * math.sqrt(max(squares / samples - mean**2, 0.0) / (samples - 1))
+    return [max(mean - reach, 0.0), min(mean + reach, 1.0)]
+
+
 def of_speed(fps: float, rounds: Sequence[Sequence[float]]) -> list[float] | None:
     """Student's interval, from the logarithms of the rounds' median times.
 

@@ -11,7 +11,6 @@ from numbers import Real
 from calib.backends import BACKENDS, backend
 from calib.backends.base import Backend
 from calib.comparison import eager
-from calib.comparison.gate import Gate
 from calib.errors import BackendUnavailableError, CalibWarning, OptionError
 
 
@@ -45,21 +44,15 @@ def usual_precisions(candidate: Backend) -> Sequence[str]:
     return [name for name in candidate.precisions if name != "fp16" or _is_usable(candidate)]
 
 
-def check_gate(max_drop: float, metric: object, min_sqnr_db: float | None) -> None:
+def check_gate(max_drop: float | None, metric: object, min_sqnr_db: float | None) -> None:
     if metric is not None and not callable(metric):
         raise OptionError(f"metric must be a function of (outputs, labels), not {metric!r}")
-    if not _is_finite(max_drop) or max_drop < 0:
+    if max_drop is not None and not (_is_finite(max_drop) and max_drop >= 0):
         raise OptionError(f"max_drop must be a number, 0 or more, not {max_drop!r}")
-    if metric is None and max_drop > 1:
+    if metric is None and max_drop is not None and max_drop > 1:
         raise OptionError(f"max_drop is a fraction, so one point is 0.01; it cannot be {max_drop}")
     if min_sqnr_db is not None and not _is_finite(min_sqnr_db):
         raise OptionError(f"min_sqnr_db must be a finite number, not {min_sqnr_db!r}")
-
-
-def choose_gate(max_drop: float, metric: object, min_sqnr_db: float | None) -> Gate:
-    """The limits asked for. What they measure is known only once the reference has run."""
-    check_gate(max_drop, metric, min_sqnr_db)
-    return Gate(None, float(max_drop), None if min_sqnr_db is None else float(min_sqnr_db))
 
 
 def check_timeout(timeout: float | None) -> None:

@@ -32,7 +32,7 @@ class Row:
     drop: float | None = None
     drop_interval: list[float] | None = None
     agreement: float | None = None
-    sqnr_db: float | None = None  # That of the worst output.
+    sqnr_db: float | None = None  # That of the worst float output.
     output_sqnr_db: dict[str, float | None] = field(default_factory=dict)
 
     latency_ms: float | None = None  # The median, for one batch.
@@ -47,6 +47,14 @@ class Row:
     size_bytes: int | None = None
     integer_share: float | None = None
     float_ops: dict[str, str] = field(default_factory=dict)
+
+    # The accuracy that is lost if the reference's probabilities are right. It needs no labels.
+    estimated_drop: float | None = None
+    estimated_drop_interval: list[float] | None = None
+    # With only what varies between samples as the signal, for the outputs that do vary.
+    output_centred_sqnr_db: dict[str, float] = field(default_factory=dict)
+    # For outputs that are not floats: the values that changed, and those that were at stake.
+    output_changes: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def ran(self) -> bool:

@@ -8,19 +8,19 @@ import numpy as np
 
 from calib import progress
 from calib.backends.base import Runner
+from calib.comparison.classifier import find_classifier
 from calib.comparison.samples import Samples
 from calib.comparison.scoring import Metric, Scorer, Scores
 from calib.data import Batch
 from calib.data.spool import Spool
 from calib.errors import BackendError, ModelError
-from calib.metrics import class_scores
 
 
 class Reference:
     """Runs the float model once and keeps its outputs in `spool`, on disk.
 
     Attributes:
-        classifier: Whether the first output is one row of class scores per sample.
+        classifier: The output that picks a class for each sample, if one does.
         scores: The float model's own scores.
     """
 
@@ -36,24 +36,23 @@ class Reference:
         self._spool = spool
         self._names = output_names
         self._metric = metric
-        widths = set()
         for number, (batch, outputs) in enumerate(self._run(runner, "the FP32 reference"), 1):
-            self._refuse_nan(outputs, number)
-            scores = class_scores(outputs[0], batch.samples)
-            widths.add(None if scores is None else scores.shape[1])
+            self._check(outputs, number)
             spool.append(Batch(outputs, batch.labels, batch.samples))
-        self.classifier = len(widths) == 1 and None not in widths
+        self.classifier = find_classifier(spool, output_names, samples.labelled and metric is None)
         try:
             self.scores = self._score((batch, batch.inputs) for batch in spool)
         except BackendError as error:
             raise ModelError(f"the float model cannot be scored: {error}") from error
 
     @property
-    def measure(self) -> str | None:
-        """What a gate's `max_drop` can bound with this model and data, if anything."""
-        if self.scores.accuracy is not None:
-            return "accuracy"
-        return "agreement" if self.classifier else None
+    def has_metric(self) -> bool:
+        return self._metric is not None
+
+    @property
+    def proven_outputs(self) -> list[str]:
+        """The output that the labels show to classify, if there is one."""
+        return [self.classifier.name] if self.classifier and self.classifier.proven else []
 
     def score(self, runner: Runner, name: str) -> Scores:
         """Run another model on the same samples and score it."""
@@ -71,7 +70,9 @@ class Reference:
             scorer.update(batch, outputs, expected.inputs)
         return scorer.scores()
 
-    def _refuse_nan(self, outputs: Sequence[np.ndarray], number: int) -> None:
+    def _check(self, outputs: Sequence[np.ndarray], number: int) -> None:
+        if len(outputs) != len(self._names):
+            raise BackendError(f"it gave {len(outputs)} outputs for {len(self._names)}")
         for name, output in zip(self._names, outputs, strict=True):
             if output.dtype.kind == "f" and np.isnan(output).any():
                 raise ModelError(

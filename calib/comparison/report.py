@@ -31,16 +31,17 @@ class Report(Readable):
     evidence: Evidence | None = field(default=None, repr=False)  # See `layer_samples`.
 
     @property
-    def passed(self) -> bool:
-        """Whether every backend's rows ran, and every quantized one met the gate."""
-        return all(row.passed is not False for row in self.rows)
+    def passed(self) -> bool | None:
+        """Whether all rows ran and each quantized one met the gate; `None` if none is quantized."""
+        verdicts = [row.passed for row in self.rows if row.passed is not None]
+        return None if self.gate.applies and not verdicts else all(verdicts)
 
     @property
     def exit_status(self) -> int:
         """3 if a backend asked for by name could not run, else 1 if the gate failed, else 0."""
         if any(row.requested and not row.ran for row in self.rows):
             return 3
-        return 0 if self.passed else 1
+        return 1 if self.passed is False else 0
 
     def __str__(self) -> str:
         return render(self.setup, self.gate, self.rows, self.passed)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 from calib.backends.base import Backend
@@ -14,13 +13,13 @@ from calib.calibration import Calibration
 from calib.comparison import host, options
 from calib.comparison.bench import Bench
 from calib.comparison.layers import evidence
+from calib.comparison.limits import Limits
 from calib.comparison.records import Setup
 from calib.comparison.report import Report
-from calib.comparison.samples import Samples
+from calib.comparison.samples import draw_samples
 from calib.comparison.scoring import Metric, metric_name
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
 from calib.cpus import usable_cpus
-from calib.data import record
 from calib.errors import check_count
 
 
@@ -30,7 +29,7 @@ def compare(
     data: Any,
     *,
     backends: Sequence[str | Backend] | None = None,
-    max_drop: float = 0.01,
+    max_drop: float | None = None,
     metric: Metric | None = None,
     min_sqnr_db: float | None = None,
     precisions: Sequence[str] | None = None,
@@ -45,6 +44,7 @@ def compare(
     limit: int | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
     layer_samples: int = 0,
+    use_labels: bool = True,
 ) -> Report:
     """Measure the accuracy and speed of the model in FP32 and INT8 on each backend.
 
@@ -53,10 +53,12 @@ def compare(
         calibration: Its calibration.
         data: Evaluation data: anything that `as_loader` takes, with or without labels.
         backends: Names or `backend(...)` objects. By default, all that are installed.
-        max_drop: The most accuracy that INT8 may lose; without labels, the most disagreement.
+        max_drop: The most accuracy that INT8 may lose, which is estimated if there are no labels.
+            By default 0.01, with an allowance for sampling error.
         metric: Replaces top-1. Called as `metric(outputs, labels)` once for each row, with all
             samples; higher is better.
-        min_sqnr_db: The least SQNR that the worst output may have in INT8.
+        min_sqnr_db: The least SQNR that each float output must have in INT8. By default 15, unless
+            a metric judges the model or the labels show that the output classifies.
         precisions: Only these rows, such as `["int8"]`.
         scheme: As for `quantize`, and so are `target` and `shapes`.
         threads: For every row. By default, one for each usable CPU.
@@ -68,9 +70,10 @@ def compare(
         timeout: The seconds that a backend gets for a build, a batch or a round.
         layer_samples: Also measure each layer's error, on this many of the samples, for the
             report's page. 8 is enough; each costs one float run for each layer.
+        use_labels: `False` ignores labels that the data has, but the model does not predict.
     """
     threads = usable_cpus() if threads is None else threads
-    limits = options.choose_gate(max_drop, metric, min_sqnr_db)
+    options.check_gate(max_drop, metric, min_sqnr_db)
     options.check_timeout(timeout)
     check_count("threads", threads)
     check_count("batch_size", batch_size, optional=True)
@@ -84,9 +87,9 @@ def compare(
     loaded = calibration.model_for(model)
 
     with ExitStack() as resources:
-        recording = resources.enter_context(record(data, loaded.inputs, limit=limit))
-        samples = Samples(recording, loaded.inputs, loaded.outputs, batch_size, shapes or {})
-        samples.warn_if_unlike(calibration.statistics)
+        samples = resources.enter_context(
+            draw_samples(data, loaded, calibration, limit, batch_size, shapes, use_labels)
+        )
         all_shapes = {**samples.free_shapes, **(shapes or {})}
         bench = Bench(loaded, calibration, samples, all_shapes, int(threads), timeout, resources)
         entries = bench.eager_entries() if "fp32" in wanted else []
@@ -100,7 +103,7 @@ def compare(
         bench.time(entries, rounds)
 
         accuracy = reference.scores.accuracy
-        gate = replace(limits, measure=reference.measure)
+        gate = Limits(max_drop, min_sqnr_db).gate(reference)
         # Nobody asked for the eager row, so it has no say in the verdict.
         rows = [gate.judge(entry.row) if entry.backend else entry.row for entry in entries]
         found = (

@@ -7,14 +7,20 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from calib.data import Batch, Recording
-from calib.data.batch import batch_dimension
+from calib.calibration import Calibration
+from calib.calibration.defaults import refuse_feeding_defaults
+from calib.calibration.native import NativeModel
+from calib.data import Batch, Recording, record
+from calib.data.batch import batch_dimension, can_regroup
 from calib.data.rebatch import fit_batch, rebatch
 from calib.errors import CalibWarning, OptionError
+from calib.graph import Model
 from calib.signature import Shape, TensorSpec, range_around
 from calib.stats import TensorStatistics
 
@@ -39,14 +45,22 @@ class Samples:
         outputs: Sequence[TensorSpec],
         batch_size: int | None,
         shapes: Mapping[str, Any],
+        use_labels: bool = True,
     ) -> None:
         self.count = recording.num_samples
-        self.labelled = recording.labelled
+        self.labelled = recording.labelled and use_labels
         self._recording = recording
         self._specs = specs
         self.batch_size = _choose_batch_size(specs, batch_size, shapes)
         # Axis 0 may be the steps of a sequence that the model pools; those must stay together.
         self._regroup = batch_size is not None or recording.batched or not _pools(specs, outputs)
+        if not can_regroup(first := next(iter(recording)), specs):
+            if batch_size not in (None, first.samples):
+                raise OptionError(
+                    f"batch_size is {batch_size}, but the batches of {first.samples} cannot be"
+                    " regrouped: an input also has that size on an axis other than the batch's"
+                )
+            self._regroup = False
         self._extremes: dict[str, tuple[float, float]] = {}
 
         seen: Counter[tuple[Shape, ...]] = Counter()
@@ -71,7 +85,9 @@ class Samples:
     def __iter__(self) -> Iterator[Batch]:
         batches = iter(self._recording)
         for batch in rebatch(batches, self.batch_size, self._specs) if self._regroup else batches:
-            yield from fit_batch(batch, self._specs)
+            yield from fit_batch(
+                batch if self.labelled else replace(batch, labels=None), self._specs
+            )
 
     def in_smallest_batches(self) -> Samples:
         """The same samples, one at a time if the model allows it."""
@@ -94,7 +110,7 @@ class Samples:
                     f" spans {low:.4g} to {high:.4g} here, and {known.low:.4g} to {known.high:.4g}"
                     " there. Is the preprocessing the same?",
                     CalibWarning,
-                    stacklevel=3,
+                    stacklevel=2,
                 )
 
     def _note_extremes(self, batch: Batch) -> None:
@@ -108,6 +124,27 @@ class Samples:
         copies = [Batch(batch.inputs, None, batch.samples)] * self.batch_size
         is_full = isinstance(batch_dimension(self._specs), int)
         return (batch if is_full else next(rebatch(copies, self.batch_size, self._specs))).inputs
+
+
+@contextmanager
+def draw_samples(
+    data: Any,
+    model: Model | NativeModel,
+    calibration: Calibration,
+    limit: int | None,
+    batch_size: int | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    use_labels: bool = True,
+) -> Iterator[Samples]:
+    """Draw the user's evaluation data for a calibrated model."""
+    if isinstance(model, Model):
+        data = refuse_feeding_defaults(model, data)
+    with record(data, model.inputs, limit=limit) as recording:
+        samples = Samples(
+            recording, model.inputs, model.outputs, batch_size, shapes or {}, use_labels
+        )
+        samples.warn_if_unlike(calibration.statistics)
+        yield samples
 
 
 def _pools(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:

@@ -9,44 +9,42 @@ from typing import Any
 
 import numpy as np
 
-from calib.comparison import intervals
+from calib.comparison.answers import Answers
+from calib.comparison.classifier import Classifier
 from calib.comparison.records import bounded
 from calib.data import Batch
 from calib.errors import BackendError, OptionError
-from calib.metrics import Agreement, Sqnr, TopK, class_indices
+from calib.metrics import CentredSqnr, Changes, Sqnr
 
 Metric = Callable[[list[Any], Any], float]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scores:
-    """The accuracy figures of one row."""
+    """The accuracy figures of one row, under the names that `Row` has for them."""
 
-    accuracy: float | None
-    top5: float | None
-    agreement: float | None
+    sqnr_db: float | None
     output_sqnr_db: dict[str, float | None]
-    accuracy_interval: list[float] | None
-    drop_interval: list[float] | None
-
-    @property
-    def sqnr_db(self) -> float | None:
-        """That of the worst output, which is unknown if that of any output is."""
-        known = [value for value in self.output_sqnr_db.values() if value is not None]
-        return min(known) if known and len(known) == len(self.output_sqnr_db) else None
+    output_centred_sqnr_db: dict[str, float]
+    output_changes: dict[str, list[int]]
+    accuracy: float | None = None
+    accuracy_interval: list[float] | None = None
+    top5: float | None = None
+    agreement: float | None = None
+    drop_interval: list[float] | None = None
+    estimated_drop: float | None = None
+    estimated_drop_interval: list[float] | None = None
 
 
 class Scorer:
     """Gathers the scores of one row. Only a user's metric makes it keep any outputs."""
 
-    def __init__(self, output_names: Sequence[str], classifier: bool, metric: Metric | None):
-        self._names = output_names
-        self._classifier = classifier
+    def __init__(
+        self, output_names: Sequence[str], classifier: Classifier | None, metric: Metric | None
+    ) -> None:
+        self._likenesses = [_Likeness(name) for name in output_names]
+        self._answers = Answers(classifier) if classifier else None
         self._metric = metric
-        self._top1, self._top5, self._agreement = TopK(1), TopK(5), Agreement()
-        self._lost = self._gained = 0  # Samples that only the reference, or only this, gets right.
-        self._sqnr = {name: Sqnr() for name in output_names}
-        self._reshaped: set[str] = set()  # Such as a detector's, which found other boxes.
         self._outputs: list[list[np.ndarray]] = []
         self._labels: list[np.ndarray] = []
 
@@ -55,60 +53,37 @@ class Scorer:
             raise BackendError(
                 f"it gave {len(outputs)} outputs, and the model has {len(reference)}"
             )
-        for name, output, wanted in zip(self._names, outputs, reference, strict=True):
-            self._compare(name, output, wanted)
-        if self._classifier:
-            self._classify(batch, outputs[0], reference[0])
+        for likeness, output, wanted in zip(self._likenesses, outputs, reference, strict=True):
+            likeness.update(output, wanted, batch.samples)
+        if self._answers:
+            labels = batch.labels if self._metric is None else None
+            self._answers.update(outputs, reference, labels, batch.samples)
         if self._metric is not None:
             self._outputs.append(outputs)
             if batch.labels is not None:
                 self._labels.append(batch.labels)
 
     def scores(self) -> Scores:
-        sqnr_db = {
-            name: None if name in self._reshaped else bounded(sqnr.value)
-            for name, sqnr in self._sqnr.items()
-            if sqnr.values or name in self._reshaped
-        }
-        accuracy = self._top1.value if self._metric is None else self._apply(self._metric)
+        numeric = [each for each in self._likenesses if each.plain.values or each.reshaped]
+        sqnr_db = {x.name: None if x.reshaped else bounded(x.plain.value) for x in numeric}
+        centred = {each.name: bounded(each.centred.value) for each in numeric}
+        # The numbers of classes are no signal, so they count only where there is nothing else.
+        floats = [sqnr_db[x.name] for x in numeric if not x.changes.seen] or [*sqnr_db.values()]
+        known = [value for value in floats if value is not None]
+        figures = self._answers.figures() if self._answers else {}
+        if self._metric is not None:  # It is one number, with no spread to go by.
+            figures |= {"accuracy": self._apply(self._metric), "drop_interval": None}
         return Scores(
-            accuracy, self._top5.value, self._agreement.value, sqnr_db, *self._intervals()
+            sqnr_db=min(known) if known and len(known) == len(floats) else None,
+            output_sqnr_db=sqnr_db,
+            output_centred_sqnr_db={name: x for name, x in centred.items() if x is not None},
+            output_changes={
+                each.name: [each.changes.changed, each.changes.at_stake]
+                for each in self._likenesses
+                if each.changes.seen and not each.reshaped
+            },
+            **figures,
         )
-
-    def _intervals(self) -> tuple[list[float] | None, list[float] | None]:
-        """For the accuracy and the drop. A user's metric is one number, with no spread to go by."""
-        if samples := self._top1.samples:
-            drop = intervals.of_paired_drop(self._lost, self._gained, samples)
-            return intervals.of_share(self._top1.hits, samples), drop
-        if self._metric is None and (samples := self._agreement.samples):
-            return None, intervals.of_share(samples - self._agreement.hits, samples)
-        return None, None
-
-    def _compare(self, name: str, output: np.ndarray, wanted: np.ndarray) -> None:
-        if output.shape != wanted.shape:
-            self._reshaped.add(name)
-        elif wanted.dtype.kind in "biuf":
-            if (np.isfinite(wanted) & ~np.isfinite(output)).any():
-                raise BackendError(f"its output {name!r} has NaN or infinity where FP32 has none")
-            self._sqnr[name].update(output, wanted)
-
-    def _classify(self, batch: Batch, output: np.ndarray, wanted: np.ndarray) -> None:
-        if output.shape != wanted.shape:
-            raise BackendError(
-                f"its output {self._names[0]!r} has shape {list(output.shape)},"
-                f" and FP32's has {list(wanted.shape)}"
-            )
-        scores = output.reshape(batch.samples, -1)
-        self._agreement.update(scores, wanted.reshape(scores.shape))
-        if batch.labels is not None and self._metric is None:
-            classes = class_indices(batch.labels, scores)
-            self._top1.update(scores, classes)
-            right = scores.argmax(axis=1) == classes
-            was_right = wanted.reshape(scores.shape).argmax(axis=1) == classes
-            self._lost += int((was_right & ~right).sum())
-            self._gained += int((right & ~was_right).sum())
-            if scores.shape[1] > self._top5.k:
-                self._top5.update(scores, classes)
 
     def _apply(self, metric: Metric) -> float:
         outputs = [_join(batches) for batches in zip(*self._outputs, strict=True)]
@@ -121,6 +96,30 @@ class Scorer:
         if not math.isfinite(value):
             raise BackendError(f"the metric gave {value} for its outputs")
         return value
+
+
+class _Likeness:
+    """How close one output is to the reference's."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.plain, self.centred, self.changes = Sqnr(), CentredSqnr(), Changes()
+        self.reshaped = False  # As a detector's is when it finds other boxes.
+
+    def update(self, output: np.ndarray, wanted: np.ndarray, samples: int) -> None:
+        if output.shape != wanted.shape:
+            self.reshaped = True
+            return
+        if wanted.dtype.kind != "f":
+            self.changes.update(output, wanted)
+        if wanted.dtype.kind not in "biuf":
+            return
+        if (~np.isfinite(output) & (output != wanted)).any():
+            raise BackendError(f"its output {self.name!r} has NaN or infinity where FP32 has none")
+        self.plain.update(output, wanted)
+        if wanted.shape[:1] != (samples,):  # The output is of the batch as a whole.
+            output, wanted = output[None], wanted[None]
+        self.centred.update(output, wanted)
 
 
 def metric_name(metric: Metric | None) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from calib.comparison.figures import DASH, decibels, number, significant
-from calib.comparison.gate import Gate
+from calib.comparison.gate import ESTIMATE, Gate
 from calib.comparison.records import Row, Setup, row_name
 from calib.text import aligned, counted, printable
 
@@ -20,11 +20,11 @@ class Column(NamedTuple):
     interval: Callable[[Row], str] = lambda row: ""  # Only a page has room for it.
 
 
-def render(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool) -> str:
+def render(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool | None) -> str:
     blocks = [
         [f"{title:<10}{text}" for title, text in facts(setup).items()],
-        _table(list(columns(setup, rows)), rows),
-        [line for note in notes(rows) for line in note.replace("\n", "\n    ").split("\n")],
+        _table(list(columns(setup, gate, rows)), rows),
+        [line for note in notes(gate, rows) for line in note.replace("\n", "\n    ").split("\n")],
         [": ".join(verdict(setup, gate, rows, passed))],
     ]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in blocks if lines)
@@ -47,7 +47,7 @@ def facts(setup: Setup) -> dict[str, str]:
     }
 
 
-def columns(setup: Setup, rows: Sequence[Row]) -> Iterator[Column]:
+def columns(setup: Setup, gate: Gate, rows: Sequence[Row]) -> Iterator[Column]:
     yield Column("", "backend", lambda row: row.backend, left=True)
     yield Column("", "type", lambda row: row.precision, left=True)
     yield Column("", "scheme", lambda row: row.scheme or DASH, left=True)
@@ -60,10 +60,10 @@ def columns(setup: Setup, rows: Sequence[Row]) -> Iterator[Column]:
     if any(row.top5 is not None for row in rows):
         yield Column("", "top-5", lambda row: number(row.top5, ".4f"))
     yield Column(
-        "",
+        "est." if gate.measure == ESTIMATE else "",
         "drop",
-        lambda row: number(row.drop, ".4f"),
-        interval=lambda row: _span(row.drop_interval, "{:.3f}".format),
+        lambda row: number(gate.drop_of(row)[0], ".4f"),
+        interval=lambda row: _span(gate.drop_of(row)[1], "{:.3f}".format),
     )
     yield Column("agree-", "ment", lambda row: number(row.agreement, ".4f"))
     yield Column("SQNR", "dB", lambda row: decibels(row.sqnr_db))
@@ -90,28 +90,26 @@ def _table(shown: Sequence[Column], rows: Sequence[Row]) -> list[str]:
     return aligned(cells, left, rule_after=2)
 
 
-def notes(rows: Sequence[Row]) -> Iterator[str]:
+def notes(gate: Gate, rows: Sequence[Row]) -> Iterator[str]:
     for row in rows:
         name = row_name(row)
         if row.integer_share is not None and row.integer_share < 1:
             percent = math.floor(1000 * row.integer_share) / 10  # Never rounded up to 100.
             yield f"{name} does {percent:g}% of its weight multiply-adds in integers"
+        if row.passed and gate.exceeds_max_drop(row):
+            yield (
+                f"{name} passes although its drop is over {gate.max_drop:g}: that is within"
+                " sampling error, and its outputs look sound. More samples would settle it"
+            )
         if row.reason is not None:
             what = "misses the gate" if row.ran and row.passed is False else row.status
             yield f"{name} {what}: {row.reason.strip()}"
 
 
-def verdict(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool) -> tuple[str, str]:
+def verdict(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool | None) -> tuple[str, str]:
     """The outcome, and the rule or the reason behind it."""
-    limits = []
-    if gate.measure == "accuracy":
-        limits.append(f"FP32 {setup.metric} - INT8 {setup.metric} <= {gate.max_drop:g}")
-    if gate.measure == "agreement":
-        limits.append(f"1 - agreement with FP32 <= {gate.max_drop:g} (there are no labels)")
-    if gate.min_sqnr_db is not None:
-        limits.append(f"SQNR >= {gate.min_sqnr_db:g} dB")
-    rule = " and ".join(limits) or "every row runs"
-    if not passed:
+    rule = gate.rule(setup.metric, rows)
+    if passed is False:
         culprits = (row_name(row) for row in rows if row.passed is False)
         return f"Gate FAILED for {', '.join(culprits)}", rule
     if not gate.applies:

@@ -3,7 +3,6 @@ import pytest
 
 import calib
 from tests.analysis.models import DATA, chain, clipping
-from tests.graphs import normal, parse
 
 
 @pytest.mark.slow
@@ -41,11 +40,11 @@ def test_a_budget_that_holds_only_on_the_searched_half_is_not_met():
     assert "NOT MET on the held-out samples: its accuracy drops by 0.5" in str(tuning)
 
 
-def test_a_model_that_is_no_classifier_needs_a_budget():
-    model = parse("(float[N, 3, 16] x) => (float[N, 3, 4] y) { y = MatMul(x, w) }", w=(16, 4))
-    data = normal(4, 3, 16)
-    with pytest.raises(calib.OptionError, match="metric or a minimum SQNR"):
-        calib.tune(model, calib.calibrate(model, data), data)
+def test_with_no_labels_and_no_limits_each_output_must_keep_15_db():
+    tuning = calib.tune(chain(), clipping(chain()), DATA)
+    assert tuning.passed
+    assert tuning.before.sqnr_db < 15 < tuning.held_out.sqnr_db
+    assert [layer.name for layer in tuning.layers] == ["second"]
 
 
 def test_one_sample_cannot_be_split():

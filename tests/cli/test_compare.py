@@ -78,3 +78,12 @@ def test_the_table_survives_a_failure_to_write_json(cli, folder, monkeypatch):
     assert result.status == 2
     assert "onnxruntime" in result.out
     assert result.err.startswith("Error: cannot write reports/report.json")
+
+
+def test_labels_that_the_model_does_not_predict_are_refused_or_left_out(cli):
+    np.savez("shifted.npz", x=np.load("x.npy"), labels=(np.load("y.npy") + 1) % 3)
+    command = f"{SAVED} --data shifted.npz --precision int8"
+    refused = cli(command)
+    assert (refused.status, "do not fit the float model" in refused.err) == (2, True)
+    assert cli(f"{command} --no-labels").status == 0
+    assert column("accuracy") == {"int8": None}

@@ -71,7 +71,12 @@ def test_a_drop_of_exactly_the_limit_passes(reference, accuracy, passed):
 
 @pytest.mark.parametrize(("sqnr_db", "passed"), [(20.0, True), (19.9, False), (None, False)])
 def test_the_sqnr_gate(sqnr_db, passed):
-    assert report_of(replace(INT8, sqnr_db=sqnr_db), gate=Gate(None, 0.01, 20)).passed is passed
+    row = replace(INT8, output_sqnr_db={"good": 40.0, "worst": sqnr_db})
+    assert report_of(row, gate=Gate(None, 0.01, 20)).passed is passed
+
+
+def test_a_report_with_no_quantized_row_has_not_passed():
+    assert report_of(FP32).passed is None
 
 
 def test_no_gate_is_said():

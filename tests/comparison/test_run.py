@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -54,10 +56,11 @@ def test_the_figures_are_those_of_the_quantized_model(calibration, capfd, tmp_pa
 
 
 def test_int8_alone_is_still_held_against_fp32(calibration):
-    data = as_loader(X, labels=LABELS)
-    report = compare(MODEL, calibration, data, backends=[Faulty("negate")], precisions=["int8"])
+    # Every input rounds to 0, so all scores tie and class 0 wins.
+    ruined = replace(calibration, ranges={**calibration.ranges, "x": (-1e4, 1e4)})
+    report = compare(MODEL, ruined, as_loader(X, labels=LABELS), precisions=["int8"])
     [row] = report.rows
-    assert (row.accuracy, row.drop) == pytest.approx((0.1, 0.6), abs=0.021)
+    assert (row.accuracy, row.drop) == pytest.approx((np.mean(LABELS == 0), 0.7 - row.accuracy))
     assert (row.speedup, row.passed, report.exit_status) == (None, False, 1)
     assert report.setup.reference_accuracy == 0.7
 
@@ -78,7 +81,11 @@ def test_a_failure_costs_only_its_row(calibration):
     assert (crashed.agreement, crashed.fps, crashed.passed) == (None, None, False)
     assert healthy.passed
     assert healthy.drop == pytest.approx(1 - healthy.agreement)
-    assert (report.passed, report.exit_status, report.gate.measure) == (False, 3, "agreement")
+    assert (report.passed, report.exit_status, report.gate.measure) == (
+        False,
+        3,
+        "estimated accuracy",
+    )
 
 
 def test_padding_counts_for_nothing_and_a_generator_is_drawn_once():
@@ -167,4 +174,4 @@ def test_a_module_on_every_installed_backend():
         assert row.ran, row.reason
         assert row.sqnr_db > (100 if row.precision == "fp32" else 30), str(report)
     assert report.passed
-    assert module.training
+    assert (module.training, report.setup.reference) == (True, "torch")

@@ -3,6 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from calib.comparison.classifier import Classifier
 from calib.comparison.records import EXACT_SQNR_DB
 from calib.comparison.scoring import Scorer
 from calib.data import Batch
@@ -13,7 +14,7 @@ TEN = np.full((1, 4), 10.0)
 
 
 def test_a_row_shows_its_worst_output():
-    scorer = Scorer(["a", "b", "c", "words"], classifier=False, metric=None)
+    scorer = Scorer(["a", "b", "c", "words"], classifier=None, metric=None)
     words = np.array(["cat"])
     scorer.update(ONE, [TEN + 0.1, TEN + 1, TEN, words], [TEN, TEN, TEN, words])
     assert scorer.scores().output_sqnr_db == pytest.approx({"a": 40, "b": 20, "c": EXACT_SQNR_DB})
@@ -25,7 +26,7 @@ def test_an_output_of_another_shape_has_no_sqnr_but_reaches_the_metric():
         assert labels is None
         return sum(batch.shape[1] for batch in outputs[0])
 
-    scorer = Scorer(["boxes", "b"], classifier=False, metric=boxes)
+    scorer = Scorer(["boxes", "b"], classifier=None, metric=boxes)
     scorer.update(ONE, [TEN, TEN], [TEN, TEN])
     scorer.update(ONE, [TEN[:, :3], TEN], [TEN, TEN])
     scores = scorer.scores()
@@ -36,14 +37,14 @@ def test_an_output_of_another_shape_has_no_sqnr_but_reaches_the_metric():
     ("result", "kind"), [({"f1": 1}, OptionError), (None, OptionError), (np.nan, BackendError)]
 )
 def test_a_metric_must_give_a_number(result, kind):
-    scorer = Scorer(["y"], classifier=False, metric=lambda outputs, labels: result)
+    scorer = Scorer(["y"], classifier=None, metric=lambda outputs, labels: result)
     scorer.update(ONE, [TEN], [TEN])
     with pytest.raises(kind, match="metric"):
         scorer.scores()
 
 
 def test_built_in_metrics_keep_no_outputs():
-    scorer = Scorer(["y"], classifier=True, metric=None)
+    scorer = Scorer(["y"], classifier=Classifier(0, "y"), metric=None)
     tracemalloc.start()
     for _ in range(100):
         output = np.ones((1, 25_000), np.float32)

@@ -16,11 +16,13 @@ from calib.comparison.layers.records import Distribution, LayerSensitivity, Sens
 from calib.comparison.records import bounded
 from calib.comparison.samples import Samples
 from calib.data import Batch
+from calib.errors import ModelError
 from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer, as_layer
 from calib.graph.session import Session
 from calib.metrics import Sqnr
+from calib.plan.share import integer_share
 from calib.stats.histogram import Histogram
 
 _WORST_TENSORS = 6
@@ -42,7 +44,7 @@ def measure(
     """
     placed = place(backend, model, replace(calibration, excluded=()), scheme, target)
     twinned, twins = probes.with_twins(placed, calibration.adjustments)
-    layers = filter(None, map(as_layer, placed.model.graph))
+    layers = list(filter(None, map(as_layer, placed.model.graph)))
     tallies = [_Tally(layer, twins.get(name_of(layer.node))) for layer in layers]
     names = list(dict.fromkeys(name for tally in tallies for name in tally.tensors))
     outputs, seen = [spec.name for spec in model.outputs], 0
@@ -50,20 +52,31 @@ def measure(
         # Unoptimised, so that Q/DQ means what it says on every CPU.
         Session(twinned, names, optimise=False) as look_inside,
         Session(probes.with_error_inputs(placed.model, list(twins)), outputs) as run,
+        _open_reference(model, outputs) as reference,
         progress.task("Inspecting layers", min(samples.count, enough or samples.count)) as task,
     ):
         for batch in samples:
             tensors = dict(zip(names, look_inside(batch.inputs), strict=True))
-            _add_batch(tallies, tensors, batch, samples, run)
+            _add_batch(tallies, tensors, batch, samples, run, reference)
             seen += batch.samples
             task.advance(batch.samples)
             if enough is not None and seen >= enough:
                 break
-    work = sum(tally.multiply_adds for tally in tallies)
+    # Other operators, such as an LSTM, work with weights too.
+    layers_share = integer_share(placed.model.graph, layers, calibration.statistics) or 1.0
+    work = sum(tally.multiply_adds for tally in tallies) / layers_share
     reasons = {**placed.sites.float_ops, **calibration.exclusions}
     records = [tally.record(work, reasons) for tally in tallies]
     found = Sensitivity(model.name, backend.label, placed.scheme, seen, records)
     return found, _worst_inputs(tallies, records)
+
+
+def _open_reference(model: Model, outputs: Sequence[str]) -> Session:
+    """The user's own graph, unless it runs only once it is normalised."""
+    try:
+        return Session(model.original(), outputs)
+    except ModelError:
+        return Session(model.onnx, outputs)
 
 
 def _worst_inputs(
@@ -83,6 +96,7 @@ def _add_batch(
     batch: Batch,
     samples: Samples,
     run: Session,
+    reference: Session,
 ) -> None:
     def outputs_with(errors: list[np.ndarray]) -> list[np.ndarray]:
         return samples.without_padding(batch, run([*batch.inputs, *errors]))
@@ -90,7 +104,7 @@ def _add_batch(
     for tally in tallies:
         tally.add_own(*samples.without_padding(batch, [tensors[name] for name in tally.tensors]))
     integer = [tally for tally in tallies if tally.twin]
-    wanted = outputs_with([probes.NO_ERROR] * len(integer))
+    wanted = samples.without_padding(batch, reference(batch.inputs))
     for tally in integer:
         _, exact, rounded = (tensors[name] for name in tally.tensors)
         error = np.subtract(rounded, exact, out=np.zeros_like(exact), where=np.isfinite(exact))
@@ -128,8 +142,10 @@ class _Tally:
             self.histogram += Histogram.of(x[np.isfinite(x)])
 
     def add_effect(self, outputs: list[np.ndarray], wanted: list[np.ndarray]) -> None:
+        # The numbers of classes are no signal, so they count only where there is nothing else.
+        kinds = "f" if any(each.dtype.kind == "f" for each in wanted) else "biu"
         for position, (output, reference) in enumerate(zip(outputs, wanted, strict=True)):
-            if reference.dtype.kind not in "biuf":
+            if reference.dtype.kind not in kinds:
                 continue
             # Other shapes, as when a detector finds other boxes, count as all signal lost.
             comparable = output if output.shape == reference.shape else np.zeros_like(reference)

@@ -14,10 +14,10 @@ from calib.text import counted
 
 
 def describe(
-    setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool, evidence: Evidence | None
+    setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool | None, evidence: Evidence | None
 ) -> Page:
     sections = [
-        results.section(setup, rows),
+        results.section(setup, gate, rows),
         *tradeoff.sections(setup, gate, rows),
         *layers.sections(evidence),
         *layers.float_sections(rows),

@@ -12,9 +12,9 @@ from calib.pages.blocks import Cell, Notes, Section, Table, Tone
 from calib.text import counted
 
 
-def verdict(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool) -> Cell:
+def verdict(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool | None) -> Cell:
     outcome, rule = table.verdict(setup, gate, rows, passed)
-    if passed and not any(row.passed for row in rows):
+    if passed is not False and not any(row.passed for row in rows):
         return Cell(outcome, rule[0].upper() + rule[1:], "doubtful")
     detail = f"The rule: {rule.replace('<=', '≤').replace('>=', '≥')}."
     if unsettled := [row_name(row) for row in rows if _is_unsettled(row, gate)]:
@@ -36,21 +36,19 @@ def headlines(gate: Gate, rows: Sequence[Row]) -> Iterator[Cell]:
     yield Cell(f"{significant(best.fps)} fps", f"{best.backend}: {which}")
     if best.speedup is not None:
         yield Cell(f"{best.speedup:.2f}x", "its speed over the same backend's FP32")
-    if best.drop is not None:
-        yield Cell(
-            f"{best.drop:.4f}", f"its drop in {gate.measure}; the limit is {gate.max_drop:g}"
-        )
+    if (drop := gate.drop_of(best)[0]) is not None:
+        yield Cell(f"{drop:.4f}", f"its drop in {gate.measure}; the limit is {gate.max_drop:g}")
     if best.sqnr_db is not None:
         yield Cell(decibels(best.sqnr_db), "its SQNR in dB, for the worst output")
 
 
-def section(setup: Setup, rows: Sequence[Row]) -> Section:
-    backend, precision, *figures, gate = table.columns(setup, rows)
-    columns = [backend, precision, gate, *figures]  # A narrow window must not hide the gate.
-    cells = [[(_outcome if x is gate else _figure)(x, row) for x in columns] for row in rows]
+def section(setup: Setup, gate: Gate, rows: Sequence[Row]) -> Section:
+    backend, precision, *figures, outcome = table.columns(setup, gate, rows)
+    columns = [backend, precision, outcome, *figures]  # A narrow window must not hide the gate.
+    cells = [[(_outcome if x is outcome else _figure)(x, row) for x in columns] for row in rows]
     titles = [_title(column) for column in columns]
     left = {position for position, column in enumerate(columns) if column.left}
-    notes = list(table.notes(rows))
+    notes = list(table.notes(gate, rows))
     if any(row.status == "simulated" for row in rows):
         notes.insert(0, "A simulated row ran on a stand-in for its backend, for accuracy only.")
     if any(row.accuracy_interval or row.drop_interval or row.fps_interval for row in rows):
@@ -76,7 +74,7 @@ def _outcome(column: table.Column, row: Row) -> Cell:
 
 
 def _is_unsettled(row: Row, gate: Gate) -> bool:
-    if row.passed is None or row.drop_interval is None:
+    _, interval = gate.drop_of(row)
+    if row.passed is None or interval is None:
         return False
-    low, high = row.drop_interval
-    return low < gate.max_drop < high
+    return interval[0] < gate.max_drop < interval[1]

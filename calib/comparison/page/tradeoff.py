@@ -106,10 +106,11 @@ def _draw_against_speed(
 
 
 def _drops(gate: Gate, marks: Sequence[_Mark]) -> Iterator[Chart]:
-    shown = [mark for mark in marks if mark.row.passed is not None and mark.row.drop is not None]
+    judged = [mark for mark in marks if mark.row.passed is not None]
+    shown = [mark for mark in judged if gate.drop_of(mark.row)[0] is not None]
     if not shown:
         return
-    caption = "Left of the limit passes."
+    caption = "Left of the limit is within it."
     if gate.measure == "accuracy" and any(mark.row.drop_interval for mark in shown):
         caption += (
             " These intervals are paired: each row saw the same samples as FP32, so only those"
@@ -125,7 +126,8 @@ def _draw_drops(figure: Figure, marks: Sequence[_Mark], gate: Gate) -> None:
     axes.axvline(0, color=style.GREY, linewidth=0.8)
     axes.axvline(gate.max_drop, color=style.RED, linestyle="--", linewidth=1)
     for place, mark in enumerate(marks):
-        at, interval = (mark.row.drop or 0.0, place), mark.row.drop_interval
+        drop, interval = gate.drop_of(mark.row)
+        at = drop or 0.0, place
         style.point(axes, at, mark.colour, mark.marker, hollow=mark.hollow, across=interval)
     names = [style.label(row_name(x.row)) + ("\nsimulated" if x.hollow else "") for x in marks]
     axes.set_yticks(range(len(marks)), names)
