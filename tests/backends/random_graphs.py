@@ -10,22 +10,33 @@ from tests.graphs import normal, parse, run
 class RandomGraph:
     """Grows one step at a time from its tip, and can reach back to any earlier tensor."""
 
+    opset = 17
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.lines, self.weights = [], {}
-        extents = [self.random.randint(3, 13) for _ in range(self.pick(0, 1, 1, 2, 2, 2, 2))]
-        self.sample = (self.pick(1, 3, 4, 7, 16, 33), *extents)
-        self.declared = ["N", self.sample[0], *(self.pick("?", size) for size in extents)]
+        self.sample = channels, *extents = self.draw_sample()
+        self.declared = ["N", channels, *(self.pick("?", size) for size in extents)]
         self.shapes, self.tip = {"x": (2, *self.sample)}, "x"
+        self.outputs = self.grow()
+
+    def draw_sample(self):
+        extents = [self.random.randint(3, 13) for _ in range(self.pick(0, 1, 1, 2, 2, 2, 2))]
+        return (self.pick(1, 3, 4, 7, 16, 33), *extents)
+
+    def grow(self):
+        """Add the nodes, and name the outputs."""
         layer(self)
         for _ in range(self.random.randint(2, 7)):
             self.pick(*STEPS)(self)
         extra = self.pick(*list(self.shapes)[1:])
         layer(self)
-        self.outputs = [self.tip, extra][: self.pick(1, 2)]
+        return [self.tip, extra][: self.pick(1, 2)]
 
     def __str__(self):
-        return "\n".join([f"x: {self.sample}", *self.lines, f"outputs: {self.outputs}"])
+        return "\n".join(
+            [f"x: {self.sample} as {self.declared}", *self.lines, f"outputs: {self.outputs}"]
+        )
 
     @property
     def shape(self):
@@ -51,13 +62,13 @@ class RandomGraph:
         self.tip = f"t{len(self.lines)}"
         self.lines.append(f"{self.tip} = {operator}({', '.join(map(self._name, inputs))})")
         [probe] = run(self.model([self.tip]), normal(*self.shapes["x"]))
-        self.shapes[self.tip] = probe.shape
+        self.shapes[self.tip], self.probe = probe.shape, probe
         return self.tip
 
     def model(self, outputs=None):
         results = ", ".join(f"float[] {name}" for name in outputs or self.outputs)
         shape, nodes = ", ".join(map(str, self.declared)), "\n".join(self.lines)
-        return parse(f"(float[{shape}] x) => ({results}) {{ {nodes} }}", **self.weights)
+        return parse(f"(float[{shape}] x) => ({results}) {{ {nodes} }}", self.opset, **self.weights)
 
     def _name(self, item):
         if isinstance(item, str):

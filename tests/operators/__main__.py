@@ -1,66 +1,84 @@
-"""Hold backends to ONNX's own operator tests: python -m tests.operators [BACKEND ...]"""
+"""Hold backends to ONNX's own operator tests, and to random networks."""
 
 import argparse
 import json
 import re
+import runpy
 import sys
 from collections import Counter
+from itertools import chain
 
 import tests.conftest  # noqa: F401  It turns off telemetry and the cache of compiled models.
 from tests.operators.cases import FOLDER, catalogue
-from tests.operators.suite import TOGETHER, run_suite
+from tests.operators.draws import draw_names
+from tests.operators.results import BACKENDS, RESULTS, write_results
+from tests.operators.suite import TOGETHER, run_draws, run_suite
 from tests.operators.trial import FAULTS, REFUSED, RIGHT, Outcome
-
-BACKENDS = ("onnxruntime", "openvino", "relay", "tvm")
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.operators", description=__doc__)
-    parser.add_argument("backends", nargs="*", default=BACKENDS, metavar="BACKEND")
-    parser.add_argument("--only", default="", metavar="REGEX", help="the cases, by name")
-    parser.add_argument("--again", action="store_true", help="skip what was right the last time")
-    parser.add_argument("--show", action="store_true", help="run nothing; print the last outcomes")
-    parser.add_argument("--together", type=int, default=TOGETHER, help="cases in one model")
-    options = parser.parse_args()
+    options = _options()
     entries = {name: each for name, each in catalogue().items() if re.search(options.only, name)}
-    faults = 0
+    draws = [name for name in draw_names(range(options.seeds)) if re.search(options.only, name)]
+    parts = {
+        "all cases": list(entries),
+        "float32 cases": [name for name, entry in entries.items() if entry.dtype == "float32"],
+        "draws": draws,
+    }
+    outcomes = {}
     for backend in options.backends:
-        outcomes = _run(backend, entries, options)
-        _summarise(backend, entries, outcomes)
-        faults += sum(outcome.verdict in FAULTS for outcome in outcomes.values())
-    return bool(faults)
+        outcomes[backend] = _run(backend, entries, draws, options)
+        _summarise(backend, parts, outcomes[backend])
+    if options.record:
+        write_results(entries, outcomes)
+        runpy.run_path(str(RESULTS.parents[2] / "scripts/operator_table.py"), run_name="__main__")
+    return any(each.verdict in FAULTS for found in outcomes.values() for each in found.values())
 
 
-def _run(backend, entries, options):
+def _options():
+    parser = argparse.ArgumentParser(prog="python -m tests.operators", description=__doc__)
+    add = parser.add_argument
+    add("backends", nargs="*", default=BACKENDS, metavar="BACKEND")
+    add("--only", default="", metavar="REGEX", help="by name; only a draw's name has a hyphen")
+    add("--seeds", type=int, default=20, help="draws from each family of random networks")
+    add("--again", action="store_true", help="skip what was right the last time")
+    add("--show", action="store_true", help="run nothing, and print the last outcomes")
+    add("--together", type=int, default=TOGETHER, help="how many cases share a model")
+    add("--record", action="store_true", help="write results.csv and docs/operators.md")
+    options = parser.parse_args()
+    if options.record and (options.only or set(options.backends) != set(BACKENDS)):
+        parser.error("--record takes every case and every backend")
+    return options
+
+
+def _run(backend, entries, draws, options):
     """Each outcome is logged as it comes, so an interrupted run goes on with --again."""
     with (FOLDER / f"{backend}.jsonl").open("a+", buffering=1) as log:
         log.seek(0)
         outcomes = {name: Outcome(*outcome) for name, outcome in map(json.loads, log)}
         suspects = {name for name, outcome in outcomes.items() if outcome.verdict != RIGHT}
-        due = {
-            name: entry
-            for name, entry in entries.items()
-            if not options.show and (not options.again or name in suspects or name not in outcomes)
-        }
-        for name, outcome in run_suite(backend, due, suspects, options.together):
+        settled = outcomes.keys() - suspects if options.again else ()
+        due = set() if options.show else {*entries, *draws}.difference(settled)
+        cases = {name: entry for name, entry in entries.items() if name in due}
+        for name, outcome in chain(
+            run_suite(backend, cases, suspects, options.together),
+            run_draws(backend, [name for name in draws if name in due]),
+        ):
             outcomes[name] = outcome
             print(json.dumps([name, outcome]), file=log)
-    return {name: outcomes[name] for name in entries if name in outcomes}
+    return {name: outcomes[name] for name in (*entries, *draws) if name in outcomes}
 
 
-def _summarise(backend, entries, outcomes):
+def _summarise(backend, parts, outcomes):
     for verdict in (REFUSED, *FAULTS):
         for name, outcome in outcomes.items():
             if outcome.verdict == verdict:
-                print(f"{verdict:8} {name}: {' '.join(outcome.detail.split())[:300]}")
-    for label, dtypes in (("all", None), ("float32", "float32")):
-        counts = Counter(
-            outcome.verdict
-            for name, outcome in outcomes.items()
-            if dtypes in (None, entries[name].dtype)
-        )
+                print(f"{verdict:8} {name}: {' '.join(outcome.detail.split())[:500]}")
+    for label, names in parts.items():
+        counts = Counter(outcomes[name].verdict for name in names if name in outcomes)
         listed = ", ".join(f"{counts[verdict]} {verdict}" for verdict in (RIGHT, REFUSED, *FAULTS))
-        print(f"{backend}, {label}: {listed}")
+        if counts:
+            print(f"{backend}, {label}: {listed}")
 
 
 sys.exit(main())

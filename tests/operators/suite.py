@@ -14,12 +14,7 @@ TOGETHER = 12
 
 def run_suite(backend, entries, suspects=(), together=TOGETHER):
     """Yield each case's name and outcome. The `suspects` are likely to fail, and run alone."""
-    # In its own Python, Relay needs no new child for each build.
-    python = os.environ.get("CALIB_RELAY_PYTHON") if backend == "relay" else None
-    with (
-        closing(Worker(backend, python or sys.executable)) as near,
-        closing(Worker(backend)) as far,
-    ):
+    with closing(_nearest_worker(backend)) as near, closing(Worker(backend)) as far:
 
         def settle(names, worker):
             outcomes = worker([entries[name].path for name in names])
@@ -39,6 +34,19 @@ def run_suite(backend, entries, suspects=(), together=TOGETHER):
                 yield from settle(group, worker)
             for name in [name for name in names if name in suspects]:
                 yield from settle([name], worker)
+
+
+def run_draws(backend, names):
+    """Likewise for random networks."""
+    with closing(_nearest_worker(backend)) as worker:
+        for name in names:
+            yield name, *worker([name])
+
+
+def _nearest_worker(backend):
+    """In its own Python, Relay needs no new child for each build."""
+    python = os.environ.get("CALIB_RELAY_PYTHON") if backend == "relay" else None
+    return Worker(backend, python or sys.executable)
 
 
 def _groups(entries, names, size):

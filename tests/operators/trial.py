@@ -38,9 +38,9 @@ def try_cases(cases, backend):
             with calib.quantize(loaded, calibration, backend).open(threads=1) as runner:
                 *outputs, side = runner(inputs)
     except calib.CalibError as error:
-        return [_judge_error(case, str(error)) for case in cases]
+        return [judge_error(case.operators, str(error)) for case in cases]
     except Exception:
-        return [Outcome("crashed", traceback.format_exc(limit=-3))] * len(cases)
+        return [Outcome("crashed", traceback.format_exc(limit=-2))] * len(cases)
     if fault := _int8_difference(_SIDE_INPUT @ _SIDE_WEIGHTS, side):
         return [Outcome("wrong", f"the layer beside it: {fault}")] * len(cases)
     remaining = iter(outputs)
@@ -69,10 +69,10 @@ def _side_by_side(cases):
     )
 
 
-def _judge_error(case, message):
+def judge_error(operators, message):
     if "differs from" in message:
         return Outcome("caught", message)
-    is_named = any(re.search(rf"\b{operator}\b", message) for operator in case.operators)
+    is_named = any(re.search(rf"\b{operator}\b", message) for operator in operators)
     return Outcome(REFUSED if is_named else "obscure", message)
 
 

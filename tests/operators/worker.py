@@ -11,6 +11,7 @@ from pathlib import Path
 import onnx
 
 from tests.operators.cases import Case
+from tests.operators.draws import try_draw
 from tests.operators.trial import Outcome, try_cases
 
 _PATIENCE_SECONDS = 240
@@ -24,7 +25,8 @@ class Worker:
         self._command = [python, "-m", __name__, backend, onnx.__version__]
         self._process = None
 
-    def __call__(self, paths):
+    def __call__(self, jobs):
+        """An outcome for each job. They are all the paths of cases, or all the names of draws."""
         if self._process is None:
             self._process = subprocess.Popen(
                 self._command,
@@ -34,12 +36,12 @@ class Worker:
                 stderr=subprocess.DEVNULL,
                 text=True,
             )
-        print(json.dumps(list(map(str, paths))), file=self._process.stdin, flush=True)
+        print(json.dumps(list(map(str, jobs))), file=self._process.stdin, flush=True)
         ready, _, _ = select.select([self._process.stdout], [], [], _PATIENCE_SECONDS)
         if ready and (answer := self._process.stdout.readline()):
             return [Outcome(*each) for each in json.loads(answer)]
         status = self.close()
-        return [Outcome("crashed", f"exit status {status}" if ready else "it hung")] * len(paths)
+        return [Outcome("crashed", f"exit status {status}" if ready else "it hung")] * len(jobs)
 
     def close(self):
         process, self._process = self._process, None
@@ -57,14 +59,21 @@ def _serve(backend, collected_with):
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Compilers print.
-    for request in sys.stdin:
-        cases = [Case.load(Path(path)) for path in json.loads(request)]
-        is_readable = True
-        if collected_with != onnx.__version__:
-            cases = [case.at_opset(onnx.defs.onnx_opset_version()) for case in cases]
-            is_readable = all(case.passes_on_plain_runtime() for case in cases)
-        outcomes = try_cases(cases, backend) if is_readable else [Outcome(UNREADABLE)] * len(cases)
+    for request in map(json.loads, sys.stdin):
+        if request[0].endswith(".onnx"):
+            outcomes = _try_files(request, backend, collected_with)
+        else:
+            outcomes = [try_draw(name, backend) for name in request]
         print(json.dumps(outcomes), file=answers, flush=True)
+
+
+def _try_files(paths, backend, collected_with):
+    cases = [Case.load(Path(path)) for path in paths]
+    if collected_with != onnx.__version__:
+        cases = [case.at_opset(onnx.defs.onnx_opset_version()) for case in cases]
+        if not all(case.passes_on_plain_runtime() for case in cases):
+            return [Outcome(UNREADABLE)] * len(cases)
+    return try_cases(cases, backend)
 
 
 if __name__ == "__main__":

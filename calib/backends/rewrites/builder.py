@@ -42,9 +42,9 @@ class Builder:
         """A node with `count` outputs. Attributes that are `None` are left out."""
         types = [each.dtype for each in operands if isinstance(each, ir.Value) and each.dtype]
         inputs = [self._operand(each, types[-1] if types else None) for each in operands]
-        outputs = [ir.Value(name=self._name(f"{op_type}_output")) for _ in range(count)]
+        outputs = [ir.Value(name=self.name(f"{op_type}_output")) for _ in range(count)]
         given = {name: value for name, value in attributes.items() if value is not None}
-        node = ir.node(op_type, inputs, given, outputs=outputs, name=self._name(op_type))
+        node = ir.node(op_type, inputs, given, outputs=outputs, name=self.name(op_type))
         self._graph.insert_before(self._node, node)
         infer(node, self.opset)
         if (arrays := evaluate(node, self.opset)) is not None:
@@ -56,7 +56,7 @@ class Builder:
     def constant(self, values: Any, like: ir.Value | None = None) -> ir.Value:
         """A constant, of the same type as `like` if that is given."""
         array = np.asarray(values, like.dtype.numpy() if like and like.dtype else None)
-        name = self._name("constant")
+        name = self.name("constant")
         tensor = ir.tensor(array, name=name)
         value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
         self._graph.register_initializer(value)
@@ -82,6 +82,9 @@ class Builder:
             raise UnsupportedError("the type of its input is not known")
         return x if x.dtype == dtype else self.Cast(x, to=int(dtype))
 
+    def name(self, part: str) -> str:
+        return self._names.name(f"{self._node.name}/{part}")
+
     def _operand(self, operand: Any, dtype: ir.DataType | None) -> ir.Value | None:
         if operand is None or isinstance(operand, ir.Value):
             return operand
@@ -90,6 +93,3 @@ class Builder:
         if isinstance(operand, (list, tuple)):
             return self.constant(np.array(operand, np.int64))
         return self.constant(np.array(operand, (dtype or ir.DataType.FLOAT).numpy()))
-
-    def _name(self, part: str) -> str:
-        return self._names.name(f"{self._node.name}/{part}")

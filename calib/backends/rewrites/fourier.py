@@ -56,7 +56,7 @@ def stft_by_matrix(node: ir.Node, build: Builder) -> ir.Value:
 
 
 def _matrix(inputs: int, points: int, inverse: bool, onesided: bool) -> np.ndarray:
-    """What each part of each input adds to each part of each output: [inputs, 2, outputs, parts]."""
+    """What each part of each input adds to each part of each output: [input, 2, output, part]."""
     if points > _LONGEST:
         raise UnsupportedError(f"it has {points} points, and the most is {_LONGEST}")
     units = np.stack([np.eye(inputs), 1j * np.eye(inputs)], axis=1)

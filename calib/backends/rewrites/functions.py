@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from calib.backends.rewrites.builder import Builder
 from calib.backends.rewrites.rules import Rule
-from calib.backends.rewrites.values import UnsupportedError
+from calib.backends.rewrites.values import UnsupportedError, subgraphs
 
 
 def expand(*operators: str) -> Rule:
@@ -16,20 +16,25 @@ def expand(*operators: str) -> Rule:
 
 def function_body(node: ir.Node, build: Builder) -> list[ir.Value | None]:
     schema = onnx.defs.get_schema(node.op_type, build.opset)
-    body = _body(schema, node, build.opset)
+    body = ir.serde.deserialize_function(_body(schema, node, build.opset))
     attributes: dict[str, Any] = {
         name: ir.serde.deserialize_attribute(each.default_value)
         for name, each in schema.attributes.items()
         if each.default_value.type
     }
     attributes.update(node.attributes)
-    values = dict(zip(body.input, node.inputs, strict=False))
-    for step in body.node:
-        given = {each.name: _resolved(each, attributes) for each in step.attribute}
-        inputs = [values.get(name) for name in step.input]
+    values: dict[Any, ir.Value | None] = dict(zip(body.inputs, node.inputs, strict=False))
+    for step in body:
+        given = {name: _resolved(each, attributes) for name, each in step.attributes.items()}
+        inputs = [values.get(each) for each in step.inputs]
+        for graph in subgraphs(step):
+            # A Scan's or a Loop's body gets inputs of the same types as the node's own.
+            for inner, outer in zip(graph.inputs, inputs, strict=False):
+                inner.type = inner.type or (outer and outer.type)
+            _adopt(build, graph, values, attributes)
         outputs = _write(build, step, inputs, given)
-        values.update((name, each) for name, each in zip(step.output, outputs, strict=True) if name)
-    return [values.get(name) for name in body.output]
+        values.update(zip(step.outputs, outputs, strict=True))
+    return [values.get(output) for output in body.outputs]
 
 
 def _body(schema: Any, node: ir.Node, opset: int) -> onnx.FunctionProto:
@@ -55,17 +60,32 @@ def _body(schema: Any, node: ir.Node, opset: int) -> onnx.FunctionProto:
     return onnx.FunctionProto.FromString(body)
 
 
-def _resolved(proto: onnx.AttributeProto, outer: dict[str, Any]) -> ir.Attr | None:
-    if proto.type == onnx.AttributeProto.GRAPH:
-        raise UnsupportedError("ONNX defines it with control flow")
-    if not proto.ref_attr_name:
-        return ir.serde.deserialize_attribute(proto)
-    given = outer.get(proto.ref_attr_name)
-    return None if given is None else ir.Attr(proto.name, given.type, given.value)
+def _resolved(attribute: ir.Attr, outer: dict[str, Any]) -> ir.Attr | None:
+    if attribute.ref_attr_name is None:
+        return attribute
+    given = outer.get(attribute.ref_attr_name)
+    return None if given is None else ir.Attr(attribute.name, given.type, given.value)
+
+
+def _adopt(
+    build: Builder, graph: ir.Graph, values: dict[Any, ir.Value | None], attributes: dict[str, Any]
+) -> None:
+    """Let a loop's body read the model's values, and give it names that the model lacks."""
+    for value in graph.inputs:
+        value.name = build.name(f"{value.name}")
+    for node in graph.all_nodes():
+        node.name = build.name(node.op_type)
+        for value in node.outputs:
+            value.name = build.name(f"{value.name}")
+        for index, source in enumerate(node.inputs):
+            node.replace_input_with(index, values.get(source, source))
+        for name in list(node.attributes):
+            if resolved := _resolved(node.attributes.pop(name), attributes):
+                node.attributes[name] = resolved
 
 
 def _write(
-    build: Builder, step: onnx.NodeProto, inputs: list[Any], attributes: dict[str, Any]
+    build: Builder, step: ir.Node, inputs: list[Any], attributes: dict[str, Any]
 ) -> list[ir.Value]:
     if step.op_type == "Identity":
         return inputs
@@ -73,4 +93,4 @@ def _write(
         return [build.cast(inputs[0], inputs[1].dtype)]
     if step.op_type == "Cast":
         return [build.cast(inputs[0], ir.DataType(attributes["to"].value))]
-    return build.several(len(step.output), step.op_type, *inputs, **attributes)
+    return build.several(len(step.outputs), step.op_type, *inputs, **attributes)

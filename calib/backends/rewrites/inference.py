@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper, shape_inference
 
-from calib.backends.rewrites.values import array_of
+from calib.backends.rewrites.values import array_of, subgraphs
 from calib.graph.editing import name_of
 
 _SHAPE_SIZED = 64  # Only tensors this small hold the shapes and axes that inference reads.
@@ -18,7 +18,7 @@ _NEVER_FOLDED = ("DequantizeLinear", "QuantizeLinear", "Random", "Bernoulli", "M
 def infer(node: ir.Node, opset: int) -> None:
     """Set the types and shapes of the outputs, as far as ONNX can tell them."""
     inputs = {name_of(value): value for value in node.inputs if value is not None}
-    if node.domain or _has_subgraph(node) or any(v.type is None for v in inputs.values()):
+    if node.domain or subgraphs(node) or any(v.type is None for v in inputs.values()):
         return
     types = {name: ir.serde.serialize_value(value).type for name, value in inputs.items()}
     data = {
@@ -43,7 +43,7 @@ def evaluate(node: ir.Node, opset: int) -> list[np.ndarray] | None:
     """The outputs' values, if they follow from constants and fixed shapes."""
     from onnx.reference import ReferenceEvaluator
 
-    if node.domain or _has_subgraph(node) or node.op_type.startswith(_NEVER_FOLDED):
+    if node.domain or subgraphs(node) or node.op_type.startswith(_NEVER_FOLDED):
         return None
     inputs = [value for value in node.inputs if value is not None]
     if node.op_type in ("Shape", "Size"):
@@ -88,7 +88,3 @@ def _merged(new: ir.Shape | None, old: ir.Shape | None) -> ir.Shape | None:
 
 def _is_small(value: ir.Value) -> bool:
     return value.const_value is None or value.const_value.size <= _SHAPE_SIZED
-
-
-def _has_subgraph(node: ir.Node) -> bool:
-    return any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values())

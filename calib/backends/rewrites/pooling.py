@@ -54,6 +54,21 @@ def average_without_overhang(node: ir.Node, build: Builder) -> ir.Value | None:
 
 
 @rewrites(*_POOLS)
+def no_window_in_the_padding(node: ir.Node, build: Builder) -> list[ir.Value] | None:
+    """For kernels that, with `ceil_mode`, keep a last window that starts beyond the input."""
+    risky = [each for each in _declared(node) if each.after + each.stride > each.extent]
+    if not (risky and attribute(node, "ceil_mode")):
+        return None
+    x = operand(node)
+    outputs = build.several(len(node.outputs), node.op_type, x, **node.attributes)
+    for each in risky:
+        reach = build.Add(build.size(x, each.axis), each.before + each.stride - 1)
+        count = build.Unsqueeze(build.Div(reach, each.stride), [0])
+        outputs = [build.Slice(output, [0], count, [each.axis]) for output in outputs]
+    return outputs
+
+
+@rewrites(*_POOLS)
 def explicit_pooling(node: ir.Node, build: Builder) -> ir.Value | None:
     """The same pooling with plain `pads`, and neither `auto_pad` nor `ceil_mode`."""
     if attribute(node, "auto_pad", "NOTSET") == "NOTSET" and not attribute(node, "ceil_mode"):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from calib.backends.rewrites.builder import Builder
 from calib.backends.rewrites.inference import evaluate, infer
-from calib.backends.rewrites.values import UnsupportedError, attribute
+from calib.backends.rewrites.values import UnsupportedError, attribute, subgraphs
 from calib.errors import BackendError
 from calib.graph.editing import Editor, name_of, operator
 
@@ -90,7 +90,7 @@ class _Walk:
 
     def visit(self, node: ir.Node, origin: tuple[tuple[Rule, str], ...] = ()) -> None:
         """`origin` holds the rules that led to this node, which must not go round in a circle."""
-        for graph in _subgraphs(node):
+        for graph in subgraphs(node):
             for inner in list(graph):
                 self.visit(inner, origin)
         if not origin and self._settle(node):
@@ -152,16 +152,12 @@ class _Walk:
             last.name = node.name
 
 
-def _subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [each.value for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
-
-
 def _remove_unused(graph: ir.Graph) -> None:
     """onnx-ir's own pass also drops optional outputs, which changes what some operators compute."""
     for node in reversed(graph):
         if not any(output.uses() or output.is_graph_output() for output in node.outputs):
             graph.remove(node, safe=True)
-        for subgraph in _subgraphs(node):
+        for subgraph in subgraphs(node):
             _remove_unused(subgraph)
     for name, value in list(graph.initializers.items()):
         if not (value.uses() or value.is_graph_output() or value.is_graph_input()):

@@ -53,3 +53,7 @@ def length(value: ir.Value | None, axis: int) -> int:
     if not isinstance(size, int):
         raise UnsupportedError(f"axis {axis} of {value.name!r} has no fixed size")
     return size
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [each.value for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]

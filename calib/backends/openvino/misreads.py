@@ -1,0 +1,120 @@
+"""The nodes that OpenVINO lacks or gets wrong, and how each is respelt."""
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.backends.rewrites import Builder, attribute, differs, expand, rewrites
+from calib.backends.rewrites.attention import spell_out_attention
+from calib.backends.rewrites.elementwise import shift_out_every_bit
+from calib.backends.rewrites.fourier import dft_axis, dft_by_matrix
+from calib.backends.rewrites.indexing import fold_by_scattering
+from calib.backends.rewrites.pooling import average_without_overhang, no_window_in_the_padding
+from calib.backends.rewrites.recurrent import unroll
+from calib.backends.rewrites.reductions import running_product_by_doubling
+from calib.backends.rewrites.resize import resize_by_tables
+from calib.backends.rewrites.rules import Replacement
+from calib.backends.rewrites.shapes import (
+    fold_empty_tensors,
+    plain_pad,
+    space_to_depth_by_transposing,
+)
+from calib.backends.rewrites.values import array_of, operand
+from calib.graph.editing import input_at
+
+_PEEPHOLES = 7
+
+
+@rewrites("DFT")
+def _unusual_dft(node: ir.Node, build: Builder) -> Replacement:
+    """It always takes the second axis, and gives a one-sided result another shape."""
+    is_plain = not attribute(node, "onesided") and input_at(node, 1) is None
+    if is_plain and dft_axis(node, build.opset) == 1:
+        return None
+    return dft_by_matrix.rewrite(node, build)
+
+
+@rewrites("NonMaxSuppression")
+def _keep_boxes_at_the_threshold(node: ir.Node, build: Builder) -> None:
+    """It drops a box whose overlap equals the threshold."""
+    if (threshold := array_of(input_at(node, 3))) is not None:
+        node.replace_input_with(3, build.constant(np.nextafter(threshold, np.float32(2))))
+
+
+@rewrites("Unique")
+def _unique_by_sorting(node: ir.Node, build: Builder) -> list[ir.Value]:
+    """Asked for the order of first appearance, it is wrong unless every output is read."""
+    axis = attribute(node, "axis")
+    values, firsts, inverse, counts = build.several(4, "Unique", operand(node), axis=axis)
+    firsts, order = build.several(2, "TopK", firsts, build.Shape(firsts), largest=0)
+    _, places = build.several(2, "TopK", order, build.Shape(order), largest=0)
+    values = build.Gather(values, order, axis=axis or 0)
+    return [values, firsts, build.Gather(places, inverse), build.Gather(counts, order)]
+
+
+@rewrites("Mod")
+def _floored_remainder(node: ir.Node, build: Builder) -> ir.Value | None:
+    """For floats it has only the remainder that takes the sign of the dividend."""
+    x, divisor = operand(node), operand(node, 1)
+    if attribute(node, "fmod") or x.dtype is None or not x.dtype.is_floating_point():
+        return None
+    rest = build.Mod(x, divisor, fmod=1)
+    is_opposed = build.Less(build.Mul(build.Sign(rest), divisor), 0)
+    return build.Where(is_opposed, build.Add(rest, divisor), rest)
+
+
+@rewrites("BitShift")
+def _shift_without_overflow(node: ir.Node, build: Builder) -> ir.Value | None:
+    """It multiplies or divides by a power of two, and saturates where either does not fit."""
+    x, count = operand(node), operand(node, 1)
+    if attribute(node, "direction") == "RIGHT":
+        half = build.Div(count, 2)
+        partly = build.BitShift(x, half, direction="RIGHT")
+        return build.BitShift(partly, build.Sub(count, half), direction="RIGHT")
+    if x.dtype is None or x.dtype.bitwidth > 16:
+        return None
+    x32, count32 = (build.cast(each, ir.DataType.INT32) for each in (x, count))
+    shifted, least = build.BitShift(x32, count32, direction="LEFT"), x.dtype.min
+    wrapped = build.BitwiseAnd(build.Sub(shifted, least), 2**x.dtype.bitwidth - 1)
+    return build.cast(build.Add(wrapped, least), x.dtype)
+
+
+def _is_unusual_resize(node: ir.Node) -> bool:
+    coordinates = attribute(node, "coordinate_transformation_mode")
+    return coordinates in ("half_pixel_symmetric", "tf_crop_and_resize") or bool(
+        differs(antialias=0, exclude_outside=0, keep_aspect_ratio_policy="stretch")(node)
+    )
+
+
+def _is_unusual_pad(node: ir.Node) -> bool:
+    pads = array_of(node.inputs[1])
+    return attribute(node, "mode") == "wrap" or (pads is not None and pads.min() < 0)
+
+
+def _is_unusual_lstm(node: ir.Node) -> bool:
+    return input_at(node, _PEEPHOLES) is not None or attribute(node, "input_forget", 0)
+
+
+def _is_not_planar(node: ir.Node) -> bool:
+    image = operand(node, 1).shape
+    return image is not None and image[0] != 2
+
+
+RULES = (
+    average_without_overhang,
+    no_window_in_the_padding,
+    resize_by_tables.when(_is_unusual_resize),
+    plain_pad.when(_is_unusual_pad),
+    spell_out_attention.when(differs(left_window_size=-1, right_window_size=-1)),
+    unroll.on("LSTM").when(_is_unusual_lstm),
+    _unusual_dft,
+    _keep_boxes_at_the_threshold,
+    _unique_by_sorting.when(differs(sorted=1)),
+    _floored_remainder,
+    shift_out_every_bit,
+    _shift_without_overflow,
+    fold_empty_tensors.on("ReduceMax", "ReduceMin"),
+    space_to_depth_by_transposing.when(differs(mode="DCR")),
+    fold_by_scattering.when(_is_not_planar),
+    running_product_by_doubling,
+    expand("CausalConvWithState", "LinearAttention"),
+)
