@@ -1,7 +1,7 @@
 import onnx
 
 import calib
-from tests.graphs import normal
+from tests.graphs import normal, small_resnet
 from tests.refine.models import uneven_transformer
 
 
@@ -49,6 +49,16 @@ def test_rescaled_scales_go_out_with_their_model(cli, folder):
     assert "Wrote out.onnx" in cli(f"{export} -o out --model uneven.onnx").out
     tensors = {node.output[0] for node in onnx.load("out.onnx").graph.node}
     assert "second_smoothed" in tensors & calib.tensorrt.read_cache("out").scales.keys()
+
+
+def test_an_excluded_layers_input_is_kept_out_of_the_cache(cli, folder):
+    onnx.save(small_resnet(), "resnet.onnx")
+    calibration = calib.calibrate(
+        "resnet.onnx", normal(4, 3, 12, 12), exclude="inner", refine="none"
+    )
+    calibration.save("resnet.calib")
+    assert cli("cache export resnet.calib -o out --tensorrt-version 8.6").status == 0
+    assert calibration.ranges.keys() - calib.tensorrt.read_cache("out").scales.keys() == {"c", "d"}
 
 
 def test_a_tensors_name_cannot_act_on_the_terminal(cli, folder):

@@ -26,8 +26,9 @@ def build(
 ) -> bytes:
     """Build an engine. `precisions` are those allowed where the graph's types do not decide."""
     trt = library.trt
-    float32 = flag_exceptions(graph)
-    strongly_typed = library.strongly_typed or ("fp16" in precisions and float32 is None)
+    half = read_onnx(graph) if "fp16" in precisions and not library.strongly_typed else None
+    float32 = None if half is None else flag_exceptions(half)
+    strongly_typed = library.strongly_typed or (half is not None and float32 is None)
     builder = library.create("Builder")
     network = builder.create_network(_network_flags(library, strongly_typed))
     config = builder.create_builder_config()
@@ -46,8 +47,8 @@ def build(
     if not strongly_typed:
         for precision in {"fp16", "int8"}.intersection(precisions):
             config.set_flag(getattr(trt.BuilderFlag, precision.upper()))
-    if float32:
-        pin_to_float32(library, network, config, read_onnx(graph).graph, set(float32))
+    if half is not None and float32:
+        pin_to_float32(library, network, config, half.graph, float32)
     if calibrator is not None:
         calibrator.attach(builder, network, config)
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from calib.backends.tensorrt.cache import read_cache
 from calib.calibration import Calibration
+from calib.calibration.fit import node_outputs
 from calib.calibrators import Range
 from calib.errors import CalibrationError
 from calib.files import PathLike
@@ -55,6 +56,8 @@ def import_cache(model: ModelSource, path: PathLike) -> ImportedCache:
         excluded=(),
         float_only=fragile_tensors(graph, ()),
         fingerprint=loaded.fingerprint,
+        node_outputs=node_outputs(loaded),
+        exported_inputs=loaded.exported_inputs,
         inputs=loaded.inputs,
         shapes={spec.name: _smallest_shape(spec) for spec in loaded.inputs},
     )

@@ -32,10 +32,9 @@ from calib.graph.editing import input_at, operator
 _DEFAULTS = {"Trilu": ("upper", 1), "RoiAlign": ("sampling_ratio", 0)}
 
 
-def respell(model: ir.Model) -> bool:
-    """Change the model in place, and say whether it may have changed."""
-    met_a_rule = apply_rules(model, _RULES, "TensorRT")
-    return lower_opset(model) or met_a_rule
+def respell(model: ir.Model) -> None:
+    apply_rules(model, _RULES, "TensorRT")
+    lower_opset(model)
 
 
 def check_for_version(model: ir.Model, version: str, remedy: str) -> None:
@@ -82,6 +81,10 @@ def _may_be_uneven(node: ir.Node) -> bool:
     return "num_outputs" in node.attributes and not is_even
 
 
+def _crops(node: ir.Node) -> bool:
+    return attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+
+
 @rewrites("Resize")
 def _name_every_axis(node: ir.Node, build: Builder) -> None:
     x, index = node.inputs[0], 2 if input_at(node, 3) is None else 3
@@ -113,6 +116,7 @@ _MISREAD = (
     _slice_the_whole_shape.when(differs(start=0, end=None)),
     _state_the_sizes.when(_may_be_uneven),
     resize_by_tables.when(differs(antialias=0, keep_aspect_ratio_policy="stretch")),
+    resize_by_tables.when(_crops),
     _name_every_axis.when(differs(axes=None)),
     _state_the_default.when(lambda node: _DEFAULTS[node.op_type][0] not in node.attributes),
     expand("GroupNormalization"),

@@ -15,12 +15,12 @@ _SAMPLING_MODES = {"linear": "bilinear", "cubic": "bicubic"}  # GridSample's, re
 _NEWER_VALUES = ("half_pixel_symmetric", "max", "min", "wrap")
 
 
-def lower_opset(model: ir.Model) -> bool:
-    """Lower the model, unless one of its nodes has no form there, and say whether it changed."""
+def lower_opset(model: ir.Model) -> None:
+    """Lower the model, unless one of its nodes has no form there."""
     opset = model.opset_imports[""]
     nodes = [node for node in model.graph.all_nodes() if not node.domain]
     if opset <= _OPSET or not all(_has_older_form(node, opset) for node in nodes):
-        return False
+        return
     for node in nodes:
         if _has_axes_input(node):
             node.attributes["axes"] = ir.AttrInt64s("axes", known(node, 1).ravel().tolist())
@@ -32,7 +32,6 @@ def lower_opset(model: ir.Model) -> bool:
         for name in set(node.attributes) - set(_schema(node, _OPSET).attributes):
             del node.attributes[name]
     model.opset_imports[""], model.ir_version = _OPSET, _IR_VERSION
-    return True
 
 
 def is_spelt_anew(node: ir.Node) -> bool:
@@ -56,7 +55,7 @@ def _has_older_form(node: ir.Node, opset: int) -> bool:
         return False
     if old.since_version == new.since_version:
         return True
-    if node.op_type == "DFT":  # Its default axis changed.
+    if node.op_type in ("DFT", "OptionalGetElement", "OptionalHasElement"):  # Their inputs changed.
         return False
     return (len(node.inputs) <= old.max_input or _has_axes_input(node)) and all(
         attribute(node, name) not in _NEWER_VALUES

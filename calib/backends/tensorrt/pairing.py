@@ -1,15 +1,13 @@
 """Keeping a calibration's scales with the model that they describe."""
 
-from dataclasses import replace
-
 import onnx_ir as ir
 
 from calib.backends.tensorrt.misreads import check_for_version, respell
 from calib.calibration import Calibration
-from calib.calibration.result import _STAMP, _stamp, is_adjusted
+from calib.calibration.result import is_adjusted, mark_adjusted
 from calib.errors import CalibrationError
 from calib.files import PathLike, atomic_write
-from calib.graph import ModelSource, load_model, torch_export
+from calib.graph import Model, ModelSource, load_model, torch_export
 from calib.graph.storage import write_onnx
 
 _WRITE_IT = (
@@ -28,14 +26,10 @@ def write_model(model: ModelSource, calibration: Calibration, path: PathLike) ->
         write_onnx(adjusted, scratch)
 
 
-def model_for_scales(
-    calibration: Calibration, model: ModelSource, float_nodes: tuple[str, ...] = ()
-) -> ir.Model:
-    """What `write_model` writes. Layers that stay float keep their exact weights."""
-    kept = replace(calibration, excluded=(*calibration.excluded, *float_nodes))
-    adjusted = kept.adjusted(model, rounded=True).onnx.clone()
+def model_for_scales(calibration: Calibration, model: ModelSource) -> ir.Model:
+    adjusted = calibration.adjusted(model, rounded=True).onnx.clone()
     respell(adjusted)
-    adjusted.metadata_props[_STAMP] = _stamp(calibration)
+    mark_adjusted(adjusted, calibration)
     return adjusted
 
 
@@ -43,17 +37,23 @@ def check_pair(
     calibration: Calibration, model: ModelSource | None, version: str
 ) -> ir.Graph | None:
     """The graph of `model`, which this TensorRT will parse, unless the scales do not fit it."""
-    loaded = None if model is None or torch_export.is_module(model) else load_model(model)
-    if loaded is None or not is_adjusted(loaded, calibration):
-        if model is not None:
-            calibration.model_for(loaded or model)
+    is_file = model is not None and not torch_export.is_module(model)
+    loaded = load_model(model) if is_file else model
+    if not (is_file and is_adjusted(loaded, calibration)):
+        loaded = None if model is None else calibration.model_for(loaded)
         if calibration.adjustments.rescalings:
             raise CalibrationError(
                 "the calibration rescaled some tensors, so its scales do not fit the original "
                 f'model; {_WRITE_IT}. To keep the original, calibrate with refine="none", or '
                 "drop the refinement with `with_calibrator`"
             )
-    if loaded is None:
+    if not isinstance(loaded, Model):
+        if calibration.excluded and not calibration.node_outputs:  # As in a version 1 file.
+            raise CalibrationError(
+                "this calibration does not say which tensors its excluded nodes read, and those "
+                "must get no scale; give the model too, with model= or --model"
+            )
         return None
-    check_for_version(loaded.source, version, _WRITE_IT)
+    if is_file:
+        check_for_version(loaded.source, version, _WRITE_IT)
     return loaded.onnx.graph

@@ -1,7 +1,6 @@
 """FP16 for one graph: in its types, or as a builder flag with a list of exceptions."""
 
 import json
-from pathlib import Path
 
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
@@ -14,10 +13,11 @@ from calib.graph.editing import operator
 from calib.logs import silenced
 
 _HALF_SCALES_OPSET = 19
+_EXCEPTIONS = "calib.float32"  # The key in a model's metadata.
 
 
-def allow_half(model: ir.Model, path: Path, calibration: Calibration, *, calibrated: bool) -> None:
-    """Convert the model, or note beside its path what the builder has to keep in float32.
+def allow_half(model: ir.Model, calibration: Calibration, *, calibrated: bool) -> None:
+    """Convert the model, or note in it what the builder has to keep in float32.
 
     `calibrated` says that an INT8 calibrator is used, which a strongly typed network cannot have.
     """
@@ -28,25 +28,22 @@ def allow_half(model: ir.Model, path: Path, calibration: Calibration, *, calibra
     else:  # TensorRT 10 takes both ways. Only types let the saved file carry the exceptions.
         by_flag = installed is not None and not installed.strongly_typed and not kept
     if by_flag:
-        _list(path).write_text(json.dumps(sorted(kept)))
+        model.metadata_props[_EXCEPTIONS] = json.dumps(sorted(kept))
         return
     if _raise_opset_for_scales(model):
         kept = _exceptions(model, calibration)
     to_half(model, kept)
 
 
-def flag_exceptions(path: Path) -> list[str] | None:
-    """The nodes that stay float32, if this graph gets its FP16 from the builder's flag."""
-    return json.loads(_list(path).read_text()) if _list(path).exists() else None
+def flag_exceptions(model: ir.Model) -> set[str] | None:
+    """The nodes that stay float32, if this model gets its FP16 from the builder's flag."""
+    noted = model.metadata_props.get(_EXCEPTIONS)
+    return None if noted is None else set(json.loads(noted))
 
 
 def _exceptions(model: ir.Model, calibration: Calibration) -> set[str]:
     ShapeInferencePass(strict_mode=False)(model)
     return float32_nodes(model.graph, calibration)
-
-
-def _list(path: Path) -> Path:
-    return path.with_suffix(".float32.json")
 
 
 def _raise_opset_for_scales(model: ir.Model) -> bool:

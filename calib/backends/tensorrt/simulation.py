@@ -27,12 +27,15 @@ class Simulation(OnnxRuntimeBackend):
     def open(self, program: Program, threads: int | None) -> Runner:
         return _Runner(program)
 
+    def follows_graph(self, program: Program) -> bool:
+        return False  # What FP16 loses belongs in the row's figures, and is no fault of a build.
+
 
 class _Runner(Runner):
     def __init__(self, program: Program) -> None:
         super().__init__(program.inputs)
         model = read_onnx(program.graph)
-        if (float32 := flag_exceptions(program.graph)) is not None:
+        if (float32 := flag_exceptions(model)) is not None:
             to_half(model, float32)  # The most that the builder's flag allows.
         _round_each_half_result(model)
         outputs = [name_of(value) for value in model.graph.outputs]

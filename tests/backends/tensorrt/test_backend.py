@@ -131,10 +131,11 @@ def test_every_return_value_is_checked(version_10, resnet, call, message):
 
 
 def test_a_full_gpu_and_a_closed_runner(version_10, resnet):
-    with quantized(resnet).open() as runner:
-        version_10.gpu.full = True
-        with pytest.raises(calib.BackendError, match="cudaErrorMemoryAllocation"):
-            runner([resnet[1][:2]])
+    runner = quantized(resnet).open()
+    runner.close()
+    version_10.gpu.full = True
+    with pytest.raises(calib.BackendError, match="cudaErrorMemoryAllocation"):
+        quantized(resnet).open()
     with pytest.raises(calib.BackendError, match="closed"):
         runner([resnet[1][:2]])
 
@@ -151,6 +152,17 @@ def test_what_is_missing_is_named(no_tensorrt, resnet):
             calib.tensorrt.build_engine(resnet[0], resnet[2])
     with double.installed("11.1.0"), pytest.raises(calib.BackendUnavailableError, match="<11"):
         TensorRTBackend("calibrator").require()
+
+
+def test_a_simulation_does_not_saturate_without_vnni(no_tensorrt):
+    """Inputs and weights at the ends of their grids overflow a 16-bit sum of two products."""
+    model = parse(
+        "(float[4, 64] x) => (float[4, 16] y) { y = MatMul(x, w) }", w=np.ones((64, 16), "f4")
+    )
+    x, backend = np.ones((4, 64), "f4"), TensorRTBackend()
+    program = calib.quantize(model, calib.calibrate(model, [x], refine="none"), backend)._program
+    with backend.stand_in().open(program, 1) as runner:
+        np.testing.assert_allclose(runner([x])[0], 64, rtol=0.01)
 
 
 def test_a_driver_before_580_is_named(version_10, monkeypatch):

@@ -1,5 +1,7 @@
 """An excluded layer stays float, or the route refuses."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,15 @@ def test_the_calibrator_route_keeps_a_conv_before_a_relu(with_calibrators, exclu
     served = calib.tensorrt.calibrator(model, calibration).read_calibration_cache()
     assert served == (tmp_path / "cache").read_bytes() == (tmp_path / "m.onnx.cache").read_bytes()
     assert set(calib.tensorrt.read_cache(tmp_path / "cache").scales) == {"x", "a", "d", "y", "z"}
+
+
+def test_a_version_1_calibration_needs_its_model(excluded, tmp_path):
+    model, path = excluded[0], tmp_path / "cache"
+    old = replace(excluded[1], float_only=("c",), node_outputs={})
+    with pytest.raises(calib.CalibrationError, match="give the model too"):
+        calib.tensorrt.write_cache(old, path, version="10.3")
+    calib.tensorrt.write_cache(old, path, model=model, version="10.3")
+    assert set(calib.tensorrt.read_cache(path).scales) == {"x", "a", "d", "y", "z"}
 
 
 def test_an_input_that_refinement_made_gets_no_scale(tmp_path):

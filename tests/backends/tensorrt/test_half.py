@@ -120,6 +120,15 @@ def test_a_simulation_shows_what_fp16_loses(no_tensorrt, nothing_kept, route, na
     assert not simulated_sqnr() > 5
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_compare_simulates_in_true_fp16(no_tensorrt, rms_norm, nothing_kept):
+    model, calibration, x = rms_norm
+    nothing_kept()
+    backends = [TensorRTBackend(fp16=True)]
+    [row] = calib.compare(model, calibration, [x], backends=backends, precisions="int8").rows
+    assert (row.status, row.passed) == ("simulated", False)
+
+
 def test_an_ordinary_model_is_all_half_with_positive_scales(no_tensorrt, tmp_path):
     model, x = small_resnet(), normal(4, 3, 12, 12)
     weights = onnx.numpy_helper.to_array(model.graph.initializer[0]).copy()

@@ -91,3 +91,22 @@ def test_what_has_no_older_form_is_left_to_newer_versions(no_tensorrt, tmp_path)
     assert sqnr(run(model, x)[0], run(tmp_path / "m.onnx", x)[0]) > 30
     with double.installed("8.6.1"), pytest.raises(calib.BackendError, match="10 or later"):
         calib.quantize(model, calibration, "tensorrt")
+
+
+def test_a_torch_module_is_right_on_8():
+    torch = pytest.importorskip("torch")
+
+    class Centred(torch.nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            return (h - h.mean(-1, keepdim=True)).reshape(x.shape[0], -1)
+
+    torch.manual_seed(0)
+    module, x = Centred(8, 8), normal(4, 3, 8)
+    calibration = calib.calibrate(module, calib.as_loader(x, batch_size=2), refine="none")
+    wanted = module(torch.from_numpy(x[:2])).detach().numpy()
+    with (
+        double.installed("8.6.1"),
+        calib.quantize(module, calibration, "tensorrt").open() as runner,
+    ):
+        assert sqnr(wanted, runner([x[:2]])[0]) > 30
