@@ -17,6 +17,7 @@ from calib.backends.base import Backend
 from calib.backends.export import place
 from calib.backends.process import ChildRunner
 from calib.backends.process.handle import DEFAULT_TIMEOUT
+from calib.backends.targets import check_target
 from calib.calibration import Calibration
 from calib.comparison import options
 from calib.comparison.bench import Bench
@@ -68,6 +69,7 @@ def tune(
     check_count("threads", threads)
     check_count("batch_size", batch_size, optional=True)
     chosen, loaded = backends.backend(backend), onnx_model(model, calibration)
+    check_target([chosen], target)
     if not chosen.can_be_simulated:
         chosen.require()
     place(chosen, loaded, calibration, scheme, target)  # Refuses what no trial could build.

@@ -6,6 +6,7 @@ from typing import Any
 
 from calib import backends
 from calib.backends.base import Backend
+from calib.backends.targets import check_target
 from calib.calibration import Calibration
 from calib.calibration.native import NativeModel
 from calib.comparison.layers.measure import measure
@@ -38,6 +39,7 @@ def inspect(
         limit: The most samples to draw; `None` for all.
     """
     chosen, loaded = backends.backend(backend), onnx_model(model, calibration)
+    check_target([chosen], target)
     with draw_samples(data, loaded, calibration, limit) as samples:
         found, _ = measure(loaded, calibration, samples, chosen, scheme, target)
     return found

@@ -33,13 +33,6 @@ evaluation_options = options.together(
         help="A .npy file, a key of the .npz file, or an image folder's label list.  "
         "[default: the key `labels`, labels.txt, or class subfolders]",
     ),
-    click.option(
-        "--no-labels",
-        "use_labels",
-        flag_value=False,
-        default=True,
-        help="Ignore the labels that the data has.",
-    ),
     click.option("--limit", type=options.COUNT, help="The most samples to evaluate on."),
 )
 _row_options = options.together(
@@ -76,6 +69,13 @@ gate_options = options.together(
         type=values.function,
         metavar="MODULE:FUNCTION",
         help="Your own metric(outputs, labels); higher is better.  [default: top-1]",
+    ),
+    click.option(
+        "--no-labels",
+        "use_labels",
+        flag_value=False,
+        default=True,
+        help="Ignore the labels that the data has.",
     ),
 )
 _timing_options = options.together(

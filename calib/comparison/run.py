@@ -9,6 +9,7 @@ from typing import Any
 
 from calib.backends.base import Backend
 from calib.backends.process.handle import DEFAULT_TIMEOUT
+from calib.backends.targets import check_target
 from calib.calibration import Calibration
 from calib.comparison import host, options
 from calib.comparison.bench import Bench
@@ -83,6 +84,7 @@ def compare(
     check_count("layer_samples", layer_samples, least=0)
     rounds = {"warmup": int(warmup), "iterations": int(iterations), "repetitions": int(repetitions)}
     chosen = options.choose_backends(backends)
+    check_target(chosen, target)
     wanted = options.choose_precisions(precisions, chosen)
     loaded = calibration.model_for(model)
 

@@ -148,6 +148,7 @@ def test_bad_labels_are_refused_and_unlike_data_is_warned_of(calibration):
         ({"backends": ["onnx"]}, "unknown backend"),
         ({"backends": ["onnxruntime", backend("onnxruntime")]}, "another label"),
         ({"scheme": "affine"}, "affine"),
+        ({"target": "AVX-2"}, "unknown target"),
         ({"shapes": {"y": (1, 16)}}, "no input 'y'"),
         ({"shapes": {"x": "big"}}, "neither a shape"),
     ],

@@ -40,6 +40,7 @@ def with_twins(placed: Placed, adjustments: Adjustments) -> tuple[ir.Model, dict
     model = placed.model.clone()
     editor, sites, twins = Editor(model.graph), Sites(), {}
     grids = {name_of(layer.node): placed.sites.grids[layer.input] for layer in placed.sites.layers}
+    scales = {name_of(node): each for node, each in placed.sites.weight_scales.items()}
     for layer in _layers(model, list(grids)):
         name = name_of(layer.node)
         node = _copy(editor, layer.node, layer.node.inputs)
@@ -48,8 +49,8 @@ def with_twins(placed: Placed, adjustments: Adjustments) -> tuple[ir.Model, dict
             operands = [node.outputs[0] if x is layer.output else x for x in add.inputs]
             last = _copy(editor, add, operands)
         model.graph.outputs.append(last.outputs[0])
-        if rounding := adjustments.roundings.get(name):
-            rounding.apply(_layer(node), editor)
+        sites.weight_scales[node] = scales[name]
+        adjustments.round_as(name, _layer(node), editor, placed.placement)
         sites.layers.append(_layer(node))
         sites.grids[layer.input] = grids[name]
         twins[name] = Twin(name_of(last.outputs[0]), grids[name])
