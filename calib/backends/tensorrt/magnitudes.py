@@ -34,9 +34,9 @@ class Magnitudes:
         """The smallest magnitude above zero, or 0 if nothing tells it."""
         array = array_of(value)
         if array is None:
-            if value.name not in self._statistics:
+            if (statistics := self._statistics.get(value.name or "")) is None:
                 return 0.0
-            array, _, _ = self._statistics[value.name].bins()
+            array, _, _ = statistics.bins()
         return float(np.min(np.abs(array), where=array != 0, initial=math.inf))
 
     def is_never_negative(self, value: ir.Value) -> bool:

@@ -39,7 +39,7 @@ def check_pair(
     """The graph of `model`, which this TensorRT will parse, unless the scales do not fit it."""
     is_file = model is not None and not torch_export.is_module(model)
     loaded = load_model(model) if is_file else model
-    if not (is_file and is_adjusted(loaded, calibration)):
+    if not (isinstance(loaded, Model) and is_adjusted(loaded, calibration)):
         loaded = None if model is None else calibration.model_for(loaded)
         if calibration.adjustments.rescalings:
             raise CalibrationError(
