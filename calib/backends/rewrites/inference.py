@@ -13,6 +13,8 @@ from calib.graph.editing import name_of
 _SHAPE_SIZED = 64  # Only tensors this small hold the shapes and axes that inference reads.
 # Integer weights must stay integers, and random numbers must be drawn at each run.
 _NEVER_FOLDED = ("DequantizeLinear", "QuantizeLinear", "Random", "Bernoulli", "Multinomial")
+# onnx 1.17 infers these only through their function bodies, which it cannot do for a lone node.
+_INFERRED_AS = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
 
 
 def infer(node: ir.Node, opset: int) -> None:
@@ -30,7 +32,9 @@ def infer(node: ir.Node, opset: int) -> None:
     with suppress(
         shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError
     ):
-        schema, proto = onnx.defs.get_schema(node.op_type, opset), ir.serde.serialize_node(node)
+        proto = ir.serde.serialize_node(node)
+        proto.op_type = _INFERRED_AS.get(node.op_type, node.op_type)
+        schema = onnx.defs.get_schema(proto.op_type, opset)
         found = shape_inference.infer_node_outputs(schema, proto, types, data)
         for output in node.outputs:
             if (result := found.get(output.name or "")) is not None:
