@@ -54,7 +54,7 @@ def contestants(
         return backend, made
 
     def theirs(path: Path, **changes: Any) -> Export:
-        return Export(replace(quantized.program, graph=path, **changes))
+        return Export(replace(quantized.program, graph=path, probe=None, **changes))
 
     _, quantized = ours(tvm)
     yield _OURS, tvm, quantized
@@ -64,7 +64,7 @@ def contestants(
         yield _SAME_SCALES, *ours(onnxruntime)
         yield _OUR_FLOAT, *ours(tvm, "fp32")
         yield _FLOAT, onnxruntime, theirs(source, precision="fp32")
-    yield _PEAK, Peak(), quantized
+    yield _PEAK, Peak(), theirs(quantized.program.graph)
 
     for peer, quantizer in peers(reference.transformer).items():
         if peer == "ort-percentile":  # The same graph as with min-max.

@@ -1,11 +1,14 @@
-"""What every backend must do, on the models that have broken other tools."""
+"""What every backend must do, on the models that have broken other tools.
+
+Models get the default refinement, and run from the saved file in a plain runtime.
+"""
 
 import numpy as np
 import pytest
 
 import calib
-from tests.backends.checks import assert_close, one_layer, quantized_run
-from tests.graphs import normal, parse, run, small_resnet
+from tests.backends.checks import assert_close, one_layer, quantized_run, saved_run
+from tests.graphs import normal, parse, run, small_resnet, sqnr
 
 
 def test_a_residual_network_in_every_scheme(backend):
@@ -24,10 +27,53 @@ def test_a_runner_takes_other_batch_sizes_and_checks_its_inputs(backend):
             runner([x.transpose(0, 2, 3, 1)])
 
 
+def test_the_saved_file_gives_in_a_fresh_process_what_open_gave(backend):
+    model = parse(
+        "(float[4, 32] x) => (float[4, 8] y) { a = MatMul(x, w) b = Relu(a) y = MatMul(b, v) }",
+        w=(32, 32),
+        v=(32, 8),
+    )
+    x = normal(4, 32)
+    quantized = calib.quantize(model, calib.calibrate(model, normal(64, 32, seed=1)), backend)
+    with quantized.open() as runner:
+        [opened] = runner([x])
+    [deployed] = saved_run(quantized, backend, x, fresh_process=True)
+    np.testing.assert_allclose(deployed, opened, atol=1e-6)
+    assert sqnr(run(model, x)[0], deployed) > 32
+
+
+@pytest.mark.parametrize("between", ["Relu(a)", "MaxPool<kernel_shape = [1, 1]>(a)"])
+def test_an_excluded_layer_keeps_its_exact_weights(backend, between):
+    """One scale for all of its weights would leave nothing of those that matter."""
+    first, middle = normal(8, 8, 1, 1), normal(8, 8, 3, 3)
+    first[0], middle[:, 0] = 0, middle[:, 0] * 200
+    model = parse(
+        f"""(float[4, 8, 8, 8] x) => (float[4, 8, 6, 6] y) {{
+            a = Conv(x, first)
+            b = {between}
+            [middle] c = Conv(b, middle)
+            d = Relu(c)
+            y = Conv(d, last)
+        }}""",
+        first=first,
+        middle=middle,
+        last=(8, 8, 1, 1),
+    )
+    quantized = assert_close(backend, model, normal(4, 8, 8, 8), decibels=30, exclude="middle")
+    assert quantized.float_ops["middle"] == "it was excluded"
+
+
+@pytest.mark.parametrize("target", ["AVX2", "vnni", ""])
+def test_an_unknown_target_is_refused(backend, target):
+    model = one_layer("MatMul", (1, 4), (4, 4))
+    with pytest.raises(calib.OptionError, match=f"unknown target {target!r} for {backend.name}"):
+        calib.quantize(model, calib.calibrate(model, normal(1, 4)), backend, target=target)
+
+
 def test_the_calibrated_range_is_the_one_used(backend):
     model = one_layer("MatMul", (1, 4), np.eye(4, dtype=np.float32))
     x = np.float32([[0.5, 1.5, 2.5, -0.5]])
-    options = {"calibrator": calib.Global(127), "scheme": "symmetric"}
+    options = {"calibrator": calib.Global(127), "scheme": "symmetric", "refine": "none"}
     np.testing.assert_allclose(
         quantized_run(backend, model, x, **options)[1][0], [[0, 2, 2, 0]], atol=1e-5
     )

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import onnx
@@ -8,7 +7,6 @@ import onnxruntime
 import pytest
 
 import calib
-from calib.backends.onnxruntime import int8_weights_saturate
 from tests.backends.checks import one_layer
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
@@ -16,10 +14,7 @@ X = normal(4, 3, 12, 12)
 
 
 def save(model, x, path, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        calib.quantize(model, calib.calibrate(model, x, calibrator="min-max"), **options).save(path)
-    return [str(warning.message) for warning in caught if warning.category is calib.CalibWarning]
+    calib.quantize(model, calib.calibrate(model, x, calibrator="min-max"), **options).save(path)
 
 
 def kernels(path):
@@ -55,12 +50,20 @@ def test_a_matmul_with_bias_runs_in_integers(tmp_path, shape):
     assert fused & {"MatMulIntegerToFloat", "QGemm"}
 
 
-def test_the_avx2_target_is_exact_in_a_plain_session(tmp_path):
-    model = one_layer("MatMul", (4, 64), np.ones((64, 16), np.float32))
-    x, path = np.ones((4, 64), np.float32), tmp_path / "model.onnx"
-    assert bool(save(model, x, path)) == int8_weights_saturate()
-    assert save(model, x, path, target="avx2") == []
-    np.testing.assert_allclose(onnxruntime.InferenceSession(path).run(None, {"x": x})[0], 64, 1e-5)
+def test_a_transposed_convolution_keeps_its_float_weights(tmp_path):
+    model = parse(
+        """(float[4, 3, 12, 12] x) => (float[4, 3, 13, 13] y) {
+            a = Conv(x, w)
+            b = ConvTranspose(a, v)
+            y = Conv(b, w)
+        }""",
+        w=(3, 3, 1, 1),
+        v=(3, 3, 2, 2),
+    )
+    path = tmp_path / "model.onnx"
+    save(model, X, path)
+    [fused] = onnxruntime.InferenceSession(path).run(None, {"x": X})
+    assert sqnr(run(path, X)[0], fused) > 55
 
 
 def test_a_child_process_does_not_import_the_graph_libraries():
