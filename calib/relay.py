@@ -44,7 +44,7 @@ def quantize(
         qconfig: Options of `relay.quantize.qconfig`, such as `skip_conv_layers=[0]`.
     """
     _require_relay()
-    from calib.backends.relay.module.config import choose_config
+    from calib.backends.relay.module.config import choose_config, saturates
     from calib.backends.relay.module.model import RelayModel
     from calib.backends.relay.module.passes import Annotated, threshold
 
@@ -54,7 +54,7 @@ def quantize(
     with record(loader, model.inputs, limit=limit) as recording:
         ranges = choose_ranges(model.measure(recording, annotated.tensors), calibrator)
     thresholds = {name: threshold(limits) for name, limits in ranges.items()}
-    return Quantized(annotated.realize(ranges), thresholds)
+    return Quantized(annotated.realize(ranges, saturates=saturates()), thresholds)
 
 
 def dataset(

@@ -38,13 +38,3 @@ def test_tensorrts_cache_route_gains(gain):
 @pytest.mark.relay_case
 def test_relays_quantize_route_gains(gain):
     assert gain(calib.backend("relay", route="quantize")) > 3
-
-
-@pytest.mark.slow
-@pytest.mark.relay_case
-def test_relays_quantize_route_cannot_honour_exclude():
-    calibration = calib.calibrate(uneven_resnet(), normal(4, 3, 8, 8), exclude="stem")
-    backend = calib.backend("relay", route="quantize")
-    with pytest.warns(calib.CalibWarning, match="cannot keep the excluded nodes in float"):
-        quantized = calib.quantize(uneven_resnet(), calibration, backend)
-    assert ("stem" in quantized.float_ops, quantized.integer_share) == (False, 1)

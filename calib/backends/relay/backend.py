@@ -1,18 +1,22 @@
 """The backend for TVM's Relay. TVM itself is imported only when a model is built."""
 
 import json
-import warnings
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import onnx_ir as ir
 
 from calib.backends.base import Backend, Program, Runner
 from calib.backends.export import Export
 from calib.backends.process import ChildRunner, call_in_child
+from calib.backends.relay.culprits import source_of
 from calib.backends.relay.interpreter import other_interpreter
-from calib.backends.relay.library import has_relay, runs_here, target_text
+from calib.backends.relay.library import TARGETS, RelayError, has_relay, is_llvm, runs_here
 from calib.calibration import Calibration
-from calib.errors import BackendUnavailableError, CalibWarning, OptionError
+from calib.errors import BackendUnavailableError, OptionError
 from calib.graph import Model
 from calib.graph.storage import write_onnx
 from calib.plan.placement import Placement
@@ -31,6 +35,7 @@ class RelayBackend(Backend):
 
     name = "relay"
     module = "tvm"
+    targets = TARGETS
 
     def __init__(self, route: str = "qnn", label: str | None = None) -> None:
         if route not in _ROUTES:
@@ -59,49 +64,58 @@ class RelayBackend(Backend):
     def placement(self, target: str | None) -> Placement:
         return Placement(fuses_residual=True)
 
+    def knows(self, target: str) -> bool:
+        return super().knows(target) or is_llvm(target)
+
+    def respell(self, model: ir.Model, excluded: Collection[str]) -> None:
+        from calib.backends.relay.preparation import spell_out_newer_operators
+
+        spell_out_newer_operators(model)
+
+    def follows_graph(self, program: Program) -> bool:
+        return self.route == "qnn" or program.precision != "int8"
+
     def finish_export(self, export: Export, model: Model, calibration: Calibration) -> Export:
         """Report what the Relay module really holds, and not what was asked of it."""
-        program = export.program
-        target_text(program.target)
+        program, float_ops = export.program, dict(export.float_ops)
         if program.precision != "int8":
             return export
-        float_ops = dict(export.float_ops)
         if self.route == "quantize":
-            if calibration.excluded:
-                warnings.warn(
-                    'the route "quantize" cannot keep the excluded nodes in float; "qnn" can',
-                    CalibWarning,
-                    stacklevel=4,
-                )
-                for name in calibration.excluded:
-                    float_ops.pop(name, None)
-            write_onnx(calibration.adjusted(model, rounded=True).onnx, program.graph)
+            adjusted = calibration.adjusted(model, rounded=True).onnx.clone()
+            self.respell(adjusted, calibration.excluded)
+            write_onnx(adjusted, program.graph)
             ranges = {name: list(map(float, ends)) for name, ends in calibration.ranges.items()}
-            _ranges_file(program).write_text(json.dumps(ranges), encoding="utf-8")
-        found = self.census(program)
+            plan = {"ranges": ranges, "kept_float": list(float_ops)}
+            _plan_file(program).write_text(json.dumps(plan), encoding="utf-8")
+        found, nodes = self.census(program), {node.name for node in model.onnx.graph}
         for name in found["float_nodes"]:
-            float_ops.setdefault(name, "Relay left it float")
-        return replace(export, float_ops=float_ops, integer_share=found["integer_share"])
+            float_ops.setdefault(source_of(name, nodes) or name, "Relay left it float")
+        # The census knows only the products that Relay has; the plan counts every operator.
+        shares: list[Any] = [export.integer_share, found["integer_share"]]
+        share = None if None in shares else min(shares)
+        return replace(export, float_ops=float_ops, integer_share=share)
 
     def open(self, program: Program, threads: int | None) -> Runner:
-        if not runs_here(program.target):
-            raise BackendUnavailableError(
-                f"this CPU lacks the instructions of target {program.target!r}; "
-                "leave the target out, or save the model and run it elsewhere"
-            )
+        _require_cpu(program)
         if self.interpreter():
             return ChildRunner(self, program, threads, timeout=None)
+        from calib.backends.relay.compiler import executor
         from calib.backends.relay.runner import RelayRunner
 
-        return RelayRunner(program, self.relay_module, threads)
+        return RelayRunner(program, lambda fixed: self._compile(fixed, executor), threads)
 
-    def save(self, program: Program, path: Path | str) -> None:
+    def save(self, program: Program, path: Path) -> None:
         """Write a shared library for the graph executor, for the usual shapes."""
-        if self.interpreter():
-            return call_in_child(self, "save", program, path=path)
         from calib.backends.relay.compiler import save_library
 
-        return save_library(*self.relay_module(program), program.target, Path(path))
+        self._compile(program, partial(save_library, path=path))
+
+    def open_saved(self, program: Program, path: Path) -> Runner:
+        from calib.backends.relay.compiler import saved_executor
+        from calib.backends.relay.runner import RelayRunner
+
+        _require_cpu(program)
+        return RelayRunner(program, lambda fixed: saved_executor(path), None)
 
     def census(self, program: Program) -> dict[str, Any]:
         """The module's `float_nodes`, its `integer_share`, and its activations' `scales`."""
@@ -119,23 +133,44 @@ class RelayBackend(Backend):
         from calib.backends.relay.threads import use_threads
 
         use_threads(None)  # Folding constants would start a pool that can never use every CPU.
-        shapes = {name: shapes.opt for name, shapes in program.shapes.items()}
-        target = host_target(program.target)
+        shapes, target = _usual_shapes(program), host_target(program.target)
         with explained("convert the model"):
             if program.graph.suffix == ".relay":
                 from calib.backends.relay.module import load_program
 
                 return load_program(program, target)
             if program.precision != "int8":
-                return import_onnx(program.graph, shapes)
+                return import_onnx(program.graph, shapes), {}
             if self.route == "quantize":
                 from calib.backends.relay.module import quantize_onnx
 
-                ranges = json.loads(_ranges_file(program).read_text(encoding="utf-8"))
-                return quantize_onnx(program.graph, shapes, ranges, target), {}
-            mod, params = import_onnx(program.graph, shapes)
-            return to_integer(mod), params
+                plan = json.loads(_plan_file(program).read_text(encoding="utf-8"))
+                return quantize_onnx(program.graph, shapes, target=target, **plan), {}
+            return to_integer(import_onnx(program.graph, shapes)), {}
+
+    def _compile(self, program: Program, compiler: Callable[..., Any]) -> Any:
+        from calib.backends.relay.frontend import raise_for_unbuildable_node
+
+        mod, params = self.relay_module(program)
+        try:
+            return compiler(mod, params, program.target)
+        except RelayError:
+            if program.graph.suffix != ".relay":
+                raise_for_unbuildable_node(program.graph, _usual_shapes(program), program.target)
+            raise
 
 
-def _ranges_file(program: Program) -> Path:
-    return program.graph.with_suffix(".ranges.json")
+def _require_cpu(program: Program) -> None:
+    if not runs_here(program.target):
+        raise BackendUnavailableError(
+            f"this CPU lacks the instructions of target {program.target!r}; "
+            "leave the target out, or save the model and run it elsewhere"
+        )
+
+
+def _usual_shapes(program: Program) -> dict[str, tuple[int, ...]]:
+    return {name: shapes.opt for name, shapes in program.shapes.items()}
+
+
+def _plan_file(program: Program) -> Path:
+    return program.graph.with_suffix(".plan.json")

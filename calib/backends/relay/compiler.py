@@ -1,5 +1,7 @@
 """From a Relay module to a library for the graph executor."""
 
+import shutil
+import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -33,9 +35,14 @@ def build(mod: tvm.IRModule, params: Mapping[str, Any], target: str | None) -> A
 
 def executor(mod: tvm.IRModule, params: Mapping[str, Any], target: str | None) -> GraphModule:
     """Compile, and load the result into this process."""
-    library = build(mod, params, target)
-    with _LLVM, explained("load the model"):
-        return GraphModule(library["default"](tvm.cpu()))
+    return _start(build(mod, params, target))
+
+
+def saved_executor(path: Path) -> GraphModule:
+    """Load what `save_library` wrote."""
+    with tempfile.TemporaryDirectory(prefix="calib-") as folder, explained("load the library"):
+        # TVM goes by the suffix, and the system would reuse a loaded library of the same name.
+        return _start(tvm.runtime.load_module(shutil.copy(path, f"{folder}/model.so")))
 
 
 def save_library(
@@ -48,6 +55,11 @@ def save_library(
     with _LLVM, explained("link the library"):
         # Left to itself, TVM picks the format from the name, which may be a temporary one.
         library.export_library(str(path), fcompile=cc.create_shared)
+
+
+def _start(library: Any) -> GraphModule:
+    with _LLVM, explained("load the model"):
+        return GraphModule(library["default"](tvm.cpu()))
 
 
 @contextmanager

@@ -6,46 +6,67 @@ from collections.abc import Mapping
 from importlib import util
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import onnx
 import onnx_ir as ir
+import tvm
+from tvm import relay
 
-from calib.backends.relay.library import explained
-from calib.backends.relay.misreads import avoid_misreads
-from calib.errors import BackendError
-from calib.graph.storage import read_onnx
+from calib.backends.relay.compiler import build
+from calib.backends.relay.culprits import raise_for_culprit
+from calib.backends.relay.expressions import calls
+from calib.backends.relay.guards import disguise_guards, restore_guards
+from calib.backends.relay.library import RelayError, explained
+from calib.backends.relay.preparation import prepare
+from calib.graph.editing import name_of
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 
-def import_onnx(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Any, dict[str, Any]]:
-    """The typed `(mod, params)` for these input shapes. Weights are constants of the module.
+def import_onnx(path: Path, shapes: Shapes) -> tvm.IRModule:
+    """The typed module for these input shapes. Weights are its constants.
 
     The span of each call holds the name of the node that it came from.
     """
-    from tvm import relay
+    model = prepare(path, shapes)
+    messages = disguise_guards(model)
+    try:
+        return restore_guards(_import(model), messages)
+    except RelayError:
+        raise_for_culprit(path, model, _import)
+        raise
 
-    model = ir.external_data.load_to_model(read_onnx(path))
-    avoid_misreads(model)
+
+def raise_for_unbuildable_node(path: Path, shapes: Shapes, target: str | None) -> None:
+    """After a build has failed, raise a `BackendError` that names the node, if one is to blame."""
+    model = prepare(path, shapes)
+    disguise_guards(model)
+    raise_for_culprit(path, model, lambda alone: build(_import(alone), {}, target))
+
+
+def _import(model: ir.Model) -> tvm.IRModule:
     _supply_type_table()
-    static = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
+    shapes = {name_of(each): tuple(each.shape or ()) for each in model.graph.inputs}
     with explained("import the model"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # ONNX's checker objects to the older spellings.
-        mod, params = relay.frontend.from_onnx(ir.to_proto(model), static, freeze_params=True)
-        _refuse_control_flow(model, mod)
-        return relay.transform.InferType()(mod), params
+        mod, _ = relay.frontend.from_onnx(_tidy_proto(model), shapes, freeze_params=True)
+        mod = relay.transform.InferType()(mod)
+    if any(relay.ty.is_dynamic(call.checked_type) for call in calls(mod)):
+        raise RelayError("import the model", "its shape depends on the data")
+    return mod
 
 
-def _refuse_control_flow(model: ir.Model, mod: Any) -> None:
-    """The graph executor cannot branch. A branch on a shape is gone by now, and does no harm."""
-    from tvm import relay
-
-    nodes = [node for node in model.graph if node.op_type in ("If", "Loop", "Scan")]
-    expressions: list[Any] = []
-    if nodes:
-        relay.analysis.post_order_visit(mod["main"], expressions.append)
-    if any(isinstance(each, relay.If) for each in expressions):
-        named = ", ".join(f"{node.op_type} node {node.name!r}" for node in nodes[:3])
-        raise BackendError(f"Relay cannot build control flow, and the model has the {named}")
+def _tidy_proto(model: ir.Model) -> onnx.ModelProto:
+    proto = ir.to_proto(model)
+    for node in proto.graph.node:  # The importer counts inputs, whether or not they are left out.
+        while node.input and not node.input[-1]:
+            node.input.pop()
+    # Some builds rename the call that makes an output, and fail if it has several results or none.
+    for index, output in enumerate(proto.graph.output):
+        name = f"calib.output.{index}"
+        proto.graph.node.append(onnx.helper.make_node("Identity", [output.name], [name], name))
+        output.name = name
+    return proto
 
 
 def _supply_type_table() -> None:

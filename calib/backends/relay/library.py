@@ -1,6 +1,7 @@
 """Whether this interpreter has Relay, and the targets to build for. TVM is imported on use."""
 
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +9,7 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-from numpy._core._multiarray_umath import __cpu_features__
-
+from calib.backends.processor import CPU_FEATURES
 from calib.errors import BackendError, CalibError, OptionError
 
 _AVX2 = ("core-avx2", ("AVX2", "FMA3"))
@@ -19,14 +19,23 @@ _X86 = {
     "avx2": _AVX2,
     "avx-vnni": _AVX2,  # Relay's VNNI kernel is for 512 bits only.
 }
-_NAMES = (*_X86, "portable")
+TARGETS = (*_X86, "portable")
 _VNNI_CPUS = {"cascadelake", "cooperlake", "icelake-client", "icelake-server", "tigerlake"}
 _VNNI_CPUS |= {"rocketlake", "sapphirerapids", "emeraldrapids", "graniterapids", "znver4", "znver5"}
+_AVX512_CPUS = {"cannonlake", "skylake-avx512", "x86-64-v4"}
 # TVM tags each load and store with the bytes that it touches, so that LLVM may reorder the others.
 # Some builds tag a vector access inside a loop with the bytes of one iteration, or of none. LLVM
 # then drops stores that are needed, such as those that zero a kernel's sums. Which kernels suffer
 # depends on their sizes and on what is fused into them, so LLVM is told to ignore every tag.
 _NO_ALIAS_TAGS = "-enable-tbaa:bool=false"
+
+
+class RelayError(BackendError):
+    """A failure inside TVM."""
+
+    def __init__(self, activity: str, cause: str) -> None:
+        super().__init__(f"Relay cannot {activity}: {cause}")
+        self.cause = cause
 
 
 def has_relay() -> bool:
@@ -51,20 +60,34 @@ def host_target(target: str | None = None) -> Any:
 
 def target_text(target: str | None) -> str:
     """The target as TVM spells it. It always has a triple: some builds default to another's."""
-    name = next(filter(runs_here, _NAMES)) if target is None else target
+    name = next(filter(runs_here, TARGETS)) if target is None else target
     if name in _X86:
         return f"llvm -mtriple={_triple('x86_64')} -mcpu={_X86[name][0]}"
     text = "llvm" if name == "portable" else name
-    if text.split()[:1] != ["llvm"]:
+    if not is_llvm(text):
         raise OptionError(
-            f"unknown Relay target {name!r}; choose from {', '.join(_NAMES)}, or give 'llvm ...'"
+            f"unknown Relay target {name!r}; choose from {', '.join(TARGETS)}, or give 'llvm ...'"
         )
     return text if "-mtriple" in text else f"{text} -mtriple={_triple(platform.machine())}"
 
 
+def is_llvm(target: str) -> bool:
+    return target.split()[:1] == ["llvm"]
+
+
 def runs_here(target: str | None) -> bool:
-    """False for a named instruction set that this CPU lacks."""
-    return target not in _X86 or all(map(__cpu_features__.get, _X86[target][1]))
+    """False for an instruction set that this CPU is known to lack."""
+    if target in _X86:
+        return all(map(CPU_FEATURES.get, _X86[target][1]))
+    options = dict(re.findall(r"-(mtriple|mcpu|mattr)=(\S+)", target or ""))
+    cpu, features = options.get("mcpu"), options.get("mattr", "")
+    if _family(options.get("mtriple", platform.machine())) != _family(platform.machine()):
+        return False
+    if cpu in _VNNI_CPUS or "+avx512vnni" in features:
+        return runs_here("avx512-vnni")
+    return CPU_FEATURES.get("AVX512_SKX", False) or not (
+        cpu in _AVX512_CPUS or "+avx512" in features
+    )
 
 
 def is_x86(target: Any) -> bool:
@@ -85,7 +108,7 @@ def explained(activity: str) -> Iterator[None]:
     except CalibError:
         raise
     except Exception as error:  # Relay's importer and passes raise every built-in kind.
-        raise BackendError(f"Relay cannot {activity}: {_cause(error)}") from error
+        raise RelayError(activity, _cause(error)) from error
 
 
 def _cause(error: Exception) -> str:
@@ -94,3 +117,8 @@ def _cause(error: Exception) -> str:
 
 def _triple(machine: str) -> str:
     return f"{machine}-{'apple-darwin' if sys.platform == 'darwin' else 'linux-gnu'}"
+
+
+def _family(triple: str) -> str:
+    machine = triple.partition("-")[0].lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)

@@ -25,6 +25,22 @@ def lower(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     return rewrite(mod, rule)
 
 
+def without_overflow(call: relay.Call, typed: relay.Call) -> relay.Expr | None:
+    """A rule for 8-bit layers that someone else will build for x86 without VNNI."""
+    if op_name(call) not in ("nn.conv2d", "nn.dense", "nn.batch_matmul"):
+        return None
+    if not all("int8" in each.checked_type.dtype for each in typed.args):
+        return None
+    weights = value_of(call.args[1])
+    layouts = [getattr(call.attrs, name, None) for name in ("data_layout", "kernel_layout")]
+    if layouts == ["NCHW", "OIHW"] and call.attrs.groups == 1 and weights is not None:
+        data, halves = _in_halves(call.args[0], weights)
+        operands = [data, relay.const(halves)]
+    else:
+        operands = [relay.cast(each, "int16") for each in call.args]
+    return relay.Call(call.op, operands, call.attrs, span=call.span)
+
+
 def _as_qnn(call: relay.Call, typed: relay.Call) -> relay.Call:
     """The int8 convolutions of `relay.quantize` end in the same kernel as QNN's."""
     if op_name(call) != "nn.conv2d" or call.attrs.kernel_layout != "OIHW":
@@ -89,12 +105,17 @@ def _in_16_bits(call: relay.Call, layer: Callable[..., relay.Expr]) -> relay.Exp
 def _in_8_bits(call: relay.Call, vnni: bool) -> relay.Expr:
     data, weights = call.args[0], call.args[1].data.numpy()
     if not vnni:
-        # Pairs of products are then added in 16 bits, which 8-bit weights overflow. So each
-        # channel is read twice, once for each half of its weight.
-        half = weights >> 1
-        weights = np.concatenate([half, weights - half], axis=1)
-        data = relay.concatenate([data, data], axis=1)
+        data, weights = _in_halves(data, weights)
     one = relay.const(1.0)  # Scales play no part in the sums.
     return relay.qnn.op.conv2d(
         data, relay.const(weights), call.args[2], relay.const(0), one, one, **attributes(call)
     )
+
+
+def _in_halves(data: relay.Expr, weights: np.ndarray) -> tuple[relay.Expr, np.ndarray]:
+    """Without VNNI, pairs of products are added in 16 bits, which 8-bit weights overflow.
+
+    So each channel is read twice, once for each half of its weight.
+    """
+    half = weights >> 1
+    return relay.concatenate([data, data], axis=1), np.concatenate([half, weights - half], axis=1)

@@ -1,148 +1,155 @@
-"""Respelling, or else refusing, the nodes that Relay's importer would silently get wrong.
+"""Rewrites for the nodes that only Relay's importer gets wrong, in one release or another.
 
 It reads each operator by the newest definition that it knows, whatever the model's opset.
 """
 
-import math
-from typing import NoReturn
+from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
 
-from calib.errors import ModelError
-from calib.graph.editing import Editor, input_at, operator
+from calib.backends.rewrites import Builder, UnsupportedError, attribute, differs, known, rewrites
+from calib.backends.rewrites.indexing import lengths
+from calib.backends.rewrites.resize import resize_by_tables
+from calib.backends.rewrites.values import array_of, operand, rank
+from calib.graph.editing import input_at
 
-# Attributes that it ignores, and the only values for which that does no harm.
-_IGNORED: dict[str, dict[str, object]] = {
-    "BatchNormalization": {"training_mode": 0},
-    "DequantizeLinear": {"block_size": 0},
-    "GRU": {"layout": 0},
-    "LSTM": {"layout": 0},
-    "QuantizeLinear": {"block_size": 0},
-    "RNN": {"layout": 0},
-    "Resize": {"antialias": 0, "axes": None, "keep_aspect_ratio_policy": "stretch"},
-}
-_IDENTITY_OF_ONE_VALUE = {"ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"}
-
-
-def avoid_misreads(model: ir.Model) -> None:
-    """Change the model in place. Every node and tensor keeps its name."""
-    for graph in list(model.graphs()):
-        editor = Editor(graph)
-        for node in list(graph):
-            _check(node)
-            op = operator(node)
-            if op.startswith("Reduce"):
-                _axes_as_attribute(node)
-            elif op == "Pad" and input_at(node, 3) is not None:
-                _pad_every_axis(editor, node)
-            elif op == "Gelu" and node.attributes.get_string("approximate") == "tanh":
-                _spell_out_gelu(editor, node)
-            elif op == "MatMul":
-                _flatten_rows(editor, node)
-    model.graph.sort()
+_REDUCTIONS = tuple(
+    f"Reduce{kind}"
+    for kind in (
+        "L1",
+        "L2",
+        "LogSum",
+        "LogSumExp",
+        "Max",
+        "Mean",
+        "Min",
+        "Prod",
+        "Sum",
+        "SumSquare",
+    )
+)
+_SOUND_LINEAR_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
 
 
-def _check(node: ir.Node) -> None:
-    op = operator(node)
-    if op == "Attention":
-        _refuse(node, "it takes it for Microsoft's operator of that name")
-    if op == "DFT" and input_at(node, 2) is not None:
-        _refuse(node, "it ignores the axis")
-    for name, harmless in _IGNORED.get(op, {}).items():
-        if name in node.attributes and node.attributes[name].value != harmless:
-            _refuse(node, f"it ignores the attribute {name!r}")
+@rewrites(*_REDUCTIONS)
+def scalar_has_no_axes(node: ir.Node, build: Builder) -> None:
+    """It would give the scalar one."""
+    if operand(node).shape == ():
+        node.attributes["noop_with_empty_axes"] = ir.AttrInt64("noop_with_empty_axes", 1)
 
 
-def _refuse(node: ir.Node, reason: str) -> NoReturn:
-    raise ModelError(f"Relay would misread the {node.op_type} node {node.name!r}: {reason}")
-
-
-def _axes_as_attribute(node: ir.Node) -> None:
+@rewrites(*_REDUCTIONS)
+def axes_as_attribute(node: ir.Node, build: Builder) -> None:
     """Of axes that come as an input, only the first would be reduced."""
-    given = input_at(node, 1)
-    axes = np.array(node.attributes.get_ints("axes", ())) if given is None else _constant(given)
-    if axes is None:
-        _refuse(node, "its axes are not constant")
-    keeps_all = node.attributes.get_int("noop_with_empty_axes", 0)
-    node.attributes.pop("noop_with_empty_axes", None)
-    node.resize_inputs(1)
-    if axes.size:
+    if (axes := known(node, 1)) is not None:
         node.attributes["axes"] = ir.AttrInt64s("axes", axes.ravel().tolist())
-    elif keeps_all and node.op_type in _IDENTITY_OF_ONE_VALUE:
-        node.op_type = "Identity"
-        node.attributes.clear()
-    elif keeps_all:
-        _refuse(node, "it would skip a reduction over no axes altogether")
+    node.resize_inputs(1)
 
 
-def _pad_every_axis(editor: Editor, node: ir.Node) -> None:
-    pads, axes, rank = _constant(node.inputs[1]), _constant(node.inputs[3]), _rank(node.inputs[0])
-    if pads is None or axes is None or rank is None:
-        _refuse(node, "it ignores the axes, and the pads, axes or rank are not constant")
-    widths = np.zeros((2, rank), np.int64)
-    widths[:, axes] = pads.reshape(2, -1)
-    node.replace_input_with(1, editor.constant(f"{node.name}_pads", widths.ravel()))
-    node.resize_inputs(2 if input_at(node, 2) is None else 3)
+@rewrites("Clip")
+def clip_by_comparing(node: ir.Node, build: Builder) -> ir.Value | None:
+    """A Clip with one bound would be dropped, and of bounds that cross the wrong one would win."""
+    x, bounds = operand(node), [input_at(node, 1), input_at(node, 2)]
+    low, high = map(array_of, bounds)
+    if low is not None and high is not None and low <= high:
+        return None
+    for op_type, bound in zip(("Max", "Min"), bounds, strict=True):
+        x = x if bound is None else build.op(op_type, x, bound)
+    return x
 
 
-def _spell_out_gelu(editor: Editor, node: ir.Node) -> None:
-    """The tanh form would be computed with erf."""
-    x, name = node.inputs[0], f"{node.name}_part"
-    assert x is not None
-    dtype = (x.dtype or ir.DataType.FLOAT).numpy()
-
-    def apply(op: str, *operands: ir.Value | float) -> ir.Value:
-        values = [
-            each if isinstance(each, ir.Value) else editor.constant(name, np.array(each, dtype))
-            for each in operands
-        ]
-        return editor.node(op, name, values)
-
-    cubic = apply("Mul", x, apply("Add", apply("Mul", apply("Mul", x, x), 0.044715), 1.0))
-    tanh = apply("Tanh", apply("Mul", cubic, math.sqrt(2 / math.pi)))
-    node.op_type = "Mul"
-    node.attributes.clear()
-    node.resize_inputs(2)
-    node.replace_input_with(1, apply("Mul", apply("Add", tanh, 1.0), 0.5))
+@rewrites("MatMul")
+def product_of_matrices(node: ir.Node, build: Builder) -> ir.Value | None:
+    """Only a product of two matrices becomes `nn.dense` in every release, and vectors fail."""
+    left, right = operand(node), operand(node, 1)
+    left_rank, right_rank = (each.shape and len(each.shape) for each in (left, right))
+    if right_rank == 1:
+        return build.Squeeze(_product(build, left, build.Unsqueeze(right, [1])), [-1])
+    if right_rank == 2 and left_rank != 2:
+        return _product(build, left, right)
+    if left_rank == 1:
+        return build.Squeeze(build.MatMul(build.Unsqueeze(left, [0]), right), [-2])
+    return None
 
 
-def _flatten_rows(editor: Editor, node: ir.Node) -> None:
-    """Only a product of two matrices becomes `nn.dense` in every release."""
-    x, weights, name = node.inputs[0], _weights(node.inputs[1]), f"{node.name}_part"
-    if x is None or weights is None or weights.ndim != 2 or _rank(x) == 2:
-        return
-
-    def integers(*values: int) -> ir.Value:
-        return editor.constant(name, np.array(values, np.int64))
-
-    depth, channels = weights.shape
-    shape = integers(channels)
-    if _rank(x) != 1:
-        whole = editor.node("Shape", name, [x])
-        leading = editor.node("Slice", name, [whole, integers(0), integers(-1)])
-        shape = editor.node("Concat", name, [leading, shape], axis=0)
-    node.replace_input_with(0, editor.node("Reshape", name, [x, integers(-1, depth)]))
-    product = node.outputs[0]
-    uses = list(product.uses())
-    restored = editor.node("Reshape", name, [product, shape])
-    restored.type, restored.shape, product.shape = product.type, product.shape, None
-    for reader, index in uses:
-        reader.replace_input_with(index, restored)
-    editor.replace_output(product, restored)
+def _product(build: Builder, left: ir.Value, matrix: ir.Value) -> ir.Value:
+    depth, channels = (build.slice(build.Shape(matrix), 0, axis, axis + 1) for axis in (0, 1))
+    rows = build.Reshape(left, build.Concat([-1], depth, axis=0))
+    shape = build.Concat(build.slice(build.Shape(left), 0, 0, -1), channels, axis=0)
+    return build.Reshape(build.MatMul(rows, matrix), shape)
 
 
-def _weights(value: ir.Value | None) -> np.ndarray | None:
-    producer = None if value is None else value.producer()
-    if producer is not None and operator(producer) == "DequantizeLinear":
-        return _constant(producer.inputs[0])
-    return _constant(value)
+@rewrites("Unsqueeze")
+def nonnegative_new_axes(node: ir.Node, build: Builder) -> None:
+    """Several axes that count from the end would each be counted in a different tensor."""
+    axes = known(node, 1)
+    if axes.size > 1 and axes.min() < 0:
+        node.replace_input_with(1, build.constant(axes % (rank(operand(node)) + axes.size)))
 
 
-def _constant(value: ir.Value | None) -> np.ndarray | None:
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
+@rewrites("Slice")
+def slice_of_stated_axes(node: ir.Node, build: Builder) -> None:
+    """Without axes, it would take the steps for those of every axis."""
+    if input_at(node, 3) is None and (starts := array_of(node.inputs[1])) is not None:
+        node.resize_inputs(max(len(node.inputs), 4))
+        node.replace_input_with(3, build.constant(np.arange(starts.size, dtype=starts.dtype)))
 
 
-def _rank(value: ir.Value | None) -> int | None:
-    return None if value is None or value.shape is None else len(value.shape)
+@rewrites("Compress")
+def compress_by_gathering(node: ir.Node, build: Builder) -> ir.Value:
+    x, axis = operand(node), attribute(node, "axis")
+    x = build.Reshape(x, [-1]) if axis is None else x
+    return build.Gather(x, np.flatnonzero(known(node, 1)), axis=axis or 0)
+
+
+@rewrites("Mean")
+def mean_by_adding(node: ir.Node, build: Builder) -> ir.Value:
+    return build.Div(reduce(build.Add, node.inputs), len(node.inputs))
+
+
+@rewrites("GlobalLpPool")
+def norm_of_each_channel(node: ir.Node, build: Builder) -> ir.Value:
+    """It would keep the signs under an odd power."""
+    x, power = operand(node), attribute(node, "p", 2)
+    sums = build.reduce("ReduceSum", build.Pow(build.Abs(x), power), range(2, rank(x)))
+    return build.Pow(sums, 1 / power)
+
+
+@rewrites("Cast")
+def refuse_narrow_types(node: ir.Node, build: Builder) -> None:
+    """Floats of 8 bits or fewer and integers of 4 would be stored wider, and so never rounded."""
+    for dtype in (operand(node).dtype, ir.DataType(attribute(node, "to"))):
+        if dtype not in (None, ir.DataType.BFLOAT16) and dtype.numpy().isbuiltin != 1:
+            raise UnsupportedError(f"it has no type {dtype.name}")
+
+
+@rewrites("Resize")
+def sound_resize(node: ir.Node, build: Builder) -> object:
+    """Relay's own kernel is faster, and right for the usual enlargement of images."""
+    sizes = _whole_enlargement(node)
+    mode = attribute(node, "mode", "nearest")
+    coordinates = attribute(node, "coordinate_transformation_mode", "half_pixel")
+    if mode == "nearest":
+        is_usual = (coordinates, attribute(node, "nearest_mode")) == ("asymmetric", "floor")
+    else:
+        is_usual = mode == "linear" and coordinates in _SOUND_LINEAR_COORDINATES
+    if sizes is None or not is_usual:
+        return resize_by_tables.rewrite(node, build)
+    options = {"coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
+    return build.Resize(operand(node), None, None, sizes, mode=mode, **options)
+
+
+def _whole_enlargement(node: ir.Node) -> list[int] | None:
+    """The output's shape, if it is that of float images whose sides grow by whole factors."""
+    x, y, scales = operand(node), node.outputs[0], array_of(input_at(node, 2))
+    if (
+        x.dtype != ir.DataType.FLOAT
+        or not all(each.shape is not None and each.shape.is_static() for each in (x, y))
+        or differs(antialias=0, exclude_outside=0, keep_aspect_ratio_policy="stretch")(node)
+        or (scales is not None and np.any(scales % 1))
+    ):
+        return None
+    before, after = np.array(lengths(x)), np.array(lengths(y))
+    is_whole = len(before) == 4 and not np.any(after % before) and after[2:].min() > 1
+    return after.tolist() if is_whole and np.array_equal(before[:2], after[:2]) else None

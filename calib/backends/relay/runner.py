@@ -1,18 +1,15 @@
 """Run a model on the graph executor, building it once for each set of input shapes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from tvm.contrib.graph_executor import GraphModule
 
 from calib.backends.base import Program
 from calib.backends.per_shape import Machine, PerShapeRunner
-from calib.backends.relay.compiler import executor
 from calib.backends.relay.library import explained
 from calib.backends.relay.threads import use_threads
-from calib.signature import ShapeRange, TensorSpec
+from calib.signature import TensorSpec
 
 
 class _Executor:
@@ -36,19 +33,14 @@ class _Executor:
 
 
 class RelayRunner(PerShapeRunner):
-    """`convert` gives a program's `(mod, params)` for its usual shapes."""
+    """`load` gives the executor for a program's usual shapes."""
 
     def __init__(
-        self,
-        program: Program,
-        convert: Callable[[Program], tuple[Any, dict[str, Any]]],
-        threads: int | None,
+        self, program: Program, load: Callable[[Program], GraphModule], threads: int | None
     ) -> None:
-        self._program, self._convert, self._threads = program, convert, threads
+        self._program, self._load, self._threads = program, load, threads
         super().__init__(program)
 
     def _build(self, inputs: Sequence[TensorSpec]) -> Machine:
-        given: dict[str, Any] = {spec.name: spec.shape for spec in inputs}
-        shapes = {name: ShapeRange(shape, shape, shape) for name, shape in given.items()}
-        mod, params = self._convert(replace(self._program, shapes=shapes))
-        return _Executor(executor(mod, params, self._program.target), inputs, self._threads)
+        program = self._program.at([tuple(map(int, spec.shape or ())) for spec in inputs])
+        return _Executor(self._load(program), inputs, self._threads)

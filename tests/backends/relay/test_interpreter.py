@@ -9,7 +9,7 @@ import pytest
 
 import calib
 from calib.backends.relay.interpreter import VARIABLE, other_interpreter
-from calib.backends.relay.library import target_text
+from calib.backends.relay.library import runs_here, target_text
 from calib.errors import BackendUnavailableError
 
 OURS = Path(calib.__file__).parent
@@ -62,6 +62,12 @@ def test_targets_always_have_a_triple():
     assert target_text("llvm -mtriple=aarch64-linux-gnu") == "llvm -mtriple=aarch64-linux-gnu"
     with pytest.raises(calib.OptionError, match="choose from avx512-vnni"):
         target_text("cuda")
+
+
+def test_a_spelt_out_target_runs_only_where_its_cpu_would():
+    assert runs_here("llvm")
+    assert runs_here("llvm -mcpu=cascadelake") == runs_here("avx512-vnni")
+    assert not runs_here("llvm -mtriple=riscv64-linux-gnu")
 
 
 def test_routes():

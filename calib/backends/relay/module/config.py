@@ -37,7 +37,7 @@ def choose_config(target: Target | None, options: Mapping[str, Any]) -> Any:
             raise OptionError(f"no qconfig option {key!r} applies; try {nearest(key, _KEYS)}")
     settings = dict(_enclosing() or _DEFAULTS)
     storage = dict.fromkeys(("dtype_input", "dtype_weight"), "int16")  # The values keep 8 bits.
-    if _saturates(target or Target.current() or host_target()) and not storage.keys() & options:
+    if saturates(target) and not storage.keys() & options:
         settings.update(storage)
     settings.update(options)
     for key, choices in _CHOICES.items():
@@ -46,8 +46,9 @@ def choose_config(target: Target | None, options: Mapping[str, Any]) -> Any:
     return quantize.qconfig(**settings)
 
 
-def _saturates(target: Target) -> bool:
+def saturates(target: Target | None = None) -> bool:
     """On x86 without VNNI, Relay adds pairs of 8-bit products in 16 bits, where they do not fit."""
+    target = target or Target.current() or host_target()
     return is_x86(target) and bool(target.mcpu) and not has_vnni(target)
 
 

@@ -1,7 +1,7 @@
 """The steps of `relay.quantize.quantize`, with our ranges in place of its calibration."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from tvm import relay
 from tvm.relay import quantize
 from tvm.relay.quantize._partition_conversions import partition_conversions
 
-from calib.backends.relay.expressions import attributes, op_name, shape_of
+from calib.backends.relay.expressions import attributes, op_name, rewrite, shape_of
+from calib.backends.relay.lowering import without_overflow
 from calib.backends.relay.module import boundaries, expressions
 from calib.backends.relay.module.expressions import name_of
 from calib.calibrators import Range
@@ -24,7 +25,13 @@ _ANNOTATIONS = (_SITE, "annotation.cast_hint", "annotation.stop_fusion")
 class Annotated:
     """A float function with named tensors, and the sites at which Relay would round them."""
 
-    def __init__(self, function: relay.Function, config: Any, target: Any = None) -> None:
+    def __init__(
+        self,
+        function: relay.Function,
+        config: Any,
+        target: Any = None,
+        float_layers: Collection[str | None] = (),
+    ) -> None:
         self._config = config
         self._target = target
         passes = [quantize.annotate()]
@@ -39,7 +46,7 @@ class Annotated:
                 annotated = tvm.transform.Sequential(passes)(expressions.typed(function))
             finally:
                 context.qnode_map.clear()  # A global, which would hold the weights for ever.
-        self._function = annotated["main"]
+        self._function = _without_rounding(annotated["main"], float_layers)
         self._sites = [n for n in expressions.nodes(self._function) if op_name(n) == _SITE]
         if not self._sites:
             raise ModelError(
@@ -53,8 +60,8 @@ class Annotated:
         names = (_tensor_name(site) for site in self._sites if not _holds_constant(site))
         return list(dict.fromkeys(names))
 
-    def realize(self, ranges: Mapping[str, Range]) -> tvm.IRModule:
-        """The module in integers."""
+    def realize(self, ranges: Mapping[str, Range], *, saturates: bool = False) -> tvm.IRModule:
+        """The module in integers. With `saturates`, it suits a CPU that sums in 16 bits."""
         config, values = self._config, {}
         for site in self._sites:
             _, scale, low, high = site.args
@@ -70,6 +77,8 @@ class Annotated:
             module = expressions.typed(boundaries.drop_copies(module["main"]))
             module = expressions.typed(expressions.rewrite_calls(module["main"], _buildable))
             module = relay.transform.InferType()(relay.transform.FoldConstant()(module))
+            if saturates:
+                module = rewrite(module, without_overflow)
             return _split_conversions(module, config)
 
     def _scale(self, site: relay.Call, ranges: Mapping[str, Range], steps: int) -> float:
@@ -90,6 +99,22 @@ class Annotated:
 def threshold(limits: Range) -> float:
     """The largest magnitude on the symmetric grid that covers a range."""
     return activation_qparams(*limits, "symmetric").limits[1]
+
+
+def _without_rounding(function: relay.Function, layers: Collection[str | None]) -> relay.Function:
+    """Relay can skip convolutions by number, but dense layers only all at once."""
+
+    def rule(call: relay.Call, operands: list[Any]) -> relay.Call:
+        if op_name(call) in expressions.LAYERS and name_of(call) in layers:
+            operands = [each.args[0] if op_name(each) == _SITE else each for each in operands]
+        return expressions.call_again(call, operands)
+
+    if not layers:
+        return function
+    body = expressions.rewrite_calls(function, rule).body
+    used = set(relay.analysis.free_vars(body))
+    params = [each for each in function.params if each in used]
+    return relay.Function(params, body, attrs=function.attrs)
 
 
 def _buildable(call: relay.Call, operands: list[Any]) -> relay.Call:
@@ -121,8 +146,8 @@ def _tensor_name(site: relay.Call) -> str:
 def _split_conversions(module: tvm.IRModule, config: Any) -> tvm.IRModule:
     if config.partition_conversions == "disabled":
         return module
-    # Scales that are no powers of two are applied in int64.
-    integers = {config.dtype_input, config.dtype_weight, config.dtype_activation, "int64"}
+    # Scales that are no powers of two are applied in int64, and int16 avoids an overflow.
+    integers = {config.dtype_input, config.dtype_weight, config.dtype_activation, "int16", "int64"}
     try:
         return partition_conversions(
             module, integers, config.partition_conversions == "fully_integral"

@@ -3,9 +3,8 @@
 import numpy as np
 import tvm
 from tvm import relay
-from tvm.contrib import graph_executor
 
-from calib.backends.relay.compiler import build
+from calib.backends.relay.compiler import executor
 from calib.backends.relay.expressions import op_name
 from calib.backends.relay.module import expressions
 
@@ -66,10 +65,9 @@ def awkward():
 
 
 def run(module, params=None, **inputs):
-    library = build(module, params or {}, None)
-    executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
-    executor.run(**inputs)
-    return executor.get_output(0).numpy()
+    graph = executor(module, params or {}, None)
+    graph.run(**inputs)
+    return graph.get_output(0).numpy()
 
 
 def sqnr_db(got, wanted):

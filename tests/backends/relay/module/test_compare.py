@@ -55,6 +55,18 @@ def test_changed_weights_are_refused(calibration):
         calib.compare((mod, params), calibration, images(2))
 
 
+def test_equal_weights_around_another_computation_are_refused():
+    def module(bound):
+        net = networks.Builder()
+        x = tvm.relay.var("x", shape=networks.SHAPE)
+        return net.finish(net.conv(tvm.relay.clip(x, -bound, bound)))
+
+    calibration = calib.calibrate(module(0.1), images(2))
+    assert calibration.model_for(module(0.1)).fingerprint == calibration.fingerprint
+    with pytest.raises(calib.CalibrationError, match="another model"):
+        calibration.model_for(module(6))
+
+
 def test_the_fingerprint_is_the_same_in_another_process(calibration):
     code = (
         "from calib.calibration.native import as_native;"

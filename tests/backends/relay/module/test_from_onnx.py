@@ -5,7 +5,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 import calib
 from calib.backends.relay.module import quantize_onnx
-from tests.backends.relay.module.networks import input_scales, noise, run, sqnr_db
+from tests import graphs
+from tests.backends.relay.module.networks import input_scales, layer_types, noise, run, sqnr_db
 
 pytestmark = pytest.mark.slow
 
@@ -52,3 +53,17 @@ def test_a_gemms_alpha_does_not_push_its_input_out_of_range(tmp_path):
     module = quantize_onnx(write(tmp_path / "gemm.onnx", gemm), SHAPES, {"x": (-4, 4)}, None)
     x = noise(2, 8, seed=3)
     assert sqnr_db(run(module, x=x), -10 * x @ WEIGHTS["w"] + WEIGHTS["b"]) > 30
+
+
+def test_excluded_layers_stay_float_whatever_their_kind():
+    model = graphs.small_resnet()
+    x = noise(2, 3, 12, 12)
+    calibration = calib.calibrate(model, x, exclude=["inner", "head"])
+    backend = calib.backend("relay", route="quantize")
+    quantized = calib.quantize(model, calibration, backend)
+    module, _ = backend.relay_module(quantized._program)
+    assert layer_types(module) == ["int32", "float32", "int32", "float32"]
+    assert quantized.float_ops["inner"] == quantized.float_ops["head"] == "it was excluded"
+    integer = 8 * 27 * 144 + 8 * 8 * 36
+    assert quantized.integer_share == pytest.approx(integer / (integer + 8 * 72 * 36 + 80))
+    assert sqnr_db(run(module, x=x), graphs.run(model, x)[0]) > 30

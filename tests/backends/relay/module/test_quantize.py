@@ -53,14 +53,17 @@ def test_every_layer_of_an_awkward_network_is_integer_and_accurate():
     assert sqnr_db(run(module, x=x), run(mod, params, x=x)) > 25
 
 
-def test_relays_own_build_takes_the_module():
-    mod, params = networks.awkward()
-    module, _ = calib.relay.quantize(mod, params, images(32), "minmax")
-    with host_target() as target, tvm.autotvm.apply_history_best([]), tvm.transform.PassContext(3):
-        executor = GraphModule(relay.build(module, target)["default"](tvm.cpu()))
-    x = images(2, seed=5)
+@pytest.mark.parametrize("options", [{}, {"dtype_input": "int8", "dtype_weight": "int8"}])
+def test_the_module_does_not_overflow_in_relays_own_build(options):
+    mod, params = networks.plain()
+    params = {name: np.sign(value.numpy()) for name, value in params.items()}
+    x = images(2)
+    with host_target("avx2") as target:
+        module, _ = calib.relay.quantize(mod, params, x, "minmax", **options)
+        with tvm.autotvm.apply_history_best([]), tvm.transform.PassContext(3):
+            executor = GraphModule(relay.build(module, target)["default"](tvm.cpu()))
     executor.run(x=x)
-    np.testing.assert_allclose(executor.get_output(0).numpy(), run(module, x=x), atol=1e-4)
+    assert sqnr_db(executor.get_output(0).numpy(), run(mod, params, x=x)) > 30
 
 
 def test_a_large_bias_does_not_round_away_the_small_ones():
