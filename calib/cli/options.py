@@ -119,7 +119,11 @@ grids = together(
         type=SCHEME,
         help="How ranges become integers.  [default: the backend's best]",
     ),
-    click.option("--target", help="The instruction set to build for.  [default: this machine's]"),
+    click.option(
+        "--target",
+        help="The one kind of CPU to build for.  "
+        "[default: any for ONNX and OpenVINO files, else this machine's]",
+    ),
 )
 
 build = together(

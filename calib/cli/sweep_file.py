@@ -1,7 +1,7 @@
 """A sweep's TOML file, as arguments for `calib.sweep`. Data is read as `calib compare` reads it."""
 
-import re
-import sys
+import os
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,20 +12,10 @@ import calib
 from calib.cli import options, values
 from calib.cli.compare import evaluation_options
 from calib.cli.data import Reader, reading_options
-from calib.errors import CalibError, OptionError, nearest
-from calib.files import check_depth, read_text
-from calib.files.reading import MAX_DEPTH, LimitError, too_deep
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from calib.errors import OptionError, nearest
+from calib.files.toml import read_toml
 
 Table = dict[str, Any]
-
-_MAX_MIB = 1
-# A key such as a.b.c nests too, and parsing one takes time and memory by the square of its parts.
-_DEEP_KEY = re.compile(rf"""(\.[ \t]*([\w-]+|"(\\.|[^"\\\n])*"|'[^'\n]*')[ \t]*){{{MAX_DEPTH}}}""")
 
 # What each key may hold, or hold a list of.
 _AXES: dict[str, tuple[type, ...]] = {
@@ -40,10 +30,11 @@ _AXES: dict[str, tuple[type, ...]] = {
 _SCALARS: dict[str, tuple[type, ...]] = {
     "target": (str,),
     "metric": (str,),
+    "use_labels": (bool,),
     "timed": (bool,),
     "threads": (int,),
     "batch_size": (int,),
-    "timeout": (int, float),
+    "timeout": (float, int),
 }
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 _SIZES = ("resize", "crop", "letterbox")
@@ -70,26 +61,11 @@ _DATA_KEYS = {
 
 
 def read_sweep(path: Path) -> Table:
-    table = _parse(path)
+    table = read_toml(path, "sweep file")
     try:
         return _arguments(table, path.parent)
     except OptionError as error:
         raise OptionError(f"{path}: {error}") from error
-
-
-def _parse(path: Path) -> Table:
-    text = re.sub(r"\r\n?", "\n", read_text(path, "sweep file", _MAX_MIB))
-    try:
-        if _DEEP_KEY.search(text):
-            raise too_deep()
-        table = tomllib.loads(text)
-        check_depth(table)
-    except (LimitError, RecursionError) as error:
-        raise CalibError(f"{path} is not a sweep file: {too_deep()}") from error
-    except ValueError as error:
-        hint = " Put a path with backslashes in single quotes." if "\\" in text else ""
-        raise CalibError(f"{path} is not valid TOML: {error}.{hint}") from error
-    return table
 
 
 def _arguments(table: Table, folder: Path) -> Table:
@@ -189,9 +165,11 @@ def _words(keys: Table) -> Iterator[str]:
 
 
 def _located(folder: Path, written: str) -> Path:
-    path = folder / Path(written).expanduser()
-    from_windows = folder / written.replace("\\", "/")
-    return from_windows if not path.exists() and from_windows.exists() else path
+    """The file may have been written on Windows, or on macOS, which stores accents apart."""
+    spellings = [written, written.replace("\\", "/")]
+    spellings += [unicodedata.normalize(form, spellings[1]) for form in ("NFC", "NFD")]
+    paths = [folder / os.path.expanduser(each) for each in spellings]  # noqa: PTH111 (never raises)
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def _beside(folder: Path, value: Any, is_data: bool) -> Any:
@@ -199,7 +177,7 @@ def _beside(folder: Path, value: Any, is_data: bool) -> Any:
     if not isinstance(value, str):
         return value
     path = _located(folder, value)
-    is_path = path.exists() or (is_data and value.partition(":")[0] != "random")
+    is_path = os.path.lexists(path) or (is_data and value.partition(":")[0] != "random")
     return str(path.absolute()) if is_path else value
 
 

@@ -6,14 +6,13 @@ leaves the earlier files whole.
 
 from calib.files.inputs import note_inputs, separate_inputs
 from calib.files.paths import PathLike, data_file
-from calib.files.reading import check_depth, parse_json, read_bytes, read_text
+from calib.files.reading import parse_json, read_bytes, read_text
 from calib.files.results import read_json, write_json
 from calib.files.writing import atomic_write, check_result_path, check_writable
 
 __all__ = [
     "PathLike",
     "atomic_write",
-    "check_depth",
     "check_result_path",
     "check_writable",
     "data_file",

@@ -35,8 +35,9 @@ def read_bytes(
     try:
         with Path(path).open("rb") as file:
             content = _at_most(file, max_mib * MIB)
-    except OSError as cause:
-        raise error(f"cannot read the {noun} {path}: {cause.strerror or cause}") from cause
+    except (OSError, ValueError) as cause:  # The latter is for a name that no file can have.
+        reason = getattr(cause, "strerror", None) or cause
+        raise error(f"cannot read the {noun} {path}: {reason}") from cause
     except MemoryError:
         raise error(f"cannot read the {noun} {path}: it does not fit in memory") from None
     if content is None:
@@ -58,9 +59,9 @@ def read_text(path: PathLike, noun: str, max_mib: int, error: type[CalibError] =
 
 
 def parse_json(content: bytes) -> Any:
-    """Like `json.loads`, but absurd nesting is a `LimitError`."""
+    """Like `json.loads`, but NaN is a `ValueError`, and absurd nesting a `LimitError`."""
     try:
-        value = json.loads(content)
+        value = json.loads(content, parse_constant=_refuse_constant)
     except RecursionError:
         raise too_deep() from None
     except MemoryError:
@@ -82,6 +83,10 @@ def check_depth(value: Any) -> None:
 
 def too_deep() -> LimitError:
     return LimitError(f"it nests more than {MAX_DEPTH} levels deep")
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number that JSON has")
 
 
 def _at_most(file: BinaryIO, limit: int) -> bytes | None:

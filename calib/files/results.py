@@ -30,8 +30,9 @@ def read_json(path: PathLike, kind: str, version: int, noun: str) -> dict[str, A
         raise CalibError(f"{path} is not a {noun}, or is cut off: {error}") from error
     if not isinstance(saved, dict) or saved.get("format") != kind:
         raise CalibError(f"{path} is not a {noun} that calib wrote")
-    if not isinstance(saved.get("format_version"), int):
-        raise CalibError(f"{path} is a damaged {noun}: it has no format_version")
-    if saved["format_version"] > version:
+    if not isinstance(found := saved.get("format_version"), int):
+        problem = "" if found is None else f" that is a whole number, but {found!r}"
+        raise CalibError(f"{path} is a damaged {noun}: it has no format_version{problem}")
+    if found > version:
         raise CalibError(f"{path} is in a newer format than this calib reads; upgrade it")
     return saved

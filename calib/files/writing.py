@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from calib.errors import BackendError, BackendUnavailableError, CalibError, OptionError
+from calib.errors import BackendUnavailableError, CalibError, OptionError
 from calib.files import streams
 from calib.files.contents import models_that_read, source_in
 from calib.files.inputs import input_at, note_output
@@ -134,7 +134,8 @@ def _blamed_on(path: PathLike, scratch: Path) -> Iterator[None]:
         yield
     except CalibError as error:
         message = str(error).replace(str(scratch), str(path))
-        if isinstance(error, BackendError) and not isinstance(error, BackendUnavailableError):
+        is_about_settings = isinstance(error, OptionError | BackendUnavailableError)
+        if not is_about_settings and not message.startswith(f"cannot write {path}"):
             message = f"cannot write {path}: {message}"
         error.args = (message,)
         raise

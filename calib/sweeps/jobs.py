@@ -19,6 +19,7 @@ from calib.calibration.calibrate import calibrate_recording
 from calib.calibrators import Calibrator, MinMax
 from calib.comparison import host
 from calib.comparison.bench import Bench
+from calib.comparison.limits import Limits
 from calib.comparison.samples import Samples
 from calib.comparison.scoring import Metric, metric_name
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
@@ -46,6 +47,7 @@ class Options:
     threads: int | None
     batch_size: int | None
     timeout: float | None
+    use_labels: bool
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,9 @@ class Evaluate(Job):
         model, options = self.model.load(shelf), self.options
         calibration = Calibration.load(shelf.folder / self.calibration)
         recording = self.data.open(shelf, model.inputs)
-        samples = Samples(recording, model.inputs, model.outputs, options.batch_size, {})
+        samples = Samples(
+            recording, model.inputs, model.outputs, options.batch_size, {}, options.use_labels
+        )
         samples.warn_if_unlike(calibration.statistics)
         threads, shapes = options.threads or usable_cpus(), samples.free_shapes
         with ExitStack() as resources:
@@ -146,7 +150,7 @@ class Evaluate(Job):
         accuracy = reference.scores.accuracy
         ranges = repr(sorted(calibration.ranges.items()))
         return {
-            **vars(entry.row),
+            **vars(Limits().gate(reference).judge(entry.row)),
             "scheme": entry.row.scheme or self.scheme or self.backend.schemes[0],
             "metric": None if accuracy is None else metric_name(options.metric),
             "reference_accuracy": accuracy,

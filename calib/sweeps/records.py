@@ -18,6 +18,7 @@ _OUTCOME = (
     *("status", "reason", "accuracy", "reference_accuracy", "top5", "drop", "agreement", "sqnr_db"),
     *("fps", "latency_ms", "latency_p95_ms", "integer_share", "size_bytes", "metric"),
     *("accuracy_interval", "drop_interval", "fps_interval"),
+    *("passed", "estimated_drop"),
     *("scheme", "threads", "batch_size", "ranges_digest", "host", "worker", "cpu", "versions"),
 )
 
@@ -38,6 +39,7 @@ def settings(trial: Trial, subject: Subject, options: Options) -> Record:
         "backend_options": {"name": trial.backend.name, **trial.backend.options},
         "exclude": options.exclude,
         "target": options.target,
+        "use_labels": options.use_labels,
         "timed": options.timed,
         "threads": options.threads,
         "batch_size": options.batch_size,

@@ -20,6 +20,12 @@ from calib.text import spreadsheet_text
 FORMAT = "calib-sweep"
 FORMAT_VERSION = 1
 
+_FIELD_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys((*AXES, "status", "reason", "host", "cpu"), (str,)),
+    **dict.fromkeys(("samples", "seed", "accuracy", "drop", "sqnr_db", "fps"), (int, float)),
+    "versions": (dict,),
+}
+
 
 @dataclass(frozen=True, repr=False)
 class SweepResults(Readable):
@@ -74,16 +80,23 @@ class SweepResults(Readable):
             files = sorted(Path(path).glob(f"{'[0-9a-f]' * 32}.json"))
             return cls([record for file in files for record in cls.load(file)])
         records = read_json(path, FORMAT, FORMAT_VERSION, "sweep result").get("trials")
-        if not isinstance(records, list) or not all(map(_is_record, records)):
-            raise CalibError(f"{path} is a damaged sweep result")
+        if not isinstance(records, list):
+            raise CalibError(f"{path} is a damaged sweep result: it has no list of trials")
+        for record in records:
+            _check_record(record, path)
         return cls(records)
 
     def _page(self) -> Page:
         return describe(self.records)
 
 
-def _is_record(record: object) -> bool:
-    return isinstance(record, dict) and record.keys() >= {*AXES, "status", "reason"}
+def _check_record(record: object, path: PathLike) -> None:
+    """Refuse now what the table and the page would stumble over."""
+    if not isinstance(record, dict) or not record.keys() >= {*AXES, "status", "reason"}:
+        raise CalibError(f"{path} is a damaged sweep result: a trial lacks its settings or status")
+    for name, kind in _FIELD_TYPES.items():
+        if (value := record.get(name)) is not None and not isinstance(value, kind):
+            raise CalibError(f"{path} is a damaged sweep result: a trial's {name} is {value!r}")
 
 
 def _cell(value: Any) -> Any:

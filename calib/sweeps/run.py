@@ -8,6 +8,7 @@ from typing import Any
 from calib import progress
 from calib.backends.base import Backend
 from calib.backends.process.handle import DEFAULT_TIMEOUT
+from calib.backends.targets import check_target
 from calib.calibrators import Calibrator
 from calib.comparison import options as checks
 from calib.comparison.scoring import Metric
@@ -41,6 +42,7 @@ def sweep(
     target: str | None = None,
     metric: Metric | None = None,
     limit: int | None = None,
+    use_labels: bool = True,
     timed: bool = True,
     threads: int | None = None,
     batch_size: int | None = None,
@@ -64,8 +66,8 @@ def sweep(
         schemes: By default, each backend's best.
         backends: Names or `backend(...)` objects.
         exclude: As for `calibrate`.
-        target: As for `compare`, and so are `metric`, `limit`, `threads`, `batch_size` and
-            `timeout`.
+        target: As for `compare`, and so are `metric`, `limit`, `use_labels`, `threads`,
+            `batch_size` and `timeout`.
         timed: Whether to measure speed too.
         store: A folder that gets each trial as it ends. Trials that are there do not run again.
         executor: Runs the work. By default it all runs here, in turn.
@@ -80,7 +82,9 @@ def sweep(
     excluded = (exclude,) if isinstance(exclude, str) else tuple(exclude)
     threads, batch_size = (None if n is None else int(n) for n in (threads, batch_size))
     timeout = None if timeout is None else float(timeout)
-    options = Options(excluded, target, metric, bool(timed), threads, batch_size, timeout)
+    options = Options(
+        excluded, target, metric, bool(timed), threads, batch_size, timeout, bool(use_labels)
+    )
     grid = make_grid(
         models,
         calibration_data,
@@ -92,6 +96,7 @@ def sweep(
         schemes=schemes,
         backends=backends,
     )
+    check_target(grid.backends, target)
     stored, shelf = Store(store), Shelf()
     with ExitStack() as resources:
         resources.callback(shelf.clear)

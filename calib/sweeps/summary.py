@@ -80,7 +80,13 @@ def _figure(group: Sequence[Record], name: str) -> str:
 
 def _tally(group: Sequence[Record]) -> str:
     simulated = any(record["status"] == "simulated" for record in group)
-    return f"{sum(map(ran, group))}/{len(group)}{' (simulated)' if simulated else ''}"
+    missed = sum(map(_missed_gate, group))
+    tally = f"{sum(map(ran, group))}/{len(group)}{' (simulated)' if simulated else ''}"
+    return f"{tally}, {missed} missed the gate" if missed else tally
+
+
+def _missed_gate(record: Record) -> bool:
+    return ran(record) and record.get("passed") is False
 
 
 def _notes(records: Sequence[Record], repeated: bool) -> Iterator[str]:
@@ -89,6 +95,9 @@ def _notes(records: Sequence[Record], repeated: bool) -> Iterator[str]:
     timed_on = {record.get("cpu") for record in records if record.get("fps") is not None}
     if len(timed_on) > 1:
         yield "Trials were timed on different kinds of CPU; the records say which."
-    reasons = Counter((each["status"], each["reason"]) for each in records if each["reason"])
+    if misses := [each["reason"] for each in records if _missed_gate(each)]:
+        yield f"{len(misses)} missed the gate, the first because {misses[0]}"
+    others = (each for each in records if not _missed_gate(each))
+    reasons = Counter((each["status"], each["reason"]) for each in others if each["reason"])
     for (status, reason), count in reasons.items():
         yield f"{count} {status}: {' '.join(reason.split())}"

@@ -66,6 +66,13 @@ def test_a_file_saved_on_windows_is_read(folder, encoding):
     assert list(read_sweep(folder / "s.toml")["models"]) == ["model.onnx"]
 
 
+def test_a_name_with_accents_is_found_however_it_is_stored(folder):
+    (folder / "model.onnx").rename("mod\u00e8le.onnx")
+    for written, encoding in (("mode\u0300le.onnx", "utf-8"), ("mod\u00e8le.onnx", "cp1252")):
+        (folder / "s.toml").write_text(f"{SWEEP}models = ['{written}']", encoding=encoding)
+        assert list(read_sweep(folder / "s.toml")["models"]) == ["mod\u00e8le.onnx"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -77,6 +84,9 @@ def test_a_file_saved_on_windows_is_read(folder, encoding):
         (ONE_MODEL + "mean = [0.5]", "only for a folder of images"),
         (ONE_MODEL + "metric = 'no.such:thing'", "metric: cannot import"),
         (ONE_MODEL + "samples = [8", "not valid TOML"),
+        (ONE_MODEL + "seeds =\xa01", "The line is 'seeds =\\xa01'"),
+        (ONE_MODEL + "timeout = '1.5'", "timeout takes a number"),
+        (SWEEP + "models = ['~nobody-at-all/m.onnx']", "cannot read the model"),
         (SWEEP + "[[models]]\npath = 'model.onnx'\nseeds = [1]", "goes above any [[models]]"),
         (SWEEP + "models = ['model.onnx', 'model.onnx']", "give one a name"),
         ("models = ['model.onnx']\ndata = 'x.npy'", "calibration_data: it is missing"),

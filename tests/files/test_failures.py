@@ -59,10 +59,11 @@ def test_a_full_disk_leaves_the_earlier_files(results, result, earlier, tmp_path
 
 
 @pytest.mark.parametrize("room", [100, 3000])
-def test_a_full_disk_under_openvino_is_explained(results, room, tmp_path):
-    pytest.importorskip("openvino")
+def test_a_full_disk_under_openvino_is_explained(results, room, tmp_path, monkeypatch):
+    openvino = pytest.importorskip("openvino")
+    monkeypatch.setattr(openvino, "save_model", room_for(room)(openvino.save_model))
     quantized = calib.quantize(results["model"], results["calibration"], "openvino")
-    with pytest.raises(calib.CalibError, match=r"cannot write m\.xml"), room_for(room):
+    with pytest.raises(calib.CalibError, match=r"cannot write m\.xml \(is the disk full"):
         quantized.save("m.xml")
     assert not list(tmp_path.iterdir())
 

@@ -4,6 +4,7 @@ import json
 import pytest
 
 import calib
+from calib.sweeps.summary import AXES
 
 HOSTILE = '=HYPERLINK("x"),\n\x1b[31m名'
 
@@ -49,9 +50,18 @@ def test_the_table_joins_seeds_and_escapes_names(results):
         ({"format": "calib-report"}, "not a sweep result"),
         ({"format": "calib-sweep", "format_version": 2}, "newer format"),
         ({"format": "calib-sweep", "format_version": 1, "trials": [{}]}, "damaged"),
+        ({"format": "calib-sweep", "format_version": "1"}, "a whole number, but '1'"),
+        ({"format": "calib-sweep", "format_version": 1, "trials": [float("nan")]}, "NaN is not"),
     ],
 )
 def test_other_files_are_refused(tmp_path, content, message):
     (tmp_path / "r.json").write_text(json.dumps(content))
     with pytest.raises(calib.CalibError, match=message):
+        calib.SweepResults.load(tmp_path / "r.json")
+
+
+def test_a_figure_that_was_edited_into_text_is_named(tmp_path):
+    trial = dict.fromkeys([*AXES, "status", "reason"]) | {"accuracy": "n/a"}
+    calib.SweepResults([trial]).save(tmp_path / "r.json")
+    with pytest.raises(calib.CalibError, match="accuracy is 'n/a'"):
         calib.SweepResults.load(tmp_path / "r.json")

@@ -182,6 +182,7 @@ def test_models_may_bring_their_own_data_and_be_torch_modules(job):
         ({"samples": [8, 41]}, "has only 40"),
         ({"seeds": [-1]}, "each of seeds"),
         ({"seeds": range(10**12)}, "more than 100,000 seeds"),
+        ({"target": "avx3"}, "unknown target"),
         ({"schemes": "even"}, "unknown scheme"),
         ({"refinements": ["most"]}, "unknown refine"),
         ({"backends": ["tvm", "tvm"]}, "two backends"),
@@ -193,6 +194,17 @@ def test_models_may_bring_their_own_data_and_be_torch_modules(job):
 def test_bad_settings_are_refused_before_any_trial(job, options, message):
     with pytest.raises(calib.CalibError, match=message):
         calib.sweep(*job, **options)
+
+
+class Wasteful(calib.Calibrator):
+    def range(self, statistics):
+        return -1000.0, 1000.0
+
+
+def test_each_trial_is_held_to_the_default_gate(job):
+    results = calib.sweep(*job, calibrators=["min-max", Wasteful()], use_labels=False, **QUICK)
+    assert [(each["passed"], each["accuracy"]) for each in results] == [(True, None), (False, None)]
+    assert "1 missed the gate, the first because" in str(results)
 
 
 def test_one_iterator_cannot_serve_twice(job):
