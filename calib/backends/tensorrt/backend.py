@@ -1,5 +1,6 @@
 """The routes by which scales reach TensorRT, and the files that each of them needs."""
 
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,9 @@ from calib.backends.tensorrt.misreads import check_for_version, respell
 from calib.backends.tensorrt.precision import allow_half, flag_exceptions
 from calib.backends.tensorrt.profiles import engine_shapes
 from calib.backends.tensorrt.runner import TensorRTRunner
-from calib.backends.tensorrt.scales import header_version
 from calib.backends.tensorrt.simulation import Simulation
 from calib.calibration import Calibration
-from calib.errors import OptionError
+from calib.errors import CalibWarning, OptionError
 from calib.graph import Model
 from calib.graph.storage import read_onnx, write_onnx
 from calib.plan.placement import Placement
@@ -149,7 +149,7 @@ class TensorRTBackend(Backend):
     def _cache(self, program: Program) -> bytes:
         path = program.graph.with_name(CACHE)
         if not self._calibrates_itself:
-            version = header_version(self._version)
+            version = self._version or library.installed_version() or _newest_with_calibrators()
             return format_cache(read_cache(path).scales, version)
         if not path.exists():  # TensorRT has yet to calibrate.
             self.require()
@@ -181,3 +181,13 @@ class TensorRTBackend(Backend):
 
 def _cache_of(saved: Path) -> Path:
     return saved.with_name(f"{saved.name}.cache")
+
+
+def _newest_with_calibrators() -> str:
+    warnings.warn(
+        "no TensorRT with calibrators is installed, so the cache is written for TensorRT 10; "
+        'for 8.6, give the backend version="8.6.1"',
+        CalibWarning,
+        stacklevel=2,
+    )
+    return "10.16.1"

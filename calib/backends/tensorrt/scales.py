@@ -47,14 +47,14 @@ def write_cache(
             TensorRT ignores a cache from another version.
         algorithm: What the header claims; it must be the reading calibrator's.
     """
-    version = header_version(version)
+    version = _header_version(version)
     graph = check_pair(calibration, model, version)
     content = format_cache(cache_scales(calibration, graph), version, algorithm)
     with atomic_write(path, "cache") as scratch:
         scratch.write_bytes(content)
 
 
-def header_version(version: str | None) -> str:
+def _header_version(version: str | None) -> str:
     """A guess would not do: `trtexec` passes over another version's cache for random data."""
     version = version or installed_version()
     if version is None:

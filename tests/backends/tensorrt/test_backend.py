@@ -178,8 +178,9 @@ def test_saving_needs_no_tensorrt(no_tensorrt, resnet, tmp_path):
     assert has_half_weights(onnx.load(tmp_path / "half.onnx"))
     assert 28 < sqnr(wanted, run(tmp_path / "half.onnx", x)[0]) < 70
 
-    with pytest.raises(calib.OptionError, match="give its version"):
+    with pytest.warns(calib.CalibWarning, match="written for TensorRT 10"):
         quantized(resnet, route="calibrator").save(tmp_path / "float.onnx")
+    assert calib.tensorrt.read_cache(tmp_path / "float.onnx.cache").version == "101601"
     quantized(resnet, route="calibrator", version="8.6.1").save(tmp_path / "float.onnx")
     assert calib.tensorrt.read_cache(tmp_path / "float.onnx.cache").version == "8601"
     assert sqnr(wanted, run(tmp_path / "float.onnx", x)[0]) > 100
