@@ -23,9 +23,8 @@ _CHECKED_SAMPLES = 2  # One would hide a batch size that was taken for a constan
 def check_normalising(model: Model, recording: Recording) -> None:
     """Refuse a model that normalising changed in a way that made-up inputs did not show."""
     names = [spec.name for spec in model.inputs]
-    batches = [next(iter(recording))]
-    if recording.batched:  # The whole batch is for a model that does not run on a part of it.
-        batches[:0] = first_samples(batches, _CHECKED_SAMPLES, model.inputs)
+    whole = next(iter(recording))  # For a model that does not run on a part of a batch.
+    batches = [*first_samples([whole], _CHECKED_SAMPLES, model.inputs), whole]
     pieces = (next(fit_batch(batch, model.inputs)) for batch in batches)
     changes = Changes(plain_form(model.source, names), model.onnx)
     if wrong := changes.wrong_on(dict(zip(names, each.inputs, strict=True)) for each in pieces):
@@ -46,7 +45,7 @@ def check_trace(model: Model, examples: torch_export.Examples) -> None:
         {name: -x if x.dtype.kind == "f" else x for name, x in examples.items()},
     ):
         try:
-            again = torch_export.export(model.module, specs, others)
+            again = torch_export.export(model.module, specs, others, only_trace=True)
         except ModelError:  # The module refuses such values, and so takes no other path for them.
             continue
         if fingerprint(again) != model.fingerprint:

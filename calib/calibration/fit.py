@@ -9,7 +9,7 @@ import numpy as np
 
 from calib.calibration import version_1
 from calib.calibration.native import NativeModel, as_native
-from calib.errors import CalibrationError
+from calib.errors import CalibrationError, ModelError
 from calib.graph import Model, ModelSource, load_model, torch_export
 from calib.graph.editing import name_of
 from calib.graph.model import load_module
@@ -50,7 +50,10 @@ def _exported_again(calibration: Calibration, module: Any) -> Model:
         (spec, calibration.shapes[spec.name].opt) for spec in calibration.inputs
     ]
     examples = {spec.name: np.ones(shape, spec.dtype) for spec, shape in inputs}
-    return load_module(module, [spec for spec, _ in inputs], examples)
+    try:
+        return load_module(module, [spec for spec, _ in inputs], examples)
+    except ModelError as error:
+        raise _misfit(f"the module does not take the calibrated inputs ({error})") from error
 
 
 def _has_fingerprint(model: Model | NativeModel, fingerprint: str) -> bool:

@@ -112,7 +112,7 @@ class Changes:
 
     def _is_unchanged(self, node: ir.Node) -> bool:
         result = self._old.get(node.outputs[0].name or "") if node.outputs else None
-        old = result and result.producer()
+        old = None if result is None else result.producer()
         return (
             old is not None
             and _form(old, opset_of(self._before)) == _form(node, opset_of(self._after))
@@ -163,7 +163,7 @@ def _computed(graph: ir.Graph) -> dict[str, ir.Value]:
 
 
 def _known(value: ir.Value | None) -> ir.TensorProtocol | None:
-    return value and ir.convenience.get_const_tensor(value)
+    return None if value is None else ir.convenience.get_const_tensor(value)
 
 
 def _form(node: ir.Node, opset: int) -> tuple[object, ...]:

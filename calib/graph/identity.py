@@ -36,7 +36,7 @@ def _opsets(graph: ir.Graph) -> list[tuple[str, int | None]]:
 
 def _graph(graph: ir.Graph) -> str:
     # An input with a default value is a constant to calib, unless a calibration has it as an input.
-    inputs = [(value.name, str(value.type)) for value in graph.inputs if not value.is_initializer()]
+    inputs = [(v.name, int(v.dtype or 0)) for v in graph.inputs if not v.is_initializer()]
     outputs = [value.name for value in graph.outputs]
     statements = []
     for value in graph.initializers.values():
@@ -52,7 +52,7 @@ def _graph(graph: ir.Graph) -> str:
 
 
 def _held_by(constant: ir.Node) -> ir.TensorProtocol | None:
-    if any(attribute.is_ref() for attribute in constant.attributes.values()):
+    if [attribute.is_ref() for attribute in constant.attributes.values()] != [False]:
         return None
     return ir.convenience.get_const_tensor(constant.outputs[0])
 

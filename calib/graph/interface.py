@@ -68,7 +68,7 @@ def _has_stale_shapes(model: ir.Model) -> bool:
         return False
     inferred = model.clone()
     _forget_shapes(inferred)
-    free = set()
+    free: set[ir.SymbolicDim] = set()
     for number, value in enumerate(inferred.graph.inputs):
         if value.shape is not None:
             value.shape = ir.Shape(

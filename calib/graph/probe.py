@@ -86,7 +86,7 @@ def _weights_as_inputs(graph: ir.Graph) -> list[np.ndarray]:
     arrays = []
     for name, value in list(graph.initializers.items()):
         if (tensor := value.const_value) is not None and tensor.size > _LARGE_WEIGHT:
-            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
             if is_numpy_tensor(value) and not tensor.dtype.is_string():
                 arrays.append(tensor.numpy())
                 graph.initializers.pop(name).const_value = None

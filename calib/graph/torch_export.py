@@ -83,7 +83,9 @@ def signature(examples: Examples, seen: Mapping[str, ShapeRange]) -> list[Tensor
     return specs
 
 
-def export(module: Any, inputs: Sequence[TensorSpec], examples: Examples) -> ir.Model:
+def export(
+    module: Any, inputs: Sequence[TensorSpec], examples: Examples, *, only_trace: bool = False
+) -> ir.Model:
     """Export with torch's current exporter, or else with its TorchScript one."""
     import torch
 
@@ -94,12 +96,13 @@ def export(module: Any, inputs: Sequence[TensorSpec], examples: Examples) -> ir.
     ]
     names = [spec.name for spec in inputs]
     arrays = [examples[name] for name in names]
+    exporters = [_with_torchscript] if only_trace else [_with_dynamo, _with_torchscript]
     failures = []
     with evaluating(module), _quiet(), torch.no_grad():
         # The exporter takes a size of 1 for a constant, so first try with more.
         for attempt in (list(map(_doubled, arrays, free)), arrays):
             tensors = tuple(torch.tensor(array, device=device) for array in attempt)
-            for exporter in (_with_dynamo, _with_torchscript):
+            for exporter in exporters:
                 try:
                     return exporter(_positional(module, names), tensors, names, free)
                 except Exception as error:  # The user's code runs in there, and may raise anything.
@@ -161,6 +164,9 @@ def _with_torchscript(
 ) -> ir.Model:
     import torch
 
+    if isinstance(module, torch.jit.ScriptModule):
+        # The exporter edits a scripted module's code, so the next export would get other names.
+        module = torch.jit.load(io.BytesIO(module.save_to_buffer()))
     file = io.BytesIO()
     axes = dict(zip(names, free, strict=True))
     torch.onnx.export(

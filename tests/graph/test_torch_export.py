@@ -93,6 +93,14 @@ def test_a_module_is_known_by_its_computation_and_not_only_its_weights(tmp_path)
         calib.quantize(clamped(6.0), calibration)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_fits_its_calibration_when_scripted_again():
+    calibration = calib.calibrate(torch.jit.script(clamped()), normal(4, 8))
+    assert calibration.model_for(torch.jit.script(clamped())).fingerprint == calibration.fingerprint
+    with pytest.raises(calib.CalibrationError, match="another model"):
+        calibration.model_for(torch.jit.script(clamped(0.1)))
+
+
 def test_a_module_that_branches_on_its_data_is_refused():
     class Branching(torch.nn.Linear):
         def forward(self, x):
