@@ -20,9 +20,7 @@ def calls(module: tvm.IRModule) -> dict[str, int]:
 
 
 def run(module: tvm.IRModule, batch: np.ndarray) -> np.ndarray:
-    # Storage rewriting would make the threads of calib's kernels share their scratch memory.
-    with tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True}):
-        executable = relax.build(module, module.attrs["calib.target"])
+    executable = relax.build(module, module.attrs["calib.target"])
     outputs = relax.VirtualMachine(executable, tvm.cpu())["main"](tvm.runtime.tensor(batch))
     return outputs[0].numpy()
 

@@ -4,12 +4,16 @@ import re
 from dataclasses import replace
 from importlib import metadata, util
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from calib.backends.base import Backend, Program, Runner
+from calib.backends.targets import CPU_TARGETS
 from calib.errors import BackendUnavailableError, OptionError, how_to_install
 from calib.plan.placement import Placement
 from calib.signature import TensorSpec
+
+if TYPE_CHECKING:
+    from calib.backends.tvm.cpu import Cpu
 
 
 class TvmBackend(Backend):
@@ -18,6 +22,7 @@ class TvmBackend(Backend):
     name = "tvm"
     module = "tvm"
     extra = "tvm"
+    targets = CPU_TARGETS
     # TVM imports these if it can, which takes seconds, for tensors that calib never passes.
     unused_modules = ("torch", "ml_dtypes")
 
@@ -53,16 +58,21 @@ class TvmBackend(Backend):
 
     def open(self, program: Program, threads: int | None) -> Runner:
         self.require()
-        from calib.backends.tvm.cpu import find_cpu
         from calib.backends.tvm.runner import TvmRunner
 
-        cpu = find_cpu(program.target)
-        if not cpu.runs_here:
-            raise BackendUnavailableError(
-                f"this CPU lacks the instructions of target {cpu.name!r}; "
-                "leave the target out, or save the model and run it elsewhere"
-            )
-        return TvmRunner(program, cpu, threads)
+        return TvmRunner(program, _cpu_here(program), threads)
+
+    def open_saved(self, program: Program, path: Path) -> Runner:
+        from calib.backends.tvm.runner import LibraryRunner
+
+        _cpu_here(program)
+        return LibraryRunner(path, _usual_inputs(program))
+
+    def check_mark(self, program: Program) -> Path | None:
+        self.require()
+        from calib.backends.tvm.cache import Cache
+
+        return Cache(program.graph, _cpu_here(program)).check_mark(_usual_inputs(program))
 
     def save(self, program: Program, path: Path) -> None:
         """Write a shared library for the usual shapes."""
@@ -86,6 +96,18 @@ class TvmBackend(Backend):
         else:
             module = relax_module(program.graph, inputs, cpu)
         return module.with_attr("calib.target", cpu.target)
+
+
+def _cpu_here(program: Program) -> "Cpu":
+    from calib.backends.tvm.cpu import find_cpu
+
+    cpu = find_cpu(program.target)
+    if not cpu.runs_here:
+        raise BackendUnavailableError(
+            f"this CPU lacks the instructions of target {cpu.name!r}; "
+            "leave the target out, or save the model and run it elsewhere"
+        )
+    return cpu
 
 
 def _usual_inputs(program: Program) -> list[TensorSpec]:

@@ -22,6 +22,7 @@ from calib.signature import TensorSpec
 
 _LARGEST_GRAPH = 2**30  # A library cannot hold much more.
 _KEPT_BYTES = 4 * 2**30
+_CHECKED = ".checked"
 
 
 class LinkError(BackendError):
@@ -37,18 +38,39 @@ class Cache:
         if sum(file.stat().st_size for file in files) > _LARGEST_GRAPH:
             self._folder = None
         if self._folder is not None:
-            self._identity = (_digest(files), str(cpu.target), tvm.__version__, _own_sources())
+            self._identity = (
+                _graph_digest(tuple(map(_stamp, files))),
+                str(cpu.target),
+                tvm.__version__,
+                _own_sources(),
+            )
 
     def library(self, inputs: Sequence[TensorSpec], write: Callable[[Path], None]) -> Any | None:
         """The library for these inputs, made by `write` if need be; `None` without a cache."""
         if self._folder is None:
             return None
-        key = hashlib.sha256(repr((self._identity, tuple(inputs))).encode()).hexdigest()[:32]
+        key = self._key(inputs)
         try:
             path = _find(self._folder, key) or _add(self._folder, key, write)
             return tvm.runtime.load_module(str(path))
         except (OSError, RuntimeError, ValueError, LinkError):
             return None
+
+    def check_mark(self, inputs: Sequence[TensorSpec]) -> Path | None:
+        """A file that, if it exists, says that the library for these inputs passed its check."""
+        if self._folder is None:
+            return None
+        key = self._key(inputs)
+        mark = self._folder / f"{key}{_CHECKED}"
+        try:
+            if mark.exists() and _find(self._folder, key) is None:
+                mark.unlink()
+        except OSError:
+            return None
+        return mark
+
+    def _key(self, inputs: Sequence[TensorSpec]) -> str:
+        return hashlib.sha256(repr((self._identity, tuple(inputs))).encode()).hexdigest()[:32]
 
 
 def _find(folder: Path, key: str) -> Path | None:
@@ -77,6 +99,7 @@ def _make_room(folder: Path, size: int) -> None:
         size += path.stat().st_size
         if size > _KEPT_BYTES:
             path.unlink()
+            path.with_name(path.name.partition("-")[0] + _CHECKED).unlink(missing_ok=True)
 
 
 def _folder() -> Path | None:
@@ -91,7 +114,19 @@ def _folder() -> Path | None:
 @functools.cache
 def _own_sources() -> str:
     """Stands for calib's version, and also changes when someone edits a kernel."""
-    return _digest(sorted(Path(__file__).parent.rglob("*.py")))
+    folders = (Path(__file__).parent, Path(__file__).parents[1] / "rewrites")
+    return _digest(sorted(file for folder in folders for file in folder.rglob("*.py")))
+
+
+def _stamp(path: Path) -> tuple[Path, int, int]:
+    status = path.stat()
+    return path, status.st_size, status.st_mtime_ns
+
+
+@functools.lru_cache(maxsize=16)
+def _graph_digest(stamps: tuple[tuple[Path, int, int], ...]) -> str:
+    """Reading the weights takes a while, so it is done once while their files stay as they are."""
+    return _digest(path for path, _, _ in stamps)
 
 
 def _digest(files: Iterable[Path]) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 import tvm
 from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline
@@ -13,23 +12,19 @@ from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.graph.fusion import fuse
 from calib.backends.tvm.graph.importer import import_graph
 from calib.backends.tvm.graph.plain import import_plain
+from calib.backends.tvm.graph.preparation import prepare
 from calib.errors import BackendError, CalibError
 from calib.signature import TensorSpec
 
 
 def plain_module(graph: Path, inputs: Sequence[TensorSpec]) -> tvm.IRModule:
     """The model in Relax's own operators, for others' passes. calib does not compile it."""
-    return import_plain(ir.load(graph), inputs)
+    return import_plain(prepare(graph, inputs), inputs)
 
 
 def relax_module(graph: Path, inputs: Sequence[TensorSpec], cpu: Cpu) -> tvm.IRModule:
     """The model as calls of fused, scheduled functions, for inputs of static shapes."""
-    return fuse(import_graph(ir.load(graph), inputs, cpu), cpu.target)
-
-
-def pass_context() -> tvm.transform.PassContext:
-    """StorageRewrite would hoist each thread's scratch memory to where all threads share it."""
-    return tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True})
+    return fuse(import_graph(prepare(graph, inputs), inputs, cpu), cpu.target)
 
 
 def compile_model(
@@ -39,9 +34,8 @@ def compile_model(
     lowering = pipeline.dataflow_lower_passes(cpu.target) + pipeline.finalize_passes(cpu.target)
     try:
         module = relax_module(graph, inputs, cpu)
-        with pass_context():
-            passes = tvm.transform.Sequential([*lowering, *last_passes])
-            return relax.build(module, cpu.target, relax_pipeline=passes)
+        passes = tvm.transform.Sequential([*lowering, *last_passes])
+        return relax.build(module, cpu.target, relax_pipeline=passes)
     except CalibError:
         raise
     except Exception as error:  # TVM's passes raise every kind.

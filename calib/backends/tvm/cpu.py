@@ -4,16 +4,16 @@ import platform
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from numpy._core._multiarray_umath import __cpu_features__
 from tvm.target import Target, codegen
 
+from calib.backends.processor import CPU_FEATURES
 from calib.errors import OptionError
 
 
 class _InstructionSet(NamedTuple):
     architecture: str | None
     llvm: dict[str, object]  # The oldest CPU of its kind, so that a library runs on all later ones.
-    features: tuple[str, ...]  # As NumPy names them. It asks the processor and the system.
+    features: tuple[str, ...]  # As NumPy names them.
     test: str  # The same question in C++.
 
 
@@ -84,7 +84,7 @@ def find_cpu(target: str | None = None) -> Cpu:
 
 
 def _host_has(name: str) -> bool:
-    has_features = all(map(__cpu_features__.get, _SETS[name].features))
+    has_features = all(map(CPU_FEATURES.get, _SETS[name].features))
     # NumPy does not report this one, and LLVM only knows what a model should have.
     return has_features and (name != "avx-vnni" or _host_model_has("avxvnni"))
 

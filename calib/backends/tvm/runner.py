@@ -1,5 +1,7 @@
 """Run a model on the Relax VM, from the cache where it can."""
 
+import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +11,13 @@ import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
-from calib.backends.base import Program
+from calib.backends.base import Program, Runner
 from calib.backends.per_shape import PerShapeRunner
 from calib.backends.tvm.cache import Cache
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.threads import use_threads
 from calib.data.conform import conform_inputs
-from calib.errors import BackendError
+from calib.errors import BackendError, BackendUnavailableError
 from calib.signature import TensorSpec
 
 
@@ -36,6 +38,26 @@ class _Machine:
             return [output.numpy() for output in self._main(*self._buffers)]
         except (RuntimeError, ValueError) as error:
             raise BackendError(f"TVM cannot run the model: {error}") from error
+
+
+class LibraryRunner(Runner):
+    """Runs a saved library, on the shapes that it was built for."""
+
+    def __init__(self, path: Path, inputs: Sequence[TensorSpec]) -> None:
+        super().__init__(inputs)
+        # TVM tells a file's format by its name, and the system never loads one name twice.
+        with tempfile.TemporaryDirectory(prefix="calib-") as folder:
+            try:
+                library = tvm.runtime.load_module(shutil.copy(path, f"{folder}/model.so"))
+            except (OSError, RuntimeError) as error:  # The folder may forbid running code.
+                raise BackendUnavailableError(f"cannot load a library here: {error}") from error
+        self._machine = _Machine(library, inputs, threads=None)
+
+    def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        return self._machine(inputs)
+
+    def close(self) -> None:
+        vars(self).pop("_machine", None)
 
 
 class TvmRunner(PerShapeRunner):

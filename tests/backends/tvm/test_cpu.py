@@ -25,7 +25,7 @@ AVX2 = {"AVX2": True, "FMA3": True}
     ],
 )
 def test_the_fastest_instruction_set_of_the_host_is_chosen(monkeypatch, flags, model, usable):
-    monkeypatch.setattr(cpu, "__cpu_features__", flags)
+    monkeypatch.setattr(cpu, "CPU_FEATURES", flags)
     monkeypatch.setattr(cpu, "_host_model_has", lambda feature: model)
     assert find_cpu(None).name == usable[0]
     assert [name for name in NAMES if find_cpu(name).runs_here] == usable
@@ -33,7 +33,7 @@ def test_the_fastest_instruction_set_of_the_host_is_chosen(monkeypatch, flags, m
 
 @pytest.mark.parametrize(("model", "has_it"), [("alderlake", True), ("znver3", False)])
 def test_avx_vnni_is_known_by_the_cpu_model(monkeypatch, model, has_it):
-    monkeypatch.setattr(cpu, "__cpu_features__", AVX2)
+    monkeypatch.setattr(cpu, "CPU_FEATURES", AVX2)
     monkeypatch.setattr(cpu.codegen, "llvm_get_system_cpu", lambda: model)
     assert find_cpu("avx-vnni").runs_here == has_it
 

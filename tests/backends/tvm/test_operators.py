@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, parser
+from onnx import TensorProto, helper
 
 from calib.backends.tvm import TvmBackend
 from calib.errors import BackendError
@@ -126,13 +126,6 @@ def test_branches_read_outer_tensors(floating, condition):
     g.check(g("Relu", g("If", flag, then_branch=branch("Abs"), else_branch=branch("Neg"))))
 
 
-def test_an_index_out_of_range_gives_nan_and_no_crash(floating):
-    indices = floating.input(values=np.int64([-1, 1 << 30, 0]))
-    program = floating.program(floating("Gather", np.float32([5, 6, 7]), indices))
-    with TvmBackend().open(program, threads=1) as run:
-        np.testing.assert_array_equal(run(floating.feeds)[0], [7, np.nan, 5])
-
-
 def test_an_operator_that_tvm_lacks_is_named(floating):
     program = floating.program(floating("Det", floating.input(3, 3), name="<b>"))
     with pytest.raises(BackendError, match=r"no operator Det \(node '<b>'\)"):
@@ -144,22 +137,6 @@ def test_a_converter_that_fails_is_named_and_prints_nothing(floating, capsys):
     with pytest.raises(BackendError, match="cannot import Add"):
         TvmBackend().open(program, threads=1)
     assert capsys.readouterr().out == ""
-
-
-@pytest.mark.parametrize("name", ["LSTM", "Loop"])
-def test_recurrence_and_loops_are_named(floating, name):
-    g = floating
-    x = g.input(3, 1, 4)
-    if name == "LSTM":
-        y = g("LSTM", x, g.normal(1, 8, 4), g.normal(1, 8, 2), hidden_size=2)
-    else:
-        body = parser.parse_graph(
-            "body (int64 i, bool go, float[3, 1, 4] a) => (bool on, float[3, 1, 4] b)"
-            "{ on = Identity(go) b = Tanh(a) }"
-        )
-        y = g("Loop", np.int64(2), True, x, body=body)
-    with pytest.raises(BackendError, match=f"no operator {name} "):
-        TvmBackend().open(g.program(y), threads=1)
 
 
 def test_a_layer_whose_input_follows_from_shapes_alone(quantized):

@@ -43,8 +43,7 @@ def quantize(case, backend="tvm"):
 
 
 def run(module, batch):
-    with tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True}):
-        executable = relax.build(module, module.attrs["calib.target"])
+    executable = relax.build(module, module.attrs["calib.target"])
     outputs = relax.VirtualMachine(executable, tvm.cpu())["main"](tvm.runtime.tensor(batch))
     return [output.numpy() for output in outputs]
 
@@ -60,9 +59,9 @@ def test_both_modules_compute_what_the_runner_does(case):
         assert sqnr(ours, plain) > 55
 
 
-def test_before_has_only_plain_operators_and_keeps_integer_weights():
+def test_before_has_plain_operators_but_for_its_check_and_keeps_integer_weights():
     module = quantize("convolutions").relax_module("before")
-    assert [each.name_hint for each in module.get_global_vars()] == ["main"]
+    assert [each.name_hint for each in module.get_global_vars()] == ["main", "refuse_nan"]
     [block] = module["main"].body.blocks
     assert isinstance(block, relax.DataflowBlock)
     calls = [each.value for each in block.bindings if isinstance(each.value, relax.Call)]

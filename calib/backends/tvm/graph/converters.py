@@ -1,25 +1,31 @@
-"""One ONNX node at a time through TVM's own converters, or through ONNX's if it is constant."""
+"""One ONNX node at a time through TVM's own converters, or through ONNX's if it is constant.
+
+TVM's converters pass over what they do not know in silence, so each result is checked against what
+the node asked for.
+"""
 
 import contextlib
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from calib.backends.tvm.graph.padding import same_pads
-from calib.backends.tvm.graph.tensors import static_shape
-from calib.errors import BackendError
-from calib.signature import Shape
+from calib.backends.rewrites import guards
+from calib.backends.tvm.graph.own_converters import OWN_CONVERTERS
+from calib.errors import BackendError, CalibError
+from calib.graph.editing import operator
 
-_DOMAINS = ("", "ai.onnx", "com.microsoft")
-_POOLS = ("AveragePool", "LpPool", "MaxPool")
+_DOMAINS = ("", "ai.onnx", "com.microsoft", guards.DOMAIN)
 # ONNX's evaluator lacks the older versions of these, which the later ones include.
 _FIRST_EVALUATED = {"DequantizeLinear": 19, "QuantizeLinear": 19}
+# These repeat the weights' shape, concern 8-bit floats only, or choose the precision of a sum.
+_HARMLESS = ("kernel_shape", "round_mode", "saturate", "stash_type", "tvm_custom")
 
 
 class Converters(onnx_frontend.ONNXGraphImporter):
@@ -30,18 +36,35 @@ class Converters(onnx_frontend.ONNXGraphImporter):
         self.bb = builder
         self.opset = opset
 
+    @contextlib.contextmanager
+    def importing(self, node: ir.Node) -> Iterator[None]:
+        """Whatever goes wrong inside ends the import, with an error that names the node."""
+        try:
+            yield
+        except Exception as error:  # TVM's converters raise every kind.
+            self.bb._end_block()  # Or TVM would print a warning that it is still open.
+            if isinstance(error, CalibError):
+                raise
+            cause = str(error).partition("\n")[0]
+            raise BackendError(f"TVM cannot import {describe(node)}: {cause}") from error
+
     def convert(self, node: ir.Node, inputs: Mapping[ir.Value, relax.Expr]) -> list[relax.Expr]:
         """The node's outputs. `inputs` includes what its subgraphs read from outside."""
-        if node.domain not in _DOMAINS or node.op_type not in operators():
-            raise BackendError(f"TVM has no operator {describe(node)}")
+        for each in (node, *_inner_nodes(node)):
+            if each.domain not in _DOMAINS or each.op_type not in operators():
+                raise BackendError(f"TVM has no operator {describe(each)}")
         self._nodes = {value.name: expr for value, expr in inputs.items()}
-        proto = ir.serde.serialize_node(node)
-        if node.op_type in _POOLS and node.inputs[0] is not None:
-            _spell_out_pads(proto, node, static_shape(inputs[node.inputs[0]]))
         # The importer prints a failing node's inputs, weights and all.
         with contextlib.redirect_stdout(io.StringIO()):
-            self._construct_nodes(onnx.GraphProto(node=[proto]))
-        return [self._nodes.get(value.name) for value in node.outputs]
+            self._construct_nodes(onnx.GraphProto(node=[ir.serde.serialize_node(node)]))
+        outputs = [self._nodes.get(value.name) for value in node.outputs]
+        # Some converters give a scalar zero for an output that they do not compute. But operators
+        # that only pick elements may be given bytes for floats, and then they give bytes.
+        is_as_declared = all(_has_declared_type(value, x) for value, x in inputs.items())
+        for value, output in zip(node.outputs, outputs, strict=True):
+            if is_as_declared and not _has_declared_type(value, output):
+                raise NotImplementedError(f"its output {value.name!r} is not supported")
+        return outputs
 
     def evaluate(self, node: ir.Node, inputs: Mapping[ir.Value, np.ndarray]) -> list[np.ndarray]:
         """The outputs of a node whose inputs are all known."""
@@ -55,30 +78,93 @@ class Converters(onnx_frontend.ONNXGraphImporter):
             opsets={"": opset},
         )
         outputs = evaluator.run(None, {str(value.name): array for value, array in inputs.items()})
-        return [np.asarray(output) for output in outputs]
+        return [
+            np.asarray(output, value.dtype.numpy() if value.dtype else None)
+            for value, output in zip(node.outputs, outputs, strict=True)
+        ]
+
+    def _convert_operator(
+        self, op_name: str, inputs: list[relax.Expr], attrs: dict[str, Any], opset: int
+    ) -> relax.Expr:
+        """TVM calls this for the nodes of subgraphs too."""
+        attributes = _WatchedAttributes(attrs)
+        if op_name in OWN_CONVERTERS and not isinstance(inputs[0].ty, relax.ShapeType):
+            result = self.bb.normalize(OWN_CONVERTERS[op_name](self.bb, inputs, attributes))
+        else:
+            result = super()._convert_operator(op_name, inputs, attributes, opset)
+        for name, value in attrs.items():
+            if name not in (*attributes.read, *_HARMLESS) and value != _default(op_name, name):
+                raise NotImplementedError(f"{name}={value!r} is not supported")
+        return self._with_named_sizes(result)
+
+    def _convert_subgraph(self, bb: relax.BlockBuilder, graph: onnx.GraphProto) -> relax.Expr:
+        """Left to itself, TVM computes both branches of an If, and with them their checks."""
+        bb._begin_binding_block()
+        try:
+            result = bb.emit(super()._convert_subgraph(bb, graph))
+        finally:
+            block = bb._end_block()
+        return relax.SeqExpr([block], result)
+
+    def _with_named_sizes(self, result: Any) -> Any:
+        """TVM can lower a tensor's readers only if it has a name for each size that it lacks."""
+        kind = getattr(result, "ty", None)
+        if isinstance(kind, relax.TensorType) and kind.shape is None and kind.ndim >= 0:
+            sizes = [tirx.Var("size", "int64") for _ in range(kind.ndim)]
+            return self.bb.match_cast(result, relax.TensorType(sizes, kind.dtype))
+        return result
+
+
+class _WatchedAttributes(dict[str, Any]):
+    """Notes which attributes a converter reads."""
+
+    def __init__(self, attributes: Mapping[str, Any]) -> None:
+        super().__init__(attributes)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.read.add(name)
+        return super().get(name, default)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        self.read.add(name)
+        return super().pop(name, *default)
 
 
 def operators() -> set[str]:
     """The operators that TVM can import."""
-    return {*onnx_frontend._get_convert_map(), "If"}
+    return {*onnx_frontend._get_convert_map(), *OWN_CONVERTERS, "If"}
 
 
 def captured_values(node: ir.Node) -> list[ir.Value]:
     """What the node's subgraphs read from the graph around it."""
-    graphs = [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-    read = [value for graph in graphs for inner in graph.all_nodes() for value in inner.inputs]
+    read = [value for inner in _inner_nodes(node) for value in inner.inputs]
     return [value for value in read if value is not None and value.graph is node.graph]
 
 
 def describe(node: ir.Node) -> str:
-    operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    return f"{operator} (node {node.name or node.outputs[0].name!r})"
+    return f"{operator(node)} (node {node.name or node.outputs[0].name!r})"
 
 
-def _spell_out_pads(proto: onnx.NodeProto, node: ir.Node, shape: Shape | None) -> None:
-    """TVM gets SAME_LOWER wrong where the stride does not divide the size."""
-    pads = shape and same_pads(node, shape[2:], node.attributes.get_ints("kernel_shape", ()))
-    if pads:
-        kept = [each for each in proto.attribute if each.name not in ("auto_pad", "pads")]
-        del proto.attribute[:]
-        proto.attribute.extend([*kept, onnx.helper.make_attribute("pads", pads)])
+def _inner_nodes(node: ir.Node) -> list[ir.Node]:
+    graphs = [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+    return [inner for graph in graphs for inner in graph.all_nodes()]
+
+
+def _default(op_type: str, name: str) -> Any:
+    declared = onnx.defs.get_schema(op_type).attributes if onnx.defs.has(op_type) else {}
+    if name not in declared or not declared[name].default_value.type:
+        return None
+    return onnx.helper.get_attribute_value(declared[name].default_value)
+
+
+def _has_declared_type(value: ir.Value, expr: Any) -> bool:
+    kind = getattr(expr, "ty", None)
+    if not isinstance(kind, relax.TensorType) or not (value.uses() or value.is_graph_output()):
+        return True
+    has_rank = value.shape is None or kind.ndim in (-1, len(value.shape))
+    return has_rank and (value.dtype is None or str(kind.dtype) == value.dtype.numpy().name)

@@ -17,10 +17,9 @@ from calib.backends.tvm.kernels.layer import Layer
 def emit_deconvolution(
     node: ir.Node, x: Tensor, weights: np.ndarray, bias: np.ndarray | None, cpu: Cpu
 ) -> Tensor | None:
-    """The node's result, or `None` unless it is 2-D, float32 and has explicit pads."""
+    """The node's result, or `None` unless it is 2-D and float32."""
     attributes = node.attributes
-    explicit = attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
-    if not explicit or "output_shape" in attributes or x.rank != 4 or weights.dtype != np.float32:
+    if x.rank != 4 or weights.dtype != np.float32:
         return None
     groups, channels = attributes.get_int("group", 1), weights.shape[1]
     strides = np.array(attributes.get_ints("strides", (1, 1)))

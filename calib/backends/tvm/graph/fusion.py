@@ -17,7 +17,7 @@ _FUSES_BOTH_WAYS, _ENDS_A_GROUP, _STANDS_ALONE = 1, 3, 8
 def fuse(module: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
     """A module whose `main` only calls scheduled PrimFuncs and takes views of their results."""
     legalizers = {name: _in_float32(name, compute) for name, compute in _VECTOR_MATH.items()}
-    legalizers |= {"relax.reshape": _keep_views, "relax.take": _take_within_bounds}
+    legalizers["relax.reshape"] = _keep_views
     with target:
         module = tvm.transform.Sequential(
             [
@@ -54,12 +54,6 @@ def _pattern(name: str, function: tirx.PrimFunc) -> int:
 def _keep_views(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """The VM reshapes without copying."""
     return call if static_shape(call) is not None else call.op.get_attr("FLegalize")(builder, call)
-
-
-def _take_within_bounds(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """TVM's own lowering reads wherever a bad index points."""
-    mode = "nan" if str(call.ty.dtype).startswith("float") else "clip"
-    return builder.call_te(topi.take, *call.args, call.attrs.axis, mode=mode)
 
 
 def _in_float32(name: str, compute: Callable[..., te.Tensor]) -> Callable[..., relax.Expr]:

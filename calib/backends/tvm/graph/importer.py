@@ -12,7 +12,7 @@ from tvm import relax
 
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.graph.attention import emit_attention
-from calib.backends.tvm.graph.converters import Converters, captured_values, describe
+from calib.backends.tvm.graph.converters import Converters, captured_values
 from calib.backends.tvm.graph.deconvolution import emit_deconvolution
 from calib.backends.tvm.graph.gelu import gelu_input
 from calib.backends.tvm.graph.layers import OpenLayer, Weights, open_layer
@@ -20,7 +20,6 @@ from calib.backends.tvm.graph.operators import Operand, as_expr, emit_operator
 from calib.backends.tvm.graph.resize import emit_resize
 from calib.backends.tvm.graph.tensors import Tensor, reshape
 from calib.backends.tvm.kernels.layer import Grid
-from calib.errors import BackendError, CalibError
 from calib.graph.editing import input_at
 from calib.signature import TensorSpec
 
@@ -79,14 +78,10 @@ class _Walk:
         }
 
     def visit(self, node: ir.Node) -> None:
-        try:
+        with self.converters.importing(node):
             rule = self.rules.get(node.op_type) if node.domain == "" else None
             result = None if rule is None else rule(node)
             results = self._generic(node) if result is None else [result]
-        except CalibError:
-            raise
-        except Exception as error:  # TVM's converters raise every kind.
-            raise BackendError(f"TVM cannot import {describe(node)}: {error}") from error
         self.results.update(zip(node.outputs, results, strict=True))
 
     def operand(self, value: ir.Value | None) -> Operand:
@@ -167,10 +162,7 @@ class _Walk:
 
     def _resize(self, node: ir.Node) -> Result | None:
         x = self.operand(node.inputs[0])
-        scales, sizes = (self._result(input_at(node, index)) for index in (2, 3))
-        if isinstance(scales, np.ndarray | None) and isinstance(sizes, np.ndarray | None):
-            return emit_resize(node, x, scales, sizes) if isinstance(x, Tensor) else None
-        return None
+        return emit_resize(node, x) if isinstance(x, Tensor) else None
 
     def _add(self, node: ir.Node) -> Result | None:
         for value, other in (node.inputs, node.inputs[::-1]):

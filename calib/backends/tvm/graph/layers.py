@@ -11,7 +11,6 @@ import onnx_ir as ir
 from tvm import relax
 
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm.graph.padding import same_pads
 from calib.backends.tvm.graph.tensors import (
     Order,
     Tensor,
@@ -134,8 +133,7 @@ def _convolution(node: ir.Node, x: Tensor, weights: np.ndarray | Weights) -> Ope
         return pair(tuple(node.attributes.get_ints(name, [1] * (x.rank - 2))), 1)
 
     x, values, scales = _operands(x, weights, output_axis=0)
-    given = node.attributes.get_ints("pads", [0] * 2 * (x.rank - 2))
-    pads = tuple(same_pads(node, x.shape[2:], values.shape[2:]) or given)
+    pads = tuple(node.attributes.get_ints("pads", [0] * 2 * (x.rank - 2)))
     values = values.reshape(*values.shape[:2], *pair(values.shape[2:], 1))
     layer = Layer(
         input_shape=(x.shape[0], *pair(x.shape[2:], 1), x.shape[1]),

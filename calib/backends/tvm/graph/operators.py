@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from tvm import relax
 
+from calib.backends.rewrites.guards import REFUSE_NAN
 from calib.backends.tvm.graph.converters import Converters
 from calib.backends.tvm.graph.tensors import Order, Tensor, constant, row_major, static_shape
 
@@ -57,6 +58,8 @@ def emit_operator(
         shape = None if output is None else static_shape(output)
         if shape is None:
             return output
+        if node.op_type == REFUSE_NAN:
+            return Tensor.stored(converters.bb, converters.bb.emit(output))
         order = _inherited_order([] if node.op_type in _PRODUCTS else tensors, len(shape))
         return replace(Tensor.computed(converters.bb, output, order), grid=grid)
 

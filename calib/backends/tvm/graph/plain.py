@@ -9,11 +9,12 @@ import onnx_ir as ir
 import tvm
 from tvm import relax
 
-from calib.backends.tvm.graph.converters import Converters, captured_values, describe
+from calib.backends.rewrites import known
+from calib.backends.rewrites.indexing import lengths
+from calib.backends.rewrites.values import operand
+from calib.backends.tvm.graph.converters import Converters, captured_values
 from calib.backends.tvm.graph.resize import emit_resize
 from calib.backends.tvm.graph.tensors import Tensor, constant, static_shape
-from calib.errors import BackendError, CalibError
-from calib.graph.editing import input_at
 from calib.signature import TensorSpec
 
 _Result: TypeAlias = relax.Expr | np.ndarray
@@ -39,12 +40,8 @@ def import_plain(model: ir.Model, inputs: Sequence[TensorSpec]) -> tvm.IRModule:
     with builder.function("main", list(results.values())):
         for node in graph:
             read = [value for value in (*node.inputs, *captured_values(node)) if value is not None]
-            try:
+            with converters.importing(node):
                 outputs = _convert(converters, node, {value: result(value) for value in read})
-            except CalibError:
-                raise
-            except Exception as error:  # TVM's converters raise every kind.
-                raise BackendError(f"TVM cannot import {describe(node)}: {error}") from error
             results.update(zip(node.outputs, outputs, strict=True))
         builder.emit_func_output(relax.Tuple([_as_expr(result(v)) for v in graph.outputs]))
     # Most of TVM's passes and patterns see only dataflow blocks.
@@ -55,40 +52,29 @@ def import_plain(model: ir.Model, inputs: Sequence[TensorSpec]) -> tvm.IRModule:
 def _convert(
     converters: Converters, node: ir.Node, inputs: Mapping[ir.Value, _Result]
 ) -> Sequence[_Result]:
-    known = {value: x for value, x in inputs.items() if isinstance(x, np.ndarray)}
+    arrays = {value: x for value, x in inputs.items() if isinstance(x, np.ndarray)}
     is_standard = node.domain == ""
-    if is_standard and len(known) == len(inputs) and not node.op_type.startswith(_NEVER_FOLDED):
-        return converters.evaluate(node, known)
+    if is_standard and len(arrays) == len(inputs) and not node.op_type.startswith(_NEVER_FOLDED):
+        return converters.evaluate(node, arrays)
     if is_standard and node.op_type in ("Shape", "Size"):
         [x] = inputs.values()
         if (shape := static_shape(x)) is not None:
             start, end = node.attributes.get_int("start"), node.attributes.get_int("end")
             measure = shape[start:end] if node.op_type == "Shape" else math.prod(shape)
             return [np.array(measure, np.int64)]
-    if is_standard and node.op_type == "Resize":
-        resized = _uneven_resize(converters.bb, node, inputs)
-        if resized is not None:
-            return [resized.values()]
+    if is_standard and node.op_type == "Resize" and not _enlarges_evenly(node):
+        x = converters.bb.emit(_as_expr(inputs[operand(node)]))
+        return [emit_resize(node, Tensor.stored(converters.bb, x)).values()]
     return converters.convert(node, {value: _as_expr(x) for value, x in inputs.items()})
 
 
-def _uneven_resize(
-    builder: relax.BlockBuilder, node: ir.Node, inputs: Mapping[ir.Value, _Result]
-) -> Tensor | None:
-    """Relax's operator is kept for enlarging by whole factors. For others it can be wrong."""
-    x, scales, sizes = (
-        None if value is None else inputs[value] for value in (input_at(node, i) for i in (0, 2, 3))
-    )
-    shape = static_shape(x)
-    if not (
-        shape and isinstance(scales, np.ndarray | None) and isinstance(sizes, np.ndarray | None)
-    ):
-        return None
-    if "axes" not in node.attributes:
-        factors = sizes / shape if sizes is not None and sizes.size else scales
-        if not np.any(np.asarray(factors) % 1):
-            return None
-    return emit_resize(node, Tensor.stored(builder, builder.emit(x)), scales, sizes)
+def _enlarges_evenly(node: ir.Node) -> bool:
+    """Relax's Resize is kept for enlarging an image by whole factors. It can get others wrong."""
+    shape, scales, sizes = lengths(operand(node)), known(node, 2), known(node, 3)
+    if "axes" in node.attributes or len(shape) != 4 or (scales is not None and sizes is not None):
+        return False
+    factors = scales if sizes is None else sizes / shape
+    return bool(np.all(factors[:2] == 1) and not np.any(factors % 1))
 
 
 def _as_expr(result: _Result) -> relax.Expr:

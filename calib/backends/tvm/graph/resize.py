@@ -1,10 +1,10 @@
-"""Resize, one axis at a time, from tables of which inputs each output weighs.
+"""The common forms of Resize in one loop, from tables of which inputs each output weighs.
 
 TVM's own takes the ratio of the sizes for the scale, which is wrong once a size was rounded down.
+The general rewrite in `rewrites/resize.py` stores the result of each axis, so it gets the rest.
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 
@@ -12,8 +12,11 @@ import numpy as np
 import onnx_ir as ir
 from tvm import te, tirx
 
+from calib.backends.rewrites import attribute, differs, known
+from calib.backends.rewrites.values import array_of, operand
 from calib.backends.tvm.graph.tensors import Tensor, constant
 
+_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
 _TIE = 1e-6  # A position this near to a half is one, but for float32 rounding.
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ceil": np.ceil,
@@ -23,18 +26,24 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def emit_resize(
-    node: ir.Node, x: Tensor, scales: np.ndarray | None, sizes: np.ndarray | None
-) -> Tensor | None:
-    """The resized tensor, or `None` for the forms that are left to TVM."""
-    attributes = node.attributes
+def is_common_resize(node: ir.Node) -> bool:
+    """Nearest or linear in float32, from and to fixed sizes."""
+    x, factors = operand(node), [each for each in node.inputs[2:] if each is not None]
+    return (
+        x.dtype == ir.DataType.FLOAT
+        and x.shape is not None
+        and x.shape.is_static()
+        and all(array_of(each) is not None for each in factors)
+        and attribute(node, "mode", "nearest") in ("nearest", "linear")
+        and attribute(node, "coordinate_transformation_mode", "half_pixel") in _COORDINATES
+        and not differs(antialias=0, exclude_outside=0, keep_aspect_ratio_policy="stretch")(node)
+    )
+
+
+def emit_resize(node: ir.Node, x: Tensor) -> Tensor:
+    """For a node that `is_common_resize`."""
+    attributes, scales, sizes = node.attributes, known(node, 2), known(node, 3)
     is_nearest = attributes.get_string("mode", "nearest") == "nearest"
-    if (
-        attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize"
-        or attributes.get_string("keep_aspect_ratio_policy", "stretch") != "stretch"
-        or not (is_nearest or x.grid is not None or x.dtype == "float32")
-    ):
-        return None
     x.settle()
     data = x.values()
     for index, axis in enumerate(attributes.get_ints("axes", range(x.rank))):
@@ -43,7 +52,6 @@ def emit_resize(
             size = int(sizes[index])
             scale = np.float32(size) / np.float32(length)
         else:
-            assert scales is not None
             scale = scales[index]
             size = int(scale * np.float32(length))
         if scale != 1:
@@ -52,8 +60,8 @@ def emit_resize(
                 rounding = _ROUNDINGS[attributes.get_string("nearest_mode", "round_prefer_floor")]
                 taps, weights = rounding(positions)[None], []
             else:
-                taps, table = _interpolation(node, positions, length, float(scale))
-                weights = [constant(table.astype(np.float32))]
+                taps = np.floor(positions) + np.arange(2)[:, None]
+                weights = [constant((1 - np.abs(taps - positions)).astype(np.float32))]
             indices = constant(taps.clip(0, length - 1).astype(np.int32))
             data = x.builder.emit_te(resample, data, axis % x.rank, indices, *weights)
     return Tensor.computed(x.builder, data, x.order)
@@ -81,27 +89,4 @@ def _positions(node: ir.Node, length: int, size: int, scale: np.float32) -> np.n
         return outputs / scale
     if mode == "align_corners":
         return outputs * (length - 1) / (size - 1)
-    covered = np.float32(size) / (scale * np.float32(length))
-    offset = length / 2 * (1 - covered) if mode == "half_pixel_symmetric" else 0
-    return offset + (outputs + 0.5) / scale - 0.5
-
-
-def _interpolation(
-    node: ir.Node, positions: np.ndarray, length: int, scale: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs around each position and their weights, both as [tap, output]."""
-    is_cubic = node.attributes.get_string("mode") == "cubic"
-    stretch = max(1 / scale, 1) if node.attributes.get_int("antialias") else 1
-    reach = math.ceil((2 if is_cubic else 1) * stretch)
-    taps = np.floor(positions) + np.arange(1 - reach, reach + 1)[:, None]
-    distance = np.abs(taps - positions) / stretch
-    if is_cubic:
-        a = node.attributes.get_float("cubic_coeff_a", -0.75)
-        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-        far = a * (distance - 1) * (distance - 2) ** 2
-        weights = np.select([distance <= 1, distance < 2], [near, far])
-    else:
-        weights = np.maximum(1 - distance, 0)
-    if node.attributes.get_int("exclude_outside"):
-        weights[(taps < 0) | (taps >= length)] = 0
-    return taps, weights / weights.sum(axis=0)
+    return (outputs + 0.5) / scale - 0.5

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from tvm import tirx
+from tvm.ir import StringImm
 
 from calib.backends.tvm.kernels.layer import Kernel
 
@@ -77,10 +78,12 @@ class Program:
         self._parameters: list[Buffer] = []
         self._constants: list[np.ndarray] = []
         self._statements: list[Any] = []
+        self._declarations = self._statements  # The block in which variables are declared.
 
-    def parameter(self, name: str, shape: Sequence[int], dtype: str) -> Buffer:
+    def parameter(self, name: str, shape: Sequence[Expr], dtype: str) -> Buffer:
         """Declare a tensor that the caller passes, and return a flat view of it."""
-        tensor = tirx.decl_buffer([tirx.const(n, "int64") for n in shape], dtype, name)
+        extents = [n if isinstance(n, tirx.Var) else tirx.const(n, "int64") for n in shape]
+        tensor = tirx.decl_buffer(extents, dtype, name)
         flat = tirx.decl_buffer([math.prod(shape)], dtype, f"{name}_flat")
         self._parameters.append(tensor)
         self._statements.append(tirx.DeclBuffer(flat, data=tirx.buffer_data(tensor)))
@@ -93,11 +96,16 @@ class Program:
 
     def scratch(self, name: str, size: int, dtype: str) -> Buffer:
         """Working memory from TVM's pool. What has not been written holds arbitrary values."""
-        return self._allocate(tirx.decl_buffer([max(size, _STACK_LIMIT)], dtype, name))
+        buffer = tirx.decl_buffer([max(size, _STACK_LIMIT)], dtype, name)
+        self._statements.append(tirx.AllocBuffer(buffer))
+        return buffer
 
     def variable(self, name: str, initial: Expr) -> Buffer:
         """One value that can change, at index 0. LLVM keeps it in a register."""
-        variable = self._allocate(tirx.decl_buffer([1], initial.ty.dtype, name))
+        # Declared outside the loop over tasks, all variables are alive at once. Otherwise TVM's
+        # StorageRewrite pass gives vectors of different lengths one place, and then fails on it.
+        variable = tirx.decl_buffer([1], initial.ty.dtype, name)
+        self._declarations.append(tirx.AllocBuffer(variable))
         self.assign(variable, initial)
         return variable
 
@@ -136,31 +144,35 @@ class Program:
 
         It is given a loop over its share of the tasks. It must do no harm to run a task twice.
         """
-        if tasks == 1:
-            yield self.loop("task", 1)
-            return
         spacing = ceil_div(_STACK_LIMIT, tasks)  # Few tasks get a cache line each.
         begun = self.scratch("begun", tasks * spacing, "uint8")
         with self.loop("task", tasks) as task:
             self.store(begun, task * spacing, zeros("uint8", 1))
-        with self._block() as body:
-            yield self._share(tasks, begun, spacing)
-        launch = tirx.AttrStmt(0, "pragma_parallel_launch_point", 1, _sequence(body))
-        self._statements.append(launch)
+        if tasks == 1:
+            yield self._share(tasks, 0, tirx.convert(1), begun, spacing)
+            return
+        # One turn of a parallel loop for each thread. TVM's StorageRewrite pass moves memory that
+        # is allocated in any other kind of parallel region out of it, where all threads share it.
+        threads = self.let(tirx.call_packed("runtime.NumThreads"))
+        length = self.let(tirx.truncdiv(tasks + threads - 1, threads))
+        with self.loop("thread", threads, tirx.ForKind.PARALLEL) as thread:
+            outer, self._declarations = self._declarations, self._statements
+            start = self.let(thread * length)
+            own = self.let(tirx.min(length, tasks - start))
+            yield self._share(tasks, start, own, begun, spacing)
+            self._declarations = outer
 
     @contextmanager
-    def _share(self, tasks: int, begun: Buffer, spacing: int) -> Iterator[Expr]:
-        """Take an equal, consecutive share, then help the thread before from the end of its own.
+    def _share(
+        self, tasks: int, start: Expr, own: Expr, begun: Buffer, spacing: int
+    ) -> Iterator[Expr]:
+        """Take `own` tasks from `start` on, then help the thread before from the end of its share.
 
         Cores are seldom equally fast. There is no lock: at worst, both run the task between them.
         """
-        first, count = (self.variable(name, tirx.const(0, "int32")) for name in ("first", "count"))
-        with self.loop("task", tasks, tirx.ForKind.PARALLEL) as task:
-            self.assign(first, task - load(count, 0))
-            self.assign(count, load(count, 0) + 1)
-        turn = self.variable("turn", tirx.Select(load(count, 0) > 0, 0, tasks))
+        turn = self.variable("turn", tirx.Select(own > 0, 0, tasks))
         with self._block() as body:
-            now, start, own = (self.let(load(each, 0)) for each in (turn, first, count))
+            now = self.let(load(turn, 0))
             step = tirx.Select(now < own, now, tasks + own - 1 - now)
             # The bound changes nothing, but TVM needs it to divide the index.
             task = self.let(tirx.max(start + step, 0) % tasks)
@@ -187,14 +199,16 @@ class Program:
             tirx.IfThenElse(branch.condition, branch.then_case, _sequence(body))
         )
 
+    def require(self, condition: Expr, message: str) -> None:
+        """Make the call raise a `ValueError` unless the condition holds."""
+        kind, text = StringImm("ValueError"), StringImm(message)
+        # The Python class names its first two parameters in the other order, but passes them on.
+        self._statements.append(tirx.AssertStmt(condition, kind, [text]))
+
     def finish(self) -> Kernel:
         function = tirx.PrimFunc(self._parameters, _sequence(self._statements))
         attributes = {"tirx.noalias": True, "tirx.is_scheduled": True}
         return Kernel(function.with_attr(attributes), self._constants)
-
-    def _allocate(self, buffer: Buffer) -> Buffer:
-        self._statements.append(tirx.AllocBuffer(buffer))
-        return buffer
 
     @contextmanager
     def _block(self) -> Iterator[list[Any]]:

@@ -3,7 +3,6 @@
 import numpy as np
 import tvm
 
-from calib.backends.tvm.compiler import pass_context
 from calib.backends.tvm.kernels import Grid, Layer
 
 
@@ -64,8 +63,7 @@ def expected(layer, x, residual=None):
 
 
 def compile_kernel(kernel, cpu):
-    with pass_context():
-        return tvm.tirx.build(kernel.function.with_attr("global_symbol", "main"), cpu.target)
+    return tvm.tirx.build(kernel.function.with_attr("global_symbol", "main"), cpu.target)
 
 
 def run(kernel, cpu, layer, x, residual=None):

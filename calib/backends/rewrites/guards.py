@@ -1,0 +1,98 @@
+"""Checks that stop a running model where it would compute ordinary numbers from nonsense.
+
+Each is a node that raises an error if its input holds NaN, and otherwise hands that input on. What
+must wait for the check reads its result, so that no pass can drop it or move it later.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.backends.rewrites.builder import Builder
+from calib.backends.rewrites.indexing import INDEXED, index_limits
+from calib.backends.rewrites.rules import rewrites
+from calib.backends.rewrites.values import array_of, length, operand
+from calib.graph.editing import input_at, operator
+
+DOMAIN, REFUSE_NAN = "calib", "RefuseNaN"
+
+# Past these, a test for NaN is about what the model computed, not about what it was given.
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "QuantizeLinear")
+# The inputs that count rows of another input.
+_ROWS_OF = {"RoiAlign": {2: 0}, "com.microsoft.EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}}
+
+
+def guard_inputs(graph: ir.Graph) -> None:
+    """Rounding to 8 bits, and a clamp, would turn an input's NaN into an ordinary number."""
+    for source in graph.inputs:
+        if not (source.uses() and source.dtype and source.dtype.is_floating_point()):
+            continue
+        for value in _where_nan_is_a_fault(source):
+            readers = list(value.uses())
+            guarded = _checked(graph[0], value, f"the input {source.name!r} holds NaN")
+            for reader, index in readers:
+                reader.replace_input_with(index, guarded)
+    graph.sort()
+
+
+@rewrites(*INDEXED)
+def guard_indices(node: ir.Node, build: Builder) -> None:
+    """Compiled code reads and writes wherever an index points."""
+    indices, limits = node.inputs[1], index_limits(node, build)
+    if array_of(indices) is None or array_of(limits) is None:
+        is_valid = build.And(
+            build.GreaterOrEqual(indices, build.Neg(limits)), build.Less(indices, limits)
+        )
+        _require(node, build, 1, is_valid, "an index that is out of range")
+
+
+@rewrites(*_ROWS_OF)
+def guard_rows(node: ir.Node, build: Builder) -> None:
+    for index, table in _ROWS_OF[operator(node)].items():
+        if (rows := input_at(node, index)) is not None:
+            count = length(node.inputs[table], 0)
+            is_valid = build.And(build.GreaterOrEqual(rows, 0), build.Less(rows, count))
+            _require(node, build, index, is_valid, "an index that is out of range")
+
+
+@rewrites("Div", "Mod")
+def guard_divisor(node: ir.Node, build: Builder) -> None:
+    """Dividing integers by zero would kill the process."""
+    divisor = node.inputs[1]
+    if divisor is not None and divisor.dtype is not None and divisor.dtype.is_integer():
+        _require(node, build, 1, build.Not(build.Equal(divisor, 0)), "a divisor of zero")
+
+
+def _require(node: ir.Node, build: Builder, index: int, is_valid: ir.Value, fault: str) -> None:
+    """Let the node read one of its inputs only once every element of `is_valid` is true."""
+    if (settled := array_of(is_valid)) is not None and settled.all():
+        return
+    flags = build.Where(is_valid, np.float32(0), np.float32(np.nan))
+    zeros = _checked(node, flags, f"the {node.op_type} node {node.name!r} got {fault}")
+    guarded = operand(node, index)
+    node.replace_input_with(index, build.Add(guarded, build.cast(zeros, guarded.dtype)))
+
+
+def _checked(node: ir.Node, value: ir.Value, message: str) -> ir.Value:
+    """Put a check before the node. Its result is the same tensor, and so has the same name."""
+    assert node.graph is not None
+    result = ir.Value(name=value.name, type=value.type, shape=value.shape)
+    check = ir.node(REFUSE_NAN, [value], {"message": message}, domain=DOMAIN, outputs=[result])
+    node.graph.insert_before(node, check)
+    return result
+
+
+def _where_nan_is_a_fault(source: ir.Value) -> list[ir.Value]:
+    """The input itself, or, if the model looks for NaN in it, what its first layers read."""
+    reached, read_by_layers, is_expected = [source], {}, False
+    seen = {source}
+    for value in reached:
+        for node, _ in value.uses():
+            if node.op_type in _LAYERS:
+                read_by_layers[value] = True
+                continue
+            is_expected |= node.op_type == "IsNaN" or (
+                node.op_type == "Equal" and node.inputs[0] is node.inputs[1]
+            )
+            reached += [output for output in node.outputs if output not in seen]
+            seen.update(node.outputs)
+    return list(read_by_layers) if is_expected else [source]

@@ -1,0 +1,72 @@
+"""Converters for calib's checks, and for the nodes that no respelling makes TVM get right.
+
+Indices have been checked and made non-negative by now. TVM's own converters would do the latter
+again, through a call into Python at every run.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from onnx.helper import tensor_dtype_to_np_dtype
+from tvm import relax, tirx, topi
+
+from calib.backends.rewrites.guards import REFUSE_NAN
+from calib.backends.tvm.graph.tensors import constant
+from calib.backends.tvm.kernels.layer import Kernel
+from calib.backends.tvm.kernels.nan import build_nan_check
+from calib.backends.tvm.kernels.suppression import build_suppression
+
+Inputs = Sequence[relax.Expr]  # It gives `None` for those that are left out.
+Attributes = Mapping[str, Any]
+
+
+def _refuse_nan(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
+    """Relax takes the check for a change in place, so it neither copies nor drops anything."""
+    x = inputs[0]
+    shape = [int(size) if isinstance(size, tirx.IntImm) else None for size in x.ty.shape.values]
+    kernel = build_nan_check(shape, str(x.ty.dtype), attributes["message"].decode())
+    return relax.call_tir_inplace(_added(builder, kernel, "refuse_nan"), [x], 0, x.ty)
+
+
+def _suppress(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
+    """TVM's pads its result, takes thresholds only as constants, and drops scores below zero."""
+    op, defaults = relax.op, (np.int64([0]), np.float32([0]), np.float32([np.nan]))
+    limits = [
+        constant(default) if inputs[index] is None else op.reshape(inputs[index], [1])
+        for index, default in enumerate(defaults, start=2)
+    ]
+    kernel = build_suppression(is_centred=bool(attributes.get("center_point_box")))
+    table = relax.TensorType(inputs[1].ty.shape, "int64")
+    call = relax.call_tir(_added(builder, kernel, "suppress"), [*inputs[:2], *limits], [table] * 2)
+    kept = builder.emit(relax.TupleGetItem(builder.emit(call), 0))
+    filled = op.nonzero(op.greater_equal(kept, constant(np.array(0, np.int64))))
+    counted = relax.TensorType([3, tirx.Var("kept", "int64")], "int64")
+    places = builder.emit(op.permute_dims(builder.match_cast(filled, counted)))
+    boxes = op.expand_dims(op.gather_nd(kept, places), 1)
+    return op.where(constant(np.array([True, True, False])), places, boxes)
+
+
+def _reinterpret(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
+    dtype = tensor_dtype_to_np_dtype(attributes["to"])
+    return builder.call_te(topi.reinterpret, inputs[0], dtype.name)
+
+
+def _added(builder: relax.BlockBuilder, kernel: Kernel, name: str) -> tvm.ir.GlobalVar:
+    return builder.add_func(kernel.function.without_attr("global_symbol"), name)
+
+
+def _reduction(attributes: Attributes) -> str:
+    return attributes.get("reduction", b"none").decode().replace("none", "update")
+
+
+OWN_CONVERTERS: dict[str, Callable[[relax.BlockBuilder, Inputs, Attributes], relax.Expr]] = {
+    "BitCast": _reinterpret,
+    "Gather": lambda _, x, given: relax.op.take(*x, given.get("axis", 0)),
+    "GatherElements": lambda _, x, given: relax.op.gather_elements(*x, given.get("axis", 0)),
+    "GatherND": lambda _, x, given: relax.op.gather_nd(*x, given.get("batch_dims", 0)),
+    "NonMaxSuppression": _suppress,
+    "ScatterND": lambda _, x, given: relax.op.scatter_nd(*x, _reduction(given)),
+    REFUSE_NAN: _refuse_nan,
+}

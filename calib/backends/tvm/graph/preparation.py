@@ -1,0 +1,111 @@
+"""The ONNX graph that both importers read: fixed in shape, respelt where TVM errs, and guarded."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from calib.backends.rewrites import (
+    apply_rules,
+    attention,
+    attribute,
+    convolution,
+    differs,
+    elementwise,
+    expand,
+    fourier,
+    guards,
+    indexing,
+    normalisation,
+    pooling,
+    recurrent,
+    reductions,
+    refuse,
+    resize,
+    roi_align,
+    shapes,
+)
+from calib.backends.rewrites.unrolling import unroll_control_flow
+from calib.backends.tvm.graph.converters import operators
+from calib.backends.tvm.graph.resize import is_common_resize
+from calib.signature import TensorSpec
+
+
+def _is_not_float32(node: ir.Node) -> bool:
+    return node.outputs[0].dtype != ir.DataType.FLOAT
+
+
+def _is_unusual_pooling(node: ir.Node) -> bool:
+    """With indices, in more than three axes, or an average of values that are not neighbours."""
+    is_dilated = node.op_type != "MaxPool" and max(attribute(node, "dilations", [1])) > 1
+    return len(node.outputs) > 1 or len(attribute(node, "kernel_shape")) > 3 or is_dilated
+
+
+def _defined_by_others() -> set[str]:
+    """The operators that ONNX defines in terms of simpler ones."""
+    return {
+        schema.name
+        for schema in onnx.defs.get_all_schemas()
+        if schema.function_opset_versions or schema.context_dependent_function_opset_versions
+    }
+
+
+_LACKING = (
+    attention.spell_out_attention,
+    convolution.deformable_by_sampling,
+    fourier.dft_by_matrix,
+    fourier.stft_by_matrix,
+    indexing.cache_update_by_scattering,
+    indexing.fold_by_scattering,
+    indexing.reverse_by_gathering,
+    normalisation.spell_out_unit_norm,
+    recurrent.unroll,
+    reductions.running_product_by_doubling,
+    refuse("Loop", because="the data decides how often it runs"),
+    expand(*_defined_by_others() - operators()),
+)
+_MISREAD = (
+    convolution.explicit_convolution,
+    convolution.explicit_deconvolution,
+    elementwise.drop_nothing,
+    elementwise.infinity_by_comparing,
+    elementwise.power_of_like_floats,
+    elementwise.shift_out_every_bit,
+    expand("Elu", "Selu").when(_is_not_float32),
+    expand("ThresholdedRelu"),
+    expand("RMSNormalization").when(normalisation.is_unusual_layer_norm),
+    indexing.one_hot_by_comparing,
+    indexing.unpool_by_scattering,
+    normalisation.spell_out_batch_norm.when(differs(training_mode=0)),
+    normalisation.spell_out_layer_norm.when(normalisation.is_unusual_layer_norm),
+    normalisation.spell_out_standardising,
+    pooling.pooling_by_slices.when(_is_unusual_pooling),
+    pooling.explicit_pooling,
+    reductions.reduce_some_axes,
+    reductions.reduce_booleans_as_integers,
+    reductions.stable_log_sum_exp,
+    resize.resize_by_tables.when(lambda node: not is_common_resize(node)),
+    roi_align.spell_out_roi_align,
+    shapes.constant_eye,
+    shapes.explicit_split,
+    shapes.plain_pad,
+    shapes.slice_within_bounds,
+    shapes.space_to_depth_by_transposing.when(differs(mode="DCR")),
+)
+_GUARDS = (
+    guards.guard_divisor,
+    guards.guard_rows,
+    guards.guard_indices,
+    indexing.nonnegative_indices,
+)
+_RULES = (shapes.fold_empty_tensors, *_LACKING, *_MISREAD, *_GUARDS)
+
+
+def prepare(graph: Path, inputs: Sequence[TensorSpec]) -> ir.Model:
+    model = ir.load(graph)
+    sizes = {spec.name: tuple(map(int, spec.shape or ())) for spec in inputs}
+    unroll_control_flow(model, "TVM", sizes)
+    apply_rules(model, _RULES, "TVM", sizes)
+    guards.guard_inputs(model.graph)
+    return model

@@ -1,0 +1,30 @@
+"""A kernel that stops the model if a tensor holds NaN."""
+
+import math
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from calib.backends.tvm.kernels.layer import Kernel
+from calib.backends.tvm.kernels.program import Program, cast, ceil_div, load, zeros
+
+_CHUNK = 1 << 15  # Fewer values take less time than handing them to another thread.
+
+
+def build_nan_check(shape: Sequence[int | None], dtype: str, message: str) -> Kernel:
+    """It raises `message`, or else does nothing. `None` stands for a size that may vary."""
+    extents = [tirx.Var("size", "int64") if size is None else size for size in shape]
+    program, size = Program(), math.prod(extents)
+    values = program.parameter("values", extents, dtype)
+    chunks = 1 if None in shape else max(ceil_div(size, _CHUNK), 1)
+    length = (size + chunks - 1) // chunks
+    found = program.scratch("found", chunks, "int32")
+    with program.threads(chunks) as share, share as chunk:
+        seen = program.variable("seen", zeros("int32", 1))
+        with program.loop("index", tirx.min(length, size - chunk * length)) as index:
+            is_nan = tirx.isnan(load(values, chunk * length + index))
+            program.assign(seen, load(seen, 0) | cast("int32", is_nan))
+        program.store(found, chunk, load(seen, 0))
+    with program.loop("chunk", chunks) as chunk:
+        program.require(load(found, chunk) == 0, message)
+    return program.finish()
