@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
-from calib.data.conform import conform_inputs
+from calib.data.conform import conform_inputs, refuse_fixed_inputs
 from calib.errors import BackendUnavailableError, how_to_install
 from calib.signature import Shape, ShapeRange, TensorSpec
 
@@ -50,10 +50,14 @@ class Program:
 class Runner(ABC):
     """A built model. Call it with one array per input; it returns one array per output."""
 
+    _fixed_inputs: Sequence[str] = ()  # The model's inputs that are constants in this build.
+
     def __init__(self, inputs: Sequence[TensorSpec]) -> None:
         self.inputs = tuple(inputs)
 
     def __call__(self, inputs: Sequence[np.ndarray] | Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        if isinstance(inputs, Mapping):
+            refuse_fixed_inputs([name for name in self._fixed_inputs if name in inputs])
         return self._run(conform_inputs(inputs, self.inputs))
 
     def time(self, inputs: Sequence[np.ndarray], iterations: int) -> list[float]:

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,7 +30,10 @@ class QuantizedModel:
         integer_share: The share of the multiply-adds with weights that run in INT8, if known.
     """
 
-    def __init__(self, backend: Backend, exported: Export) -> None:
+    def __init__(
+        self, backend: Backend, exported: Export, fixed_inputs: Sequence[str] = ()
+    ) -> None:
+        self._fixed_inputs = fixed_inputs
         self._backend, self._program = backend, exported.program
         self.scheme = exported.scheme
         self.float_ops = dict(exported.float_ops)
@@ -43,7 +46,9 @@ class QuantizedModel:
         """
         check_count("threads", threads, optional=True)
         self._backend.require()
-        return open_checked(self._backend, self._program, threads)
+        runner = open_checked(self._backend, self._program, threads)
+        runner._fixed_inputs = self._fixed_inputs
+        return runner
 
     def save(self, path: PathLike) -> None:
         """Write the backend's deployable: ONNX for ONNX Runtime, a shared library for TVM.
@@ -112,4 +117,4 @@ def quantize(
         raise
     # The program outlives the quantized model for as long as a runner still holds it.
     weakref.finalize(exported.program, shutil.rmtree, folder, ignore_errors=True)
-    return QuantizedModel(chosen, exported)
+    return QuantizedModel(chosen, exported, loaded.fixed_inputs)

@@ -3,9 +3,9 @@
 from typing import Any
 
 from calib.data.adapt import open_stream
+from calib.data.conform import refuse_fixed_inputs
 from calib.data.peek import peek_names
 from calib.data.stream import Stream, StreamLoader
-from calib.errors import DataError
 from calib.graph import Model
 
 
@@ -22,13 +22,5 @@ def refuse_feeding_defaults(model: Model, data: Any) -> Any:
     if not model.fixed_inputs:
         return data
     named, stream = peek_names(open_stream(data), model.fixed_inputs)
-    if named:
-        raise fixed_input_error(named[0])
+    refuse_fixed_inputs(named)
     return StreamLoader(stream)
-
-
-def fixed_input_error(name: str) -> DataError:
-    return DataError(
-        f"Input {name!r} is fixed at its default value, since the calibration data had none for "
-        "it. To feed it, calibrate again on data that names it."
-    )

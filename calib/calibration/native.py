@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,6 +22,7 @@ class NativeModel(ABC):
     fingerprint: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    fixed_inputs: Sequence[str] = ()
     module = None  # Unlike a `Model`, it never comes from torch.
 
     def require(self, backend: str) -> None:

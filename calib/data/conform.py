@@ -38,6 +38,15 @@ def conform_batch(batch: Batch, specs: Sequence[TensorSpec]) -> Batch:
     return Batch(inputs, batch.labels, batch.samples)
 
 
+def refuse_fixed_inputs(named: Sequence[str]) -> None:
+    """Data that names a constant would otherwise be passed over in silence."""
+    if named:
+        raise DataError(
+            f"Input {named[0]!r} is fixed at its default value, since the calibration data had "
+            "none for it. To feed it, calibrate again on data that names it."
+        )
+
+
 def order_inputs(
     inputs: Sequence[Any] | Mapping[str, Any], specs: Sequence[TensorSpec]
 ) -> list[np.ndarray]:

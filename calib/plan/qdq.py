@@ -9,7 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from calib.graph.attention import Attention
 from calib.graph.editing import Editor, constant, made_by, name_of, operator
 from calib.graph.rules import Layer
-from calib.plan.pairs import is_unsigned, layer_scales, limits_pairs
+from calib.plan.pairs import is_unsigned
 from calib.plan.placement import Placement
 from calib.plan.schemes import QParams, make_room_for_bias, round_weights
 from calib.plan.sites import Sites
@@ -19,9 +19,7 @@ def write_qdq(model: ir.Model, sites: Sites, placement: Placement) -> None:
     """Turn the model in which `sites` were found into its Q/DQ form."""
     editor = Editor(model.graph)
     for layer in sites.layers:
-        scales = sites.weight_scales.get(layer.node)
-        if scales is None:
-            scales = layer_scales(layer, limits_pairs(layer, placement))
+        scales = sites.weight_scales[layer.node]
         _write_weights(editor, layer, scales, sites.grids[layer.input], placement)
         if placement.row_bias:
             _write_row_bias(editor, layer)

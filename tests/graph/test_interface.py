@@ -36,6 +36,11 @@ def test_a_default_that_the_data_names_stays_an_input(tmp_path):
 def test_a_default_that_only_the_evaluation_data_names_is_an_error():
     with pytest.raises(calib.DataError, match="'gain' is fixed at its default"):
         calib.sweep(GAINED, BATCH["x"], [BATCH])
+    with (
+        calib.quantize(GAINED, calib.calibrate(GAINED, BATCH["x"])).open() as runner,
+        pytest.raises(calib.DataError, match="'gain' is fixed at its default"),
+    ):
+        runner(BATCH)
 
 
 def test_a_size_of_zero_is_a_free_axis():
