@@ -1,5 +1,6 @@
 import os
 import platform
+import re
 import subprocess
 import sys
 
@@ -12,20 +13,26 @@ from tests.backends.checks import assert_close
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
 X = normal(4, 3, 12, 12)
+LAYERS = ("Convolution", "FullyConnected", "MatMul")
 
 
 def quantize(model, x, **options):
     return calib.quantize(model, calib.calibrate(model, x, refine="none"), "openvino", **options)
 
 
-def layer_precisions(path):
-    compiled = import_openvino().Core().compile_model(path, "CPU")
-    nodes = [node.get_rt_info() for node in compiled.get_runtime_model().get_ordered_ops()]
-    return [
-        node["runtimePrecision"].astype(str)
-        for node in nodes
-        if node["layerType"].astype(str) in ("Convolution", "FullyConnected", "MatMul")
-    ]
+def deployed(quantized, folder):
+    """The saved file, as plain OpenVINO compiles it with its default settings."""
+    quantized.save(folder / "model.xml")
+    return import_openvino().Core().compile_model(folder / "model.xml", "CPU")
+
+
+def layers_of(compiled):
+    nodes = compiled.get_runtime_model().get_ordered_ops()
+    return [node for node in nodes if node.get_rt_info()["layerType"].astype(str) in LAYERS]
+
+
+def precisions(compiled):
+    return [node.get_rt_info()["runtimePrecision"].astype(str) for node in layers_of(compiled)]
 
 
 def python(code, **environment):
@@ -46,28 +53,119 @@ def test_every_layer_runs_on_an_integer_kernel(scheme, tmp_path):
         bias=(32,),
     )
     for model, x in ((small_resnet(), X), (tokens, normal(2, 5, 32))):
-        quantize(model, x, scheme=scheme).save(tmp_path / "model.xml")
-        precisions = layer_precisions(tmp_path / "model.xml")
+        quantized = quantize(model, x, scheme=scheme)
+        compiled = deployed(quantized, tmp_path)
         layers = [node for node in model.graph.node if node.op_type in ("Conv", "Gemm", "MatMul")]
-        assert len(precisions) == len(layers)
-        assert set(precisions) <= {"u8", "i8"}
+        assert len(precisions(compiled)) == len(layers)
+        assert set(precisions(compiled)) <= {"u8", "i8"}
+        # No kernel drops a bit of the weights.
+        assert sqnr(run(quantized._program.graph, x)[0], compiled(x)[0]) > 45
 
 
-def test_the_saved_model_runs_without_calib(tmp_path):
-    quantize(small_resnet(), X).save(tmp_path / "model.xml")
+def test_the_saved_model_runs_without_calib_and_gives_what_open_does(tmp_path):
+    quantized = quantize(small_resnet(), X)
+    [got] = deployed(quantized, tmp_path)(X).to_tuple()
     assert sorted(file.name for file in tmp_path.iterdir()) == ["model.bin", "model.xml"]
-    compiled = import_openvino().Core().compile_model(tmp_path / "model.xml", "CPU")
-    assert sqnr(run(small_resnet(), X)[0], compiled(X)[0]) > 28
+    assert sqnr(run(small_resnet(), X)[0], got) > 28
+    with quantized.open() as runner:
+        np.testing.assert_array_equal(runner([X])[0], got)
 
 
-def test_dense_layers_of_fixed_shape_escape_the_faulty_fusion(tmp_path):
+@pytest.mark.parametrize("second", ["MatMul(b, w)", "Gemm<transB = 1>(b, w, bias)"])
+def test_dense_layers_of_fixed_shape_escape_the_faulty_fusion(second, tmp_path):
+    model = parse(
+        f"(float[4, 32] x) => (float[4, 32] y) {{ a = MatMul(x, w) b = Relu(a) y = {second} }}",
+        w=(32, 32),
+        bias=(32,),
+    )
+    x = normal(4, 32)
+    compiled = deployed(calib.quantize(model, calib.calibrate(model, x), "openvino"), tmp_path)
+    assert sqnr(run(model, x)[0], compiled(x)["y"]) > 36
+    assert precisions(compiled) == ["u8", "u8"]
+    # Only a CPU with VNNI shows the fault, and only in layers of at most two axes.
+    assert [len(layer.get_input_partial_shape(0)) for layer in layers_of(compiled)] == [3, 3]
+
+
+def test_the_faulty_pass_finds_nothing_to_join_in_the_saved_file(tmp_path):
     model = parse(
         "(float[4, 32] x) => (float[4, 32] y) { a = MatMul(x, w) b = Relu(a) y = MatMul(b, w) }",
         w=(32, 32),
     )
-    quantized = assert_close("openvino", model, normal(4, 32))
-    with pytest.warns(calib.CalibWarning, match="SNIPPETS_MODE"):
-        quantized.save(tmp_path / "model.xml")
+    quantized = quantize(model, normal(4, 32))
+    quantized.save(tmp_path / "model.xml")
+    # This mode runs the pass on any CPU, though one without VNNI then finds no kernel.
+    code = f"""if True:
+        from contextlib import suppress
+        from calib.backends.openvino import import_openvino
+        core = import_openvino().Core()
+        for path in {str(quantized._program.graph), str(tmp_path / "model.xml")}:
+            with suppress(RuntimeError):
+                core.compile_model(path, "CPU", dict(SNIPPETS_MODE="IGNORE_CALLBACK"))"""
+    log = python(code, OV_ENABLE_PROFILE_PASS="1")
+    assert re.findall(r"TokenizeMLPSeqSnippets.*([+-])", log) == ["+", "-"]  # Whether it matched.
+
+
+def test_an_excluded_layer_stays_float(tmp_path):
+    uneven = normal(8, 8, 3, 3, scale=0.1) * np.float32([60] + [1] * 7)[:, None, None]
+    quiet = normal(8, 3, 1, 1) * np.float32([1 / 60] + [1] * 7)[:, None, None, None]
+    model = parse(
+        """(float[N, 3, 12, 12] x) => (float[N, 8, 10, 10] y) {
+            a = Conv(x, first)
+            [middle] b = Conv(a, second)
+            y = Conv(b, third)
+        }""",
+        first=quiet,
+        second=uneven,
+        third=(8, 8, 1, 1),
+    )
+    quantized = calib.quantize(model, calib.calibrate(model, X, exclude="middle"), "openvino")
+    compiled = deployed(quantized, tmp_path)
+    assert precisions(compiled) == ["u8", "f32", "u8"]
+    assert sqnr(run(model, X)[0], compiled(X)[0]) > 30
+
+
+def test_the_file_asks_for_float32(tmp_path):
+    quantize(small_resnet(), X).save(tmp_path / "model.xml")
+    model = import_openvino().Core().read_model(tmp_path / "model.xml")
+    layers = [node for node in model.get_ops() if node.get_type_name() == "Convolution"]
+    marks = {key.lower() for layer in layers for key in layer.get_rt_info()}
+    assert any("precis" in mark for mark in marks)
+    assert model.get_rt_info(["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"]) == "0"
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape", "nodes"),
+    [
+        ("N, 6, 8", (8, 6, 8), "a = Tanh(x) b = ReduceMax<axes = [1], keepdims = 0>(a)"),
+        ("N, C", (8, 8), "a = Tanh(x) b = Mul(a, row)"),
+        ("N, C", (8, 8), "a = Tanh(x) b = Add(a, row)"),
+        (
+            "N, 1, 4, 8",
+            (8, 1, 4, 8),
+            "a = MatMul(x, w) c = AveragePool<kernel_shape = [1, 3], pads = [0, 1, 0, 1]>(a)"
+            "b = Tanh(c)",
+        ),
+    ],
+)
+def test_nodes_that_the_optimiser_would_join_wrongly(declared, shape, nodes):
+    text = f"(float[{declared}] x) => (float[] y) {{ {nodes} y = MatMul(b, w) }}"
+    assert_close("openvino", parse(text, w=(8, 8), row=normal(8)), normal(*shape))
+
+
+def test_large_integers_are_exact_or_refused():
+    model = parse(
+        """(float[1, 8] x, int64[3] n) => (float[1, 8] y, int64[3] rest) {
+            y = MatMul(x, w)
+            rest = Mod(n, buckets)
+        }""",
+        w=(8, 8),
+        buckets=np.int64(1000),
+    )
+    x, numbers = normal(1, 8), np.array([2**30 + 1, 123456789, -987654321])
+    with quantize(model, [[x, numbers]]).open(threads=1) as runner:
+        np.testing.assert_array_equal(runner([x, numbers])[1], numbers % 1000)
+        with pytest.raises(calib.BackendError, match="32 bits, and 'n' holds larger"):
+            runner([x, numbers * 4])
 
 
 def test_another_suffix_is_refused(tmp_path):
@@ -94,11 +192,12 @@ def test_telemetry_is_not_loaded_until_the_user_asks_for_the_converter():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is an x86 instruction set")
-def test_saturation_without_vnni_is_detected_and_avoided():
+def test_sums_do_not_saturate_without_vnni():
     code = """if True:
-        from calib.backends.openvino import int8_weights_saturate, np
+        import numpy as np, pytest, calib
         from tests.backends.checks import assert_close, one_layer
-        model = one_layer("MatMul", (4, 64), np.ones((64, 16), np.float32))
-        assert_close("openvino", model, np.ones((4, 64), np.float32), decibels=60)
-        print(int8_weights_saturate())"""
-    assert python(code, ONEDNN_MAX_CPU_ISA="AVX2") == "True"
+        model, x = one_layer("MatMul", (4, 64), np.ones((64, 16), "f")), np.ones((4, 64), "f")
+        assert_close("openvino", model, x, decibels=60)
+        wide = calib.quantize(model, calib.calibrate(model, x), "openvino", target="avx-vnni")
+        print(pytest.raises(calib.BackendUnavailableError, wide.open).value)"""
+    assert "no VNNI" in python(code, ONEDNN_MAX_CPU_ISA="AVX2")

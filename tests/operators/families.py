@@ -175,6 +175,17 @@ def indexing(g):
             g.add("Transpose", g.tip, perm=order)
 
 
+def reduction(g):
+    name = g.pick("Max", "Max", "Min", "Mean", "Sum", "L1", "L2", "LogSumExp", "SumSquare")
+    if name in ("Max", "Mean") and g.pick(0, 1):
+        g.add("GlobalMaxPool" if name == "Max" else "GlobalAveragePool", g.tip)
+        return
+    axes = g.random.sample(range(2, len(g.shape)), g.random.randint(1, g.spatial_axes))
+    axes = g.pick(axes, axes, [1])
+    keeps = g.pick(0, 1) if g.spatial_axes > len(axes) and axes != [1] else 1
+    g.add(f"Reduce{name}", g.tip, axes, keepdims=keeps)
+
+
 def recurrence(g):
     name, gates = g.pick(("LSTM", 4), ("GRU", 3), ("RNN", 1))
     direction, width = g.pick("forward", "reverse", "bidirectional"), g.pick(3, 8)
@@ -203,7 +214,7 @@ def recurrence(g):
 FAMILIES = {
     **{
         filling.__name__: lambda seed, filling=filling: Sandwich(seed, filling)
-        for filling in (convolution, pooling, resizing, padding, indexing, recurrence)
+        for filling in (convolution, pooling, resizing, padding, indexing, reduction, recurrence)
     },
     "chain": RandomGraph,
     "head": Head,

@@ -46,7 +46,16 @@ def _converter_on_demand(name: str) -> Any:
 
 @cache
 def _core() -> Any:
-    return import_openvino().Core()
+    core = import_openvino().Core()
+    core.add_extension(import_module("openvino.frontend").ConversionExtension("BitShift", _shift))
+    return core
+
+
+def _shift(node: Any) -> Any:
+    """OpenVINO's importer multiplies or divides by a power of two, in floating point."""
+    operators, direction = import_module("openvino.opset15"), node.get_attribute("direction")
+    shift = getattr(operators, f"bitwise_{direction.lower()}_shift")
+    return shift(node.get_input(0), node.get_input(1)).outputs()
 
 
 def read_model(source: Path | bytes) -> Any:

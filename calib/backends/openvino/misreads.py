@@ -5,10 +5,11 @@ import onnx_ir as ir
 
 from calib.backends.rewrites import Builder, attribute, differs, expand, rewrites
 from calib.backends.rewrites.attention import spell_out_attention
+from calib.backends.rewrites.convolution import explicit_deconvolution
 from calib.backends.rewrites.elementwise import shift_out_every_bit
 from calib.backends.rewrites.fourier import dft_axis, dft_by_matrix
 from calib.backends.rewrites.indexing import fold_by_scattering
-from calib.backends.rewrites.pooling import average_without_overhang, no_window_in_the_padding
+from calib.backends.rewrites.pooling import average_without_padding, no_window_in_the_padding
 from calib.backends.rewrites.recurrent import unroll
 from calib.backends.rewrites.reductions import running_product_by_doubling
 from calib.backends.rewrites.resize import resize_by_tables
@@ -52,30 +53,17 @@ def _unique_by_sorting(node: ir.Node, build: Builder) -> list[ir.Value]:
 
 
 @rewrites("Mod")
-def _floored_remainder(node: ir.Node, build: Builder) -> ir.Value | None:
-    """For floats it has only the remainder that takes the sign of the dividend."""
+def _exact_remainder(node: ir.Node, build: Builder) -> ir.Value | None:
     x, divisor = operand(node), operand(node, 1)
+    if x.dtype in (ir.DataType.INT32, ir.DataType.INT64):
+        # It divides integers in float32, which holds 24 bits, so most is taken away first.
+        near = build.Sub(x, build.Mul(build.Div(x, divisor), divisor))
+        return None if attribute(node, "fmod") else build.Mod(near, divisor)
     if attribute(node, "fmod") or x.dtype is None or not x.dtype.is_floating_point():
         return None
-    rest = build.Mod(x, divisor, fmod=1)
+    rest = build.Mod(x, divisor, fmod=1)  # For floats it lacks the remainder of the divisor's sign.
     is_opposed = build.Less(build.Mul(build.Sign(rest), divisor), 0)
     return build.Where(is_opposed, build.Add(rest, divisor), rest)
-
-
-@rewrites("BitShift")
-def _shift_without_overflow(node: ir.Node, build: Builder) -> ir.Value | None:
-    """It multiplies or divides by a power of two, and saturates where either does not fit."""
-    x, count = operand(node), operand(node, 1)
-    if attribute(node, "direction") == "RIGHT":
-        half = build.Div(count, 2)
-        partly = build.BitShift(x, half, direction="RIGHT")
-        return build.BitShift(partly, build.Sub(count, half), direction="RIGHT")
-    if x.dtype is None or x.dtype.bitwidth > 16:
-        return None
-    x32, count32 = (build.cast(each, ir.DataType.INT32) for each in (x, count))
-    shifted, least = build.BitShift(x32, count32, direction="LEFT"), x.dtype.min
-    wrapped = build.BitwiseAnd(build.Sub(shifted, least), 2**x.dtype.bitwidth - 1)
-    return build.cast(build.Add(wrapped, least), x.dtype)
 
 
 def _is_unusual_resize(node: ir.Node) -> bool:
@@ -90,8 +78,17 @@ def _is_unusual_pad(node: ir.Node) -> bool:
     return attribute(node, "mode") == "wrap" or (pads is not None and pads.min() < 0)
 
 
-def _is_unusual_lstm(node: ir.Node) -> bool:
-    return input_at(node, _PEEPHOLES) is not None or attribute(node, "input_forget", 0)
+def _is_unusual_recurrence(node: ir.Node) -> bool:
+    activations = {name.lower() for name in attribute(node, "activations", [])}
+    return (
+        input_at(node, _PEEPHOLES) is not None
+        or attribute(node, "input_forget", 0)
+        or not activations <= {"relu", "sigmoid", "tanh"}
+    )
+
+
+def _has_implied_padding(node: ir.Node) -> bool:
+    return "output_shape" in node.attributes or attribute(node, "auto_pad", "").startswith("SAME")
 
 
 def _is_not_planar(node: ir.Node) -> bool:
@@ -100,18 +97,19 @@ def _is_not_planar(node: ir.Node) -> bool:
 
 
 RULES = (
-    average_without_overhang,
+    # In 8 bits it pads with the integer 0, and not with the zero-point.
+    average_without_padding,
     no_window_in_the_padding,
     resize_by_tables.when(_is_unusual_resize),
     plain_pad.when(_is_unusual_pad),
     spell_out_attention.when(differs(left_window_size=-1, right_window_size=-1)),
-    unroll.on("LSTM").when(_is_unusual_lstm),
+    unroll.when(_is_unusual_recurrence),
+    explicit_deconvolution.when(_has_implied_padding),
     _unusual_dft,
     _keep_boxes_at_the_threshold,
     _unique_by_sorting.when(differs(sorted=1)),
-    _floored_remainder,
+    _exact_remainder,
     shift_out_every_bit,
-    _shift_without_overflow,
     fold_empty_tensors.on("ReduceMax", "ReduceMin"),
     space_to_depth_by_transposing.when(differs(mode="DCR")),
     fold_by_scattering.when(_is_not_planar),

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from calib.backends.rewrites.builder import Builder
 from calib.backends.rewrites.rules import Rule
-from calib.backends.rewrites.values import UnsupportedError, subgraphs
+from calib.backends.rewrites.values import UnsupportedError, array_of, attribute, subgraphs
 
 
 def expand(*operators: str) -> Rule:
@@ -24,15 +24,26 @@ def function_body(node: ir.Node, build: Builder) -> list[ir.Value | None]:
     }
     attributes.update(node.attributes)
     values: dict[Any, ir.Value | None] = dict(zip(body.inputs, node.inputs, strict=False))
+    return _write_all(build, body.graph, values, attributes)
+
+
+def _write_all(
+    build: Builder, body: ir.Graph, values: dict[Any, ir.Value | None], attributes: dict[str, Any]
+) -> list[ir.Value | None]:
+    """Write the body's nodes. `values` holds what stands for each of its values in the model."""
     for step in body:
         given = {name: _resolved(each, attributes) for name, each in step.attributes.items()}
         inputs = [values.get(each) for each in step.inputs]
-        for graph in subgraphs(step):
-            # A Scan's or a Loop's body gets inputs of the same types as the node's own.
-            for inner, outer in zip(graph.inputs, inputs, strict=False):
-                inner.type = inner.type or (outer and outer.type)
-            _adopt(build, graph, values, attributes)
-        outputs = _write(build, step, inputs, given)
+        if step.op_type == "If" and (condition := array_of(inputs[0])) is not None:
+            branch = attribute(step, "then_branch" if condition else "else_branch")
+            outputs = _write_all(build, branch, values, attributes)
+        else:
+            for graph in subgraphs(step):
+                # A Scan's or a Loop's body gets inputs of the same types as the node's own.
+                for inner, outer in zip(graph.inputs, inputs, strict=False):
+                    inner.type = inner.type or (outer and outer.type)
+                _adopt(build, graph, values, attributes)
+            outputs = [*_write(build, step, inputs, given)]
         values.update(zip(step.outputs, outputs, strict=True))
     return [values.get(output) for output in body.outputs]
 
@@ -60,11 +71,11 @@ def _body(schema: Any, node: ir.Node, opset: int) -> onnx.FunctionProto:
     return onnx.FunctionProto.FromString(body)
 
 
-def _resolved(attribute: ir.Attr, outer: dict[str, Any]) -> ir.Attr | None:
-    if attribute.ref_attr_name is None:
-        return attribute
-    given = outer.get(attribute.ref_attr_name)
-    return None if given is None else ir.Attr(attribute.name, given.type, given.value)
+def _resolved(inner: ir.Attr, outer: dict[str, Any]) -> ir.Attr | None:
+    if inner.ref_attr_name is None:
+        return inner
+    given = outer.get(inner.ref_attr_name)
+    return None if given is None else ir.Attr(inner.name, given.type, given.value)
 
 
 def _adopt(

@@ -1,17 +1,62 @@
 """The nodes that ONNX Runtime gets wrong or lacks, once they stand among Q/DQ pairs."""
 
+import numpy as np
 import onnx_ir as ir
 
-from calib.backends.rewrites.pooling import average_without_overhang
-from calib.backends.rewrites.rules import apply_rules
+from calib.backends.rewrites.builder import Builder
+from calib.backends.rewrites.pooling import average_without_padding
+from calib.backends.rewrites.resize import resize_by_tables
+from calib.backends.rewrites.rules import apply_rules, differs, rewrites
+from calib.backends.rewrites.values import array_of, attribute, operand, rank
+from calib.graph.editing import input_at
 
 _NEWEST_QUANTIZER_OPSET = 27  # It has no kernel for a QuantizeLinear that is stamped later.
 _OWN_DOMAIN = "com.microsoft"
 
 
+@rewrites("AveragePool")
+def _dilated_average_in_float(node: ir.Node, build: Builder) -> ir.Value | None:
+    """Its integer kernel has no `dilations`, even of 1. A change of sign keeps the node from it."""
+    if "dilations" not in node.attributes:
+        return None
+    if set(attribute(node, "dilations")) == {1}:
+        del node.attributes["dilations"]
+        return None
+    return build.Neg(build.AveragePool(build.Neg(operand(node)), **node.attributes))
+
+
+@rewrites("Pad")
+def _pad_every_axis(node: ir.Node, build: Builder) -> None:
+    """It moves a change of layout past the node, and takes no notice of `axes`."""
+    pads, axes = array_of(node.inputs[1]), array_of(input_at(node, 3))
+    if pads is not None and axes is not None:
+        widths = np.zeros((2, rank(operand(node))), np.int64)
+        widths[:, axes] = pads.reshape(2, -1)
+        node.replace_input_with(1, build.constant(widths.ravel()))
+        node.resize_inputs(3)
+
+
+def _is_ranked(node: ir.Node) -> bool:
+    return operand(node).shape is not None
+
+
+def _breaks_in_another_layout(node: ir.Node) -> bool:
+    """Near an integer Conv it puts the channels last, which these forms of Resize do not survive."""
+    return "axes" in node.attributes or attribute(node, "mode") == "cubic"
+
+
+_RULES = (
+    # Its integer kernel counts what hangs over the padding too.
+    average_without_padding.when(differs(ceil_mode=0)),
+    _dilated_average_in_float,
+    _pad_every_axis.when(_is_ranked),
+    resize_by_tables.when(_is_ranked).when(_breaks_in_another_layout),
+)
+
+
 def avoid_misreads(model: ir.Model) -> None:
     """Change the model in place. Tensors keep their names."""
-    apply_rules(model, [average_without_overhang], "ONNX Runtime")
+    apply_rules(model, _RULES, "ONNX Runtime")
     use_known_quantizers(model)
 
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from calib.backends.rewrites.builder import Builder
 from calib.backends.rewrites.rules import rewrites
-from calib.backends.rewrites.values import attribute, length, operand
+from calib.backends.rewrites.values import attribute, length, operand, rank
 
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
 
@@ -42,30 +42,30 @@ class Windows:
 
 
 @rewrites("AveragePool")
-def average_without_overhang(node: ir.Node, build: Builder) -> ir.Value | None:
-    """For kernels that, told to count the padding, count the overhang too. Sizes may be free."""
-    if not (attribute(node, "ceil_mode") and attribute(node, "count_include_pad")):
-        return None
-    if attribute(node, "auto_pad", "").startswith("SAME"):  # Those windows never hang over.
-        del node.attributes["ceil_mode"]
+def average_without_padding(node: ir.Node, build: Builder) -> ir.Value | None:
+    """For kernels that count the padding wrongly. Sizes may be free."""
+    if not attribute(node, "count_include_pad"):
         return None
     del node.attributes["count_include_pad"]
+    if _is_same(node):  # Those windows never hang over, so each counts in full.
+        return _count_whole_windows(node, build)
     return _count_padding(node, build, _declared(node))
 
 
 @rewrites(*_POOLS)
-def no_window_in_the_padding(node: ir.Node, build: Builder) -> list[ir.Value] | None:
-    """For kernels that, with `ceil_mode`, keep a last window that starts beyond the input."""
-    risky = [each for each in _declared(node) if each.after + each.stride > each.extent]
-    if not (risky and attribute(node, "ceil_mode")):
-        return None
-    x = operand(node)
-    outputs = build.several(len(node.outputs), node.op_type, x, **node.attributes)
-    for each in risky:
-        reach = build.Add(build.size(x, each.axis), each.before + each.stride - 1)
-        count = build.Unsqueeze(build.Div(reach, each.stride), [0])
-        outputs = [build.Slice(output, [0], count, [each.axis]) for output in outputs]
-    return outputs
+def no_window_in_the_padding(node: ir.Node, build: Builder) -> None:
+    """For kernels that, with `ceil_mode`, keep a last window that starts beyond the input.
+
+    More padding at the end gives the right windows at any size. An average must not count it.
+    """
+    axes = _declared(node)
+    if not attribute(node, "ceil_mode") or attribute(node, "count_include_pad") or _is_same(node):
+        return
+    if any(each.after + each.stride > each.extent for each in axes):
+        after = [min(each.after + each.stride, each.extent) - 1 for each in axes]
+        node.attributes["pads"] = ir.AttrInt64s("pads", [each.before for each in axes] + after)
+        node.attributes.pop("auto_pad", None)
+        del node.attributes["ceil_mode"]
 
 
 @rewrites(*_POOLS)
@@ -120,6 +120,10 @@ def pooling_by_slices(node: ir.Node, build: Builder) -> ir.Value | list[ir.Value
     return build.Div(sums, _counted(build, x, sums, axes, with_padding))
 
 
+def _is_same(node: ir.Node) -> bool:
+    return attribute(node, "auto_pad", "").startswith("SAME")
+
+
 def _declared(node: ir.Node) -> list[Windows]:
     kernel = attribute(node, "kernel_shape")
     axes = len(kernel)
@@ -133,11 +137,11 @@ def _placed(node: ir.Node) -> list[Windows]:
 
 
 def _place(node: ir.Node, windows: Windows, size: int) -> Windows:
-    stride, extent, auto_pad = windows.stride, windows.extent, attribute(node, "auto_pad", "")
-    if auto_pad.startswith("SAME"):
+    stride, extent = windows.stride, windows.extent
+    if _is_same(node):
         count = math.ceil(size / stride)
         total = max((count - 1) * stride + extent - size, 0)
-        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        before = total // 2 if attribute(node, "auto_pad") == "SAME_UPPER" else total - total // 2
         return replace(windows, before=before, after=total - before, count=count)
     room = windows.before + size + windows.after - extent
     count = room // stride + 1
@@ -157,21 +161,42 @@ def _count_padding(node: ir.Node, build: Builder, axes: list[Windows]) -> ir.Val
     return build.Mul(pooled, build.Div(*counts))
 
 
+def _count_whole_windows(node: ir.Node, build: Builder) -> ir.Value:
+    """Likewise where the padding depends on the size."""
+    x, shares = operand(node), []
+    pooled = build.AveragePool(x, **node.attributes)
+    for each in _declared(node):
+        size, count = build.size(x, each.axis), build.size(pooled, each.axis)
+        covered = build.Add(build.Mul(count, each.stride), each.extent - each.stride)
+        total = build.Max(build.Sub(covered, size), 0)
+        before = build.Div(build.Add(total, attribute(node, "auto_pad") == "SAME_LOWER"), 2)
+        inside = _taps_within(build, pooled, each, before, build.Add(before, size))
+        shares.append(build.Div(inside, each.kernel))
+    return build.Mul(pooled, reduce(build.Mul, shares))
+
+
 def _counted(
     build: Builder, x: ir.Value, pooled: ir.Value, axes: list[Windows], with_padding: bool
 ) -> ir.Value:
     """How many values each window averages."""
     counts = []
     for each in axes:
-        starts = build.Mul(build.Range(0, build.size(pooled, each.axis), 1), each.stride)
-        offsets = np.arange(each.kernel, dtype=np.int64) * each.dilation - each.before
-        places = build.Add(build.Unsqueeze(starts, [1]), offsets)
-        low, beyond = (-each.before, each.after) if with_padding else (0, 0)
-        high = build.Add(build.size(x, each.axis), beyond)
-        inside = build.And(build.Greater(places, low - 1), build.Less(places, high))
-        count = build.reduce("ReduceSum", build.cast(inside, x.dtype), [1])
-        counts.append(build.Reshape(count, [-1] + [1] * (axes[-1].axis - each.axis)))
+        start, beyond = (0, each.after) if with_padding else (each.before, 0)
+        stop = build.Add(build.size(x, each.axis), each.before + beyond)
+        counts.append(_taps_within(build, pooled, each, start, stop))
     return reduce(build.Mul, counts)
+
+
+def _taps_within(
+    build: Builder, pooled: ir.Value, windows: Windows, start: ir.Value | int, stop: ir.Value
+) -> ir.Value:
+    """How many places of each window lie in a span of the padded axis, shaped to meet `pooled`."""
+    firsts = build.Mul(build.Range(0, build.size(pooled, windows.axis), 1), windows.stride)
+    offsets = list(range(0, windows.extent, windows.dilation))
+    places = build.Add(build.Unsqueeze(firsts, [1]), offsets)
+    inside = build.And(build.GreaterOrEqual(places, start), build.Less(places, stop))
+    count = build.reduce("ReduceSum", build.cast(inside, pooled.dtype), [1])
+    return build.Reshape(count, [-1] + [1] * (rank(pooled) - 1 - windows.axis))
 
 
 def _pad(build: Builder, x: ir.Value, axes: list[Windows], value: float) -> ir.Value:
