@@ -93,3 +93,21 @@ def test_a_bug_does_not_pass_for_a_failed_gate(cli, monkeypatch):
     result = cli(f"{COMPARE} --calibration model.calib")
     assert result.status == 70
     assert "ZeroDivisionError" in result.err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "quantize split.onnx --calibration model.calib --backend openvino -o split.xml",
+        "scales split.onnx --calibration model.calib -o split",
+    ],
+)
+def test_a_side_file_never_replaces_an_input(cli, folder, command):
+    if "openvino" in command:
+        pytest.importorskip("openvino")
+    options = {"location": "split.bin", "size_threshold": 0}
+    onnx.save(onnx.load("model.onnx"), "split.onnx", save_as_external_data=True, **options)
+    before = contents(folder)
+    result = cli(command)
+    assert (result.status, "also an input" in result.err) == (2, True), result.err
+    assert contents(folder) == before
