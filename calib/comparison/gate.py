@@ -104,7 +104,7 @@ class Gate:
             # Whole numbers may be amounts, such as pixels, or stand for classes. Either may pass.
             miss = self._sqnr_miss(row, name)
             if miss and self.max_changed is not None and name in row.output_changes:
-                miss = _changes_miss(*row.output_changes[name], self.max_changed)
+                miss = _changes_miss(row.output_changes[name], self.max_changed)
             if miss:
                 yield f"its output {name!r} {miss}"
 
@@ -125,7 +125,8 @@ class Gate:
         return None
 
 
-def _changes_miss(changed: int, at_stake: int, limit: float) -> str | None:
+def _changes_miss(counts: Sequence[int], limit: float) -> str | None:
+    changed, at_stake = counts
     if intervals.of_share(min(changed, at_stake), at_stake)[0] <= limit:
         return None
     return f"has {changed} changed values, more than {limit:.0%} of the {at_stake} at stake"

@@ -5,12 +5,12 @@ of one cannot be told, the share is unknown: a share that left it out would be t
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 
-from calib.graph.editing import operator
+from calib.graph.editing import name_of, operator
 from calib.graph.rules import Layer
 from calib.stats import TensorStatistics
 
@@ -37,7 +37,7 @@ def integer_share(
     def size_of(value: ir.Value | None) -> float:
         if value is None or value.name not in statistics:
             raise _UnknownWorkError
-        return statistics[value.name].size
+        return statistics[name_of(value)].size
 
     try:
         work = {node: _work(node, size_of) for node in graph}
@@ -109,7 +109,7 @@ def _is_matrix(value: ir.Value | None) -> bool:
     return sum(size != 1 for size in _dims(value)) > 1
 
 
-def _product(sizes: list[int | None]) -> int:
+def _product(sizes: Sequence[int | None]) -> int:
     if not sizes or None in sizes:
         raise _UnknownWorkError
     return math.prod(size or 0 for size in sizes)
