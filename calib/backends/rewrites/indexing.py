@@ -13,6 +13,7 @@ from calib.backends.rewrites.values import (
     attribute,
     known,
     length,
+    operand,
     rank,
 )
 from calib.graph.editing import input_at
@@ -64,6 +65,13 @@ def one_hot_by_comparing(node: ir.Node, build: Builder) -> ir.Value:
     chosen = build.Unsqueeze(build.Cast(indices, to=int(ir.DataType.INT64)), [axis])
     is_hot = build.Or(build.Equal(chosen, classes), build.Equal(chosen, classes - depth))
     return build.Where(is_hot, build.Gather(values, np.int64(1)), build.Gather(values, np.int64(0)))
+
+
+@rewrites("Compress")
+def compress_by_gathering(node: ir.Node, build: Builder) -> ir.Value:
+    x, axis = operand(node), attribute(node, "axis")
+    places = build.Squeeze(build.NonZero(node.inputs[1]), [0])
+    return build.Gather(build.Reshape(x, [-1]) if axis is None else x, places, axis=axis or 0)
 
 
 @rewrites("ReverseSequence")

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.backends.rewrites.builder import Builder
+from calib.backends.rewrites.functions import expand
 from calib.backends.rewrites.rules import apply_rules, rewrites
 from calib.backends.rewrites.sequences import SEQUENCE_RULES
 from calib.backends.rewrites.values import UnsupportedError, array_of, attribute, length
@@ -126,4 +127,5 @@ _RULES = (
     _chosen_branch.when(lambda node: _is_constant(node.inputs[0])),
     _unrolled_loop.when(lambda node: all(map(_is_constant, node.inputs[:2]))),
     _unrolled_scan,
+    expand("LinearAttention"),  # ONNX defines it with a Scan.
 )

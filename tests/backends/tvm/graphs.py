@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
+import tvm
 from onnx import helper, numpy_helper
 from tvm import relax
 
@@ -11,6 +12,16 @@ from calib.backends.tvm import TvmBackend
 from calib.signature import ShapeRange, TensorSpec
 
 SCALE = 1 / 32
+
+
+def on_plain_vm(executable):
+    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
+    return lambda inputs: [output.numpy() for output in main(*map(tvm.runtime.tensor, inputs))]
+
+
+def built(module):
+    """A function that runs the module, built as anyone would build it."""
+    return on_plain_vm(relax.build(module, module.attrs["calib.target"]))
 
 
 class Graph:
@@ -84,6 +95,13 @@ class Graph:
     def check(self, *outputs, **options):
         """Assert that TVM computes what ONNX Runtime does."""
         with TvmBackend().open(self.program(*outputs, **options), threads=2) as run:
+            self.assert_close(run(list(self.feeds.values())), self.expected())
+
+    def check_both_modules(self, *outputs):
+        """The same, for each Relax module under TVM's default passes."""
+        program = self.program(*outputs)
+        for stage in ("before", "after"):
+            run = built(TvmBackend().relax_module(program, stage))
             self.assert_close(run(list(self.feeds.values())), self.expected())
 
     def assert_close(self, outputs, expected):

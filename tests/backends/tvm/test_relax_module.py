@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
-import tvm
 from tvm import relax
 
 import calib
+from calib.backends.tvm import TvmBackend
+from calib.backends.tvm.threads import use_threads
+from tests.backends.tvm.graphs import built
 from tests.graphs import normal, parse, small_resnet, sqnr
 
 TOKENS = """(float[N, 6, 16] x) => (float[N, 96] y, float[N, 6, 6] weights) {
@@ -42,18 +44,12 @@ def quantize(case, backend="tvm"):
     return calib.quantize(model, calib.calibrate(model, data), backend)
 
 
-def run(module, batch):
-    executable = relax.build(module, module.attrs["calib.target"])
-    outputs = relax.VirtualMachine(executable, tvm.cpu())["main"](tvm.runtime.tensor(batch))
-    return [output.numpy() for output in outputs]
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_both_modules_compute_what_the_runner_does(case):
     quantized, batch = quantize(case), CASES[case][1]
     with quantized.open() as runner:
         wanted = runner([batch])
-    before, after = (run(quantized.relax_module(stage), batch) for stage in ("before", "after"))
+    before, after = (built(quantized.relax_module(x))([batch]) for x in ("before", "after"))
     for ours, plain, compiled in zip(wanted, before, after, strict=True):
         np.testing.assert_array_equal(compiled, ours)
         assert sqnr(ours, plain) > 55
@@ -69,6 +65,17 @@ def test_before_has_plain_operators_but_for_its_check_and_keeps_integer_weights(
     assert names.count("relax.nn.conv2d") == 3 and "relax.quantize" in names
     rounded = [call.args[0] for call in calls if call.op.name == "relax.dequantize"]
     assert [str(each.ty.dtype) for each in rounded].count("int8") == 4
+
+
+def test_threads_share_no_scratch_memory_under_the_default_passes(quantized):
+    g = quantized
+    program = g.program(g.conv(g.grid(g.input(1, 32, 56, 56)), 32, 32, 3, 3, pads=[1] * 4))
+    run, inputs = built(TvmBackend().relax_module(program)), list(g.feeds.values())
+    use_threads(1)
+    alone = run(inputs)
+    g.assert_close(alone, g.expected())
+    use_threads(2)
+    assert all(np.array_equal(run(inputs), alone) for _ in range(20))
 
 
 def test_other_backends_and_stages_are_refused():

@@ -95,24 +95,32 @@ class Converters(onnx_frontend.ONNXGraphImporter):
         for name, value in attrs.items():
             if name not in (*attributes.read, *_HARMLESS) and value != _default(op_name, name):
                 raise NotImplementedError(f"{name}={value!r} is not supported")
-        return self._with_named_sizes(result)
+        return self._bound(result)
 
     def _convert_subgraph(self, bb: relax.BlockBuilder, graph: onnx.GraphProto) -> relax.Expr:
-        """Left to itself, TVM computes both branches of an If, and with them their checks."""
-        bb._begin_binding_block()
-        try:
-            result = bb.emit(super()._convert_subgraph(bb, graph))
-        finally:
-            block = bb._end_block()
-        return relax.SeqExpr([block], result)
+        """Each branch of an If is a function of its own, which takes what the If captures.
 
-    def _with_named_sizes(self, result: Any) -> Any:
-        """TVM can lower a tensor's readers only if it has a name for each size that it lacks."""
+        Left to itself, TVM computes both branches, and with them their checks. And if their
+        bindings stand in the If, its memory planner lets one use what only the other allocates.
+        """
+        outer = self._nodes
+        captured = {name: x for name, x in outer.items() if isinstance(x, relax.Var)}
+        parameters = {name: relax.Var("captured", x.ty) for name, x in captured.items()}
+        self._nodes = {**outer, **parameters}
+        with bb.function(bb.get_unique_name("branch"), [*parameters.values()], private=True):
+            branch = bb.emit_func_output(super()._convert_subgraph(bb, graph))
+        self._nodes = outer
+        return branch(*captured.values())
+
+    def _bound(self, result: Any) -> Any:
+        """A tensor as a variable. Its readers can be lowered only if unknown sizes have names."""
         kind = getattr(result, "ty", None)
-        if isinstance(kind, relax.TensorType) and kind.shape is None and kind.ndim >= 0:
+        if not isinstance(kind, relax.TensorType) or not isinstance(result, relax.Call):
+            return result
+        if kind.shape is None and kind.ndim >= 0:
             sizes = [tirx.Var("size", "int64") for _ in range(kind.ndim)]
             return self.bb.match_cast(result, relax.TensorType(sizes, kind.dtype))
-        return result
+        return self.bb.emit(result)
 
 
 class _WatchedAttributes(dict[str, Any]):

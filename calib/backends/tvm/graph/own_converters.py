@@ -4,6 +4,7 @@ Indices have been checked and made non-negative by now. TVM's own converters wou
 again, through a call into Python at every run.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from calib.backends.tvm.kernels.suppression import build_suppression
 
 Inputs = Sequence[relax.Expr]  # It gives `None` for those that are left out.
 Attributes = Mapping[str, Any]
+Converter = Callable[[relax.BlockBuilder, Inputs, Attributes], relax.Expr]
 
 
 def _refuse_nan(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
@@ -48,6 +50,26 @@ def _suppress(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attribute
     return op.where(constant(np.array([True, True, False])), places, boxes)
 
 
+def _extreme(reduce: Callable[..., relax.Expr]) -> Converter:
+    """TVM starts from the last finite number. Doubled, that becomes the infinity it should be."""
+
+    def convert(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
+        x, given = inputs[0], inputs[1]
+        axes = attributes.get("axes") if given is None else given.value.numpy().tolist()
+        keeps_axes = bool(attributes.get("keepdims", 1))
+        if not str(x.ty.dtype).startswith("float"):
+            return reduce(x, axes, keeps_axes)
+        half, two = (relax.const(factor, x.ty.dtype) for factor in (0.5, 2))
+        return relax.op.multiply(reduce(relax.op.multiply(x, half), axes, keeps_axes), two)
+
+    return convert
+
+
+def _in_pairs(combine: Callable[..., relax.Expr]) -> Converter:
+    """TVM stacks the inputs and reduces them, which costs a copy and loses infinities."""
+    return lambda builder, inputs, attributes: functools.reduce(combine, inputs)
+
+
 def _reinterpret(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
     dtype = tensor_dtype_to_np_dtype(attributes["to"])
     return builder.call_te(topi.reinterpret, inputs[0], dtype.name)
@@ -61,12 +83,17 @@ def _reduction(attributes: Attributes) -> str:
     return attributes.get("reduction", b"none").decode().replace("none", "update")
 
 
-OWN_CONVERTERS: dict[str, Callable[[relax.BlockBuilder, Inputs, Attributes], relax.Expr]] = {
+OWN_CONVERTERS: dict[str, Converter] = {
     "BitCast": _reinterpret,
-    "Gather": lambda _, x, given: relax.op.take(*x, given.get("axis", 0)),
+    # Nothing is left to clip, but in its default mode TVM prints a warning.
+    "Gather": lambda _, x, given: relax.op.take(*x, given.get("axis", 0), mode="clip"),
     "GatherElements": lambda _, x, given: relax.op.gather_elements(*x, given.get("axis", 0)),
     "GatherND": lambda _, x, given: relax.op.gather_nd(*x, given.get("batch_dims", 0)),
+    "Max": _in_pairs(relax.op.maximum),
+    "Min": _in_pairs(relax.op.minimum),
     "NonMaxSuppression": _suppress,
+    "ReduceMax": _extreme(relax.op.max),
+    "ReduceMin": _extreme(relax.op.min),
     "ScatterND": lambda _, x, given: relax.op.scatter_nd(*x, _reduction(given)),
     REFUSE_NAN: _refuse_nan,
 }

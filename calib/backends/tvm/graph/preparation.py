@@ -42,6 +42,12 @@ def _is_unusual_pooling(node: ir.Node) -> bool:
     return len(node.outputs) > 1 or len(attribute(node, "kernel_shape")) > 3 or is_dilated
 
 
+def _is_unusual_roi_align(node: ir.Node) -> bool:
+    """TVM shifts boxes by half a pixel before it scales them, and has another kind of maximum."""
+    is_shifted = attribute(node, "coordinate_transformation_mode", "half_pixel") == "half_pixel"
+    return is_shifted or attribute(node, "mode") == "max"
+
+
 def _defined_by_others() -> set[str]:
     """The operators that ONNX defines in terms of simpler ones."""
     return {
@@ -75,6 +81,7 @@ _MISREAD = (
     expand("Elu", "Selu").when(_is_not_float32),
     expand("ThresholdedRelu"),
     expand("RMSNormalization").when(normalisation.is_unusual_layer_norm),
+    indexing.compress_by_gathering,
     indexing.one_hot_by_comparing,
     indexing.unpool_by_scattering,
     normalisation.spell_out_batch_norm.when(differs(training_mode=0)),
@@ -86,7 +93,7 @@ _MISREAD = (
     reductions.reduce_booleans_as_integers,
     reductions.stable_log_sum_exp,
     resize.resize_by_tables.when(lambda node: not is_common_resize(node)),
-    roi_align.spell_out_roi_align,
+    roi_align.spell_out_roi_align.when(_is_unusual_roi_align),
     shapes.constant_eye,
     shapes.explicit_split,
     shapes.plain_pad,
@@ -95,11 +102,10 @@ _MISREAD = (
 )
 _GUARDS = (
     guards.guard_divisor,
-    guards.guard_rows,
     guards.guard_indices,
     indexing.nonnegative_indices,
 )
-_RULES = (shapes.fold_empty_tensors, *_LACKING, *_MISREAD, *_GUARDS)
+_RULES = (shapes.fold_empty_tensors, guards.guard_rows, *_LACKING, *_MISREAD, *_GUARDS)
 
 
 def prepare(graph: Path, inputs: Sequence[TensorSpec]) -> ir.Model:
