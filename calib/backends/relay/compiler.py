@@ -16,6 +16,7 @@ from tvm.contrib.graph_executor import GraphModule
 from calib.backends.relay.library import explained, host_target
 from calib.backends.relay.lowering import lower
 from calib.errors import BackendError
+from calib.files.room import require_room_to_link
 from calib.logs import silenced
 
 # A target's LLVM options are global to the process, and the first build to end would undo them.
@@ -52,6 +53,7 @@ def save_library(
     if cc.get_cc() is None:
         raise BackendError("saving a Relay library needs a C++ compiler, such as g++ or clang++")
     library = build(mod, params, target)
+    require_room_to_link(sum(each.numpy().nbytes for each in library.get_params().values()))
     with _LLVM, explained("link the library"):
         # Left to itself, TVM picks the format from the name, which may be a temporary one.
         library.export_library(str(path), fcompile=cc.create_shared)

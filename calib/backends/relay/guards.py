@@ -9,8 +9,8 @@ from tvm import relay, te
 from tvm.relay.op import op as registry
 
 from calib.backends.relay.expressions import node_name, op_name, rewrite
+from calib.backends.rewrites.guards import DOMAIN, REFUSE_NAN
 from calib.backends.rewrites.values import array_of, attribute
-from calib.backends.tvm.graph.guards import DOMAIN, REFUSE_NAN
 from calib.errors import BackendError
 
 _REQUIRE_ZERO = "calib.require_zero"

@@ -112,7 +112,8 @@ def explained(activity: str) -> Iterator[None]:
 
 
 def _cause(error: Exception) -> str:
-    return str(error).strip().split("\n")[-1].strip() or type(error).__name__
+    last_line = str(error).strip().split("\n")[-1].strip()
+    return re.sub(r"^\w+Error: (Assert fail: .*? == 0, )?", "", last_line) or type(error).__name__
 
 
 def _triple(machine: str) -> str:

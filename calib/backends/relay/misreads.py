@@ -96,11 +96,12 @@ def slice_of_stated_axes(node: ir.Node, build: Builder) -> None:
         node.replace_input_with(3, build.constant(np.arange(starts.size, dtype=starts.dtype)))
 
 
-@rewrites("Compress")
-def compress_by_gathering(node: ir.Node, build: Builder) -> ir.Value:
-    x, axis = operand(node), attribute(node, "axis")
-    x = build.Reshape(x, [-1]) if axis is None else x
-    return build.Gather(x, np.flatnonzero(known(node, 1)), axis=axis or 0)
+@rewrites("GridSample")
+def older_names_of_modes(node: ir.Node, build: Builder) -> None:
+    if rank(operand(node)) != 4:
+        raise UnsupportedError("it samples only images of two axes")
+    if (mode := attribute(node, "mode")) in ("linear", "cubic"):
+        node.attributes["mode"] = ir.AttrString("mode", f"bi{mode}")
 
 
 @rewrites("Mean")

@@ -15,6 +15,7 @@ from calib.backends.rewrites import (
     elementwise,
     expand,
     fourier,
+    guards,
     indexing,
     normalisation,
     only,
@@ -26,7 +27,6 @@ from calib.backends.rewrites import (
     shapes,
 )
 from calib.backends.rewrites.unrolling import unroll_control_flow
-from calib.backends.tvm.graph import guards
 from calib.graph.editing import input_at
 from calib.graph.storage import read_onnx
 
@@ -72,11 +72,11 @@ _LACKING = (
     convolution.explicit_deconvolution,
     convolutions.deconvolution_by_spreading,
     convolutions.volumes_group_by_group,
-    expand("CenterCropPad", "GroupNormalization"),
+    expand("AffineGrid", "CenterCropPad", "GroupNormalization"),
     fourier.stft_by_matrix,
     indexing.cache_update_by_scattering,
+    indexing.compress_by_gathering,
     indexing.fold_by_scattering,
-    misreads.compress_by_gathering,
     normalisation.spell_out_unit_norm,
     reductions.running_product_by_doubling,
 )
@@ -98,6 +98,7 @@ _MISREAD = (
     misreads.mean_by_adding,
     misreads.nonnegative_new_axes,
     misreads.norm_of_each_channel,
+    misreads.older_names_of_modes,
     misreads.product_of_matrices,
     misreads.slice_of_stated_axes,
     misreads.sound_resize,
@@ -123,7 +124,11 @@ _REFUSED = (
     misreads.refuse_narrow_types,
     only("DequantizeLinear", "QuantizeLinear", block_size=0),
     refuse("If", "Loop", because="the graph executor has no control flow that the data decides"),
-    refuse("NonMaxSuppression", "NonZero", "Unique", because="its shape depends on the data"),
+    refuse(
+        *("NonMaxSuppression", "NonZero", "Unique"),
+        *("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"),  # Unless constant.
+        because="its shape depends on the data",
+    ),
     refuse(
         *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"),
         *("RandomUniform", "RandomUniformLike"),
