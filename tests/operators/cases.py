@@ -1,6 +1,7 @@
 """ONNX's own operator tests, as files that any Python can read."""
 
 import json
+import shutil
 import tempfile
 import warnings
 from dataclasses import dataclass, replace
@@ -98,7 +99,10 @@ def catalogue():
             operator = next(op for op in reversed(case.operators) if op != "Constant")
             index[case.name] = [operator, case.opset, str(case.input.dtype)]
         (scratch / "index.json").write_text(json.dumps(index, sort_keys=True))
-        scratch.replace(folder)
+        try:
+            scratch.replace(folder)
+        except OSError:  # Another process collected them meanwhile.
+            shutil.rmtree(scratch)
     index = json.loads((folder / "index.json").read_text())
     return {name: Entry(folder / f"{name}.onnx", *facts) for name, facts in index.items()}
 

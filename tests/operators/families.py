@@ -21,7 +21,6 @@ class Sandwich(RandomGraph):
         pointwise(self, self.pick(4, 6, 16))
         while not self._fill():
             pass
-        pointwise(self, 5)
         return [self.tip]
 
     def _fill(self):
@@ -30,6 +29,7 @@ class Sandwich(RandomGraph):
         try:
             self.filling(self)
             if self.probe.size and np.abs(self.probe).max() < 1e6:
+                pointwise(self, 5)
                 return True
         except Exception as error:  # ONNX Runtime's errors share no base class.
             if not type(error).__module__.startswith("onnxruntime"):
@@ -86,6 +86,7 @@ def convolution(g):
             del options["pads"]
             sizes = zip(g.shape[2:], options["strides"], kernel, options["dilations"], strict=True)
             whole = [(size - 1) * step + (k - 1) * gap + 1 for size, step, k, gap in sizes]
+            g.declared[2:] = g.sample[1:]  # One size of output suits one size of input.
             options["output_shape"] = [size - g.pick(0, 1, 2) for size in whole]
         elif "pads" in options:
             options["output_padding"] = [g.random.randrange(step) for step in options["strides"]]

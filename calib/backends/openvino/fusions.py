@@ -1,5 +1,6 @@
 """Keeping apart, in OpenVINO's own graph, the nodes that its optimiser would join wrongly."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from importlib import import_module
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 _ARITHMETIC = ("Add", "Divide", "Multiply", "Subtract")
 _ELEMENTWISE = (*_ARITHMETIC, "Clamp", "Relu")
 _ROUNDING = ("FakeQuantize", "Convert", "Subtract", "Multiply")  # What a Q/DQ pair is read as.
+_SMALLEST_VECTOR = 16  # bytes
 _LAYERS = ("Convolution", "GroupConvolution", "MatMul")
 
 
@@ -21,9 +23,9 @@ def prevent_faulty_fusions(model: Any) -> None:
     for node in nodes:
         if _is_extreme_before_rounding(node):
             _insert_after(node, _barrier)
-        elif _scales_free_channels_before_rounding(node):
-            _insert_after(node, lambda x: _ops().maximum(x, np.float32(-np.inf)))
-        elif _is(node, "AvgPool", "MaxPool") and _follows_product(node):
+        elif _scales_free_channels_before_rounding(node) or _is_tiny_average_before_rounding(node):
+            _insert_after(node, _light_barrier)
+        if _is(node, "AvgPool", "MaxPool") and _follows_product(node):
             # It puts off the scaling of the product's columns, as if they were the pool's channels.
             node.input(0).replace_source_output(_barrier(node.input_value(0)).output(0))
     if len(flat_layers) > 1:
@@ -41,8 +43,6 @@ def _scales_free_channels_before_rounding(node: Any) -> bool:
     """Joined with the rounding, constants along a second axis of unknown size go astray."""
     if not _is(node, *_ARITHMETIC) or (rank := node.get_output_partial_shape(0).rank).is_dynamic:
         return False
-    if node.get_output_element_type(0).get_type_name() != "f32":
-        return False
     second, operands = 1 - rank.get_length(), node.input_values()  # Counted from the end.
     for x, other in (operands, operands[::-1]):
         given, factors = list(x.get_partial_shape()), list(other.get_partial_shape())
@@ -50,6 +50,14 @@ def _scales_free_channels_before_rounding(node: Any) -> bool:
             is_spread = given[second].is_dynamic and factors[second].get_length() > 1
             return is_spread and _is_rounded_next(node, through=_ELEMENTWISE)
     return False
+
+
+def _is_tiny_average_before_rounding(node: Any) -> bool:
+    """A result that cannot fill a vector goes to a fallback kernel, which rounds it wrongly."""
+    if not _is(node, "AvgPool") or (shape := node.get_output_partial_shape(0)).rank.is_dynamic:
+        return False
+    least = math.prod(size.get_length() for size in shape if size.is_static)
+    return least < _SMALLEST_VECTOR and _is_rounded_next(node, through=_ELEMENTWISE)
 
 
 def _follows_product(node: Any) -> bool:
@@ -99,6 +107,11 @@ def _barrier(x: Any) -> Any:
     return _ops().squeeze(_ops().cum_sum(_ops().unsqueeze(x, [0]), 0), [0])
 
 
+def _light_barrier(x: Any) -> Any:
+    """This costs less, since the rounding is joined with it, and so with nothing before it."""
+    return _ops().maximum(x, np.float32(-np.inf))
+
+
 def _insert_after(node: Any, make: Callable[[Any], Any]) -> None:
     old = node.output(0)
     readers, names = old.get_target_inputs(), old.get_names()
@@ -110,6 +123,8 @@ def _insert_after(node: Any, make: Callable[[Any], Any]) -> None:
 
 
 def _is_rounded_next(node: Any, through: Collection[str] | None = None) -> bool:
+    if node.get_output_element_type(0).get_type_name() != "f32":
+        return False
     for reader in _readers_in_line(node):
         if _is(reader, "FakeQuantize"):
             return True

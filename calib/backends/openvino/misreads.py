@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from calib.backends.rewrites import Builder, attribute, differs, expand, rewrites
 from calib.backends.rewrites.attention import spell_out_attention
-from calib.backends.rewrites.convolution import explicit_deconvolution
+from calib.backends.rewrites.convolution import explicit_convolution, explicit_deconvolution
 from calib.backends.rewrites.elementwise import shift_out_every_bit
 from calib.backends.rewrites.fourier import dft_axis, dft_by_matrix
 from calib.backends.rewrites.indexing import fold_by_scattering
@@ -20,7 +20,7 @@ from calib.backends.rewrites.shapes import (
     space_to_depth_by_transposing,
 )
 from calib.backends.rewrites.values import array_of, operand
-from calib.graph.editing import input_at
+from calib.graph.editing import input_at, made_by
 
 _PEEPHOLES = 7
 
@@ -66,6 +66,24 @@ def _exact_remainder(node: ir.Node, build: Builder) -> ir.Value | None:
     return build.Where(is_opposed, build.Add(rest, divisor), rest)
 
 
+@rewrites("Conv")
+def _pad_with_the_zero_point(node: ir.Node, build: Builder) -> None:
+    """Its INT8 kernel for grouped volumes miscounts the zero-point where it pads."""
+    rounding, pads = made_by(node.inputs[0], "DequantizeLinear"), attribute(node, "pads", [])
+    if rounding is not None and any(pads):
+        integers, scale, zero_point = rounding.inputs
+        padded = build.Pad(integers, [0, 0, *pads[:3], 0, 0, *pads[3:]], zero_point)
+        node.replace_input_with(0, build.DequantizeLinear(padded, scale, zero_point))
+        del node.attributes["pads"]
+
+
+def _is_grouped_int8_volume(node: ir.Node) -> bool:
+    weights, groups = made_by(node.inputs[1], "DequantizeLinear"), attribute(node, "group", 1)
+    shape = weights and operand(weights).shape
+    is_depthwise = shape is not None and shape[:2] == (groups, 1)
+    return shape is not None and len(shape) == 5 and groups > 1 and not is_depthwise
+
+
 def _is_unusual_resize(node: ir.Node) -> bool:
     coordinates = attribute(node, "coordinate_transformation_mode")
     return coordinates in ("half_pixel_symmetric", "tf_crop_and_resize") or bool(
@@ -105,6 +123,8 @@ RULES = (
     spell_out_attention.when(differs(left_window_size=-1, right_window_size=-1)),
     unroll.when(_is_unusual_recurrence),
     explicit_deconvolution.when(_has_implied_padding),
+    explicit_convolution.when(_is_grouped_int8_volume).when(_has_implied_padding),
+    _pad_with_the_zero_point.when(_is_grouped_int8_volume),
     _unusual_dft,
     _keep_boxes_at_the_threshold,
     _unique_by_sorting.when(differs(sorted=1)),

@@ -16,7 +16,12 @@ def expand(*operators: str) -> Rule:
 
 def function_body(node: ir.Node, build: Builder) -> list[ir.Value | None]:
     schema = onnx.defs.get_schema(node.op_type, build.opset)
-    body = ir.serde.deserialize_function(_body(schema, node, build.opset))
+    proto = _body(schema, node, build.opset)
+    # A body declares every optional output, but makes only those that the node has.
+    made = {name for step in proto.node for name in step.output}
+    places = [index for index, name in enumerate(proto.output) if name in made]
+    proto.output[:] = [proto.output[index] for index in places]
+    body = ir.serde.deserialize_function(proto)
     attributes: dict[str, Any] = {
         name: ir.serde.deserialize_attribute(each.default_value)
         for name, each in schema.attributes.items()
@@ -24,7 +29,8 @@ def function_body(node: ir.Node, build: Builder) -> list[ir.Value | None]:
     }
     attributes.update(node.attributes)
     values: dict[Any, ir.Value | None] = dict(zip(body.inputs, node.inputs, strict=False))
-    return _write_all(build, body.graph, values, attributes)
+    outputs = dict(zip(places, _write_all(build, body.graph, values, attributes), strict=True))
+    return [outputs.get(index) for index in range(len(node.outputs))]
 
 
 def _write_all(

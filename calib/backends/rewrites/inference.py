@@ -1,5 +1,6 @@
 """Working out one node's types and shapes, and its values where they are constant."""
 
+import math
 from contextlib import suppress
 
 import numpy as np
@@ -7,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper, shape_inference
 
-from calib.backends.rewrites.values import array_of, subgraphs
+from calib.backends.rewrites.values import array_of, attribute, operand, subgraphs
 from calib.graph.editing import name_of
 
 _SHAPE_SIZED = 64  # Only tensors this small hold the shapes and axes that inference reads.
@@ -41,6 +42,8 @@ def infer(node: ir.Node, opset: int) -> None:
                 output.type = ir.serde.deserialize_type_proto_for_type(result) or output.type
                 shape = ir.serde.deserialize_type_proto_for_shape(result)
                 output.shape = _merged(shape, output.shape)
+    if node.attributes.get_int("ceil_mode"):
+        _drop_windows_beyond_the_input(node)
 
 
 def evaluate(node: ir.Node, opset: int) -> list[np.ndarray] | None:
@@ -82,6 +85,20 @@ def _measure(node: ir.Node, value: ir.Value) -> list[np.ndarray] | None:
         return None
     shape = np.array(sizes, np.int64)
     return [shape if node.op_type == "Shape" else np.array(shape.prod())]
+
+
+def _drop_windows_beyond_the_input(node: ir.Node) -> None:
+    """Runtimes drop a last window that starts in the padding. Older opsets' inference keeps it."""
+    given, pooled = operand(node).shape, node.outputs[0].shape
+    if given is None or pooled is None or attribute(node, "auto_pad", "").startswith("SAME"):
+        return
+    sizes, axes = list(pooled), len(pooled) - 2
+    strides, pads = attribute(node, "strides", [1] * axes), attribute(node, "pads", [0] * axes)
+    for axis, stride, before in zip(range(2, 2 + axes), strides, pads, strict=False):
+        if isinstance(size := given[axis], int) and isinstance(count := sizes[axis], int):
+            sizes[axis] = min(count, math.ceil((before + size) / stride))
+    for output in node.outputs:
+        output.shape = ir.Shape(sizes)
 
 
 def _merged(new: ir.Shape | None, old: ir.Shape | None) -> ir.Shape | None:

@@ -4,7 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.backends.rewrites.builder import Builder
-from calib.backends.rewrites.pooling import average_without_padding
+from calib.backends.rewrites.pooling import (
+    average_without_padding,
+    no_window_in_the_padding,
+    pooling_by_slices,
+)
 from calib.backends.rewrites.resize import resize_by_tables
 from calib.backends.rewrites.rules import apply_rules, differs, rewrites
 from calib.backends.rewrites.values import array_of, attribute, operand, rank
@@ -19,7 +23,7 @@ def _dilated_average_in_float(node: ir.Node, build: Builder) -> ir.Value | None:
     """Its integer kernel has no `dilations`, even of 1. A change of sign keeps the node from it."""
     if "dilations" not in node.attributes:
         return None
-    if set(attribute(node, "dilations")) == {1}:
+    if not _is_dilated(node):
         del node.attributes["dilations"]
         return None
     return build.Neg(build.AveragePool(build.Neg(operand(node)), **node.attributes))
@@ -41,13 +45,27 @@ def _is_ranked(node: ir.Node) -> bool:
 
 
 def _breaks_in_another_layout(node: ir.Node) -> bool:
-    """Near an integer Conv it puts the channels last, which these forms of Resize do not survive."""
+    """Near an integer Conv it puts the channels last, which breaks these forms of Resize."""
     return "axes" in node.attributes or attribute(node, "mode") == "cubic"
 
 
+def _is_dilated(node: ir.Node) -> bool:
+    return max(attribute(node, "dilations", [1])) > 1
+
+
+def _has_fixed_image(node: ir.Node) -> bool:
+    shape = operand(node).shape
+    return shape is not None and all(isinstance(size, int) for size in shape[2:])
+
+
+_ROUNDS_UP = differs(ceil_mode=0)
 _RULES = (
     # Its integer kernel counts what hangs over the padding too.
-    average_without_padding.when(differs(ceil_mode=0)),
+    average_without_padding.when(_ROUNDS_UP),
+    # It would infer a shape with one window more than it computes. The first of these two rules
+    # may widen the padding beyond the kernel, which it refuses, but only if that is dilated.
+    no_window_in_the_padding.when(lambda node: not _is_dilated(node)),
+    pooling_by_slices.when(_ROUNDS_UP).when(_is_dilated).when(_has_fixed_image),
     _dilated_average_in_float,
     _pad_every_axis.when(_is_ranked),
     resize_by_tables.when(_is_ranked).when(_breaks_in_another_layout),

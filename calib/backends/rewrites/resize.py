@@ -36,14 +36,12 @@ def resize_by_tables(node: ir.Node, build: Builder) -> ir.Value:
     x = build.cast(x, _FLOAT) if is_widened else x
     axes, outside = _axes(node, build), []
     for order, axis in enumerate(axes):
+        if _is_kept(node, axis):
+            continue
         if crops:
             positions = _cropped(node, build, axis, order, len(axes))
-            if np.array_equal(array_of(positions), np.arange(array_of(axis.length) or 0)):
-                continue
             beyond = build.Greater(positions, build.Sub(axis.length, 1))
             outside.append(_along(build, build.Or(build.Less(positions, 0), beyond), x, axis))
-        elif _is_kept(node, axis):
-            continue
         else:
             positions = _positions(node, build, axis)
         if is_nearest:
@@ -118,10 +116,13 @@ def _positions(node: ir.Node, build: Builder, axis: _Axis) -> ir.Value:
 def _cropped(node: ir.Node, build: Builder, axis: _Axis, order: int, axes: int) -> ir.Value:
     start, end = (_item(build, operand(node, 1), index) for index in (order, order + axes))
     last, steps = build.Sub(axis.length, 1), build.Sub(axis.size, 1)
-    spans = build.Mul(build.Mul(build.Range(0, axis.size, 1), build.Sub(end, start)), last)
+    outputs = build.Range(0, axis.size, 1)
+    spans = build.Mul(build.Mul(outputs, build.Sub(end, start)), last)
     spread = build.Add(build.Mul(start, last), build.Div(spans, build.Max(steps, 1)))
     middle = build.Mul(build.Mul(build.Add(start, end), 0.5), last)
-    return build.Where(build.Greater(steps, 0), spread, middle)
+    positions = build.Where(build.Greater(steps, 0), spread, middle)
+    # ONNX Runtime, on which the model was calibrated, does not crop an axis that keeps its size.
+    return build.Where(build.Equal(axis.scale, 1), outputs, positions)
 
 
 def _nearest(node: ir.Node, build: Builder, positions: ir.Value) -> ir.Value:

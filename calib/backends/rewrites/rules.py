@@ -86,6 +86,7 @@ class _Walk:
     def __init__(self, model: ir.Model, rules: Sequence[Rule], backend: str, folds: bool) -> None:
         self.met_a_rule = False
         self._rules, self._backend, self._folds = rules, backend, folds
+        self._doubts_shapes = folds
         self._names, self._opset = Editor(model.graph), model.opset_imports[""]
 
     def visit(self, node: ir.Node, origin: tuple[tuple[Rule, str], ...] = ()) -> None:
@@ -119,8 +120,12 @@ class _Walk:
 
     def _settle(self, node: ir.Node) -> bool:
         """Bring the node's shapes up to date, and say whether it turned into constants."""
-        if self._folds or any(output.shape is None for output in node.outputs):
+        shapes = [output.shape for output in node.outputs]
+        if self._doubts_shapes or None in shapes or attribute(node, "ceil_mode"):
             infer(node, self._opset)
+            # ONNX may have given such a pooling, and so all that follows, a window too many.
+            if attribute(node, "ceil_mode") and node.outputs[0].shape != shapes[0]:
+                self._doubts_shapes = True
         if not self._folds or any(output.is_graph_output() for output in node.outputs):
             return False
         arrays = evaluate(node, self._opset)
