@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from calib.backends.rewrites.builder import Builder
 from calib.backends.rewrites.rules import rewrites
-from calib.backends.rewrites.values import UnsupportedError, attribute, known
+from calib.backends.rewrites.values import UnsupportedError, array_of, attribute, known
 
 
 @rewrites("Softplus")
@@ -37,6 +37,16 @@ def power_of_like_floats(node: ir.Node, build: Builder) -> ir.Value | None:
         return build.Pow(base, build.Cast(exponent, to=int(base.dtype)))
     wide = (build.Cast(each, to=int(ir.DataType.DOUBLE)) for each in node.inputs)
     return build.Cast(build.Pow(*wide), to=int(base.dtype))
+
+
+@rewrites("Pow")
+def small_power_by_multiplying(node: ir.Node, build: Builder) -> ir.Value | None:
+    """The cube in GELU, for one, would call the maths library once for each element."""
+    x, exponent = node.inputs[0], array_of(node.inputs[1])
+    if exponent is None or exponent.ndim or exponent not in (3, 4):
+        return None
+    square = build.Mul(x, x)
+    return build.Mul(square, x if exponent == 3 else square)
 
 
 @rewrites("Dropout")

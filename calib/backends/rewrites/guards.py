@@ -17,6 +17,11 @@ DOMAIN, REFUSE_NAN = "calib", "RefuseNaN"
 
 # Past these, a test for NaN is about what the model computed, not about what it was given.
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "QuantizeLinear")
+# Compilers do with a NaN just what ONNX says in these, so an input that meets no others is safe.
+_TRUE_TO_NAN = frozenset(
+    """Abs Add And Cast CastLike Concat Div Equal Greater Identity IsInf Less Mod Mul Neg Not Or
+    Reshape Slice Sub Transpose Where Xor""".split()  # noqa: SIM905
+)
 # The inputs that count rows of another input.
 _ROWS_OF = {"RoiAlign": {2: 0}, "com.microsoft.EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}}
 
@@ -54,6 +59,14 @@ def guard_rows(node: ir.Node, build: Builder) -> None:
             _require(node, build, index, is_valid, "an index that is out of range")
 
 
+@rewrites("MaxRoiPool")
+def guard_regions(node: ir.Node, build: Builder) -> None:
+    """Each region's first number is that of its sample."""
+    samples = build.slice(operand(node, 1), 1, 0, 1)
+    is_valid = build.And(build.Greater(samples, -1), build.Less(samples, length(operand(node), 0)))
+    _require(node, build, 1, is_valid, "an index that is out of range")
+
+
 @rewrites("Div", "Mod")
 def guard_divisor(node: ir.Node, build: Builder) -> None:
     """Dividing integers by zero would kill the process."""
@@ -83,16 +96,17 @@ def _checked(node: ir.Node, value: ir.Value, message: str) -> ir.Value:
 
 def _where_nan_is_a_fault(source: ir.Value) -> list[ir.Value]:
     """The input itself, or, if the model looks for NaN in it, what its first layers read."""
-    reached, read_by_layers, is_expected = [source], {}, False
-    seen = {source}
+    readers: set[ir.Node] = set()  # Up to the first layers.
+    reached = [source]
     for value in reached:
         for node, _ in value.uses():
-            if node.op_type in _LAYERS:
-                read_by_layers[value] = True
-                continue
-            is_expected |= node.op_type == "IsNaN" or (
-                node.op_type == "Equal" and node.inputs[0] is node.inputs[1]
-            )
-            reached += [output for output in node.outputs if output not in seen]
-            seen.update(node.outputs)
-    return list(read_by_layers) if is_expected else [source]
+            if node not in readers and node.op_type not in _LAYERS:
+                reached += node.outputs
+            readers.add(node)
+    if any(map(_looks_for_nan, readers)):
+        return [x for x in reached if any(node.op_type in _LAYERS for node, _ in x.uses())]
+    return [] if all(node.op_type in _TRUE_TO_NAN for node in readers) else [source]
+
+
+def _looks_for_nan(node: ir.Node) -> bool:
+    return node.op_type == "IsNaN" or (node.op_type == "Equal" and len(set(node.inputs)) == 1)

@@ -114,6 +114,19 @@ def _is_within(x: ir.Value, axis: int, size: int) -> bool:
     return x.shape is not None and x.shape.is_static(axis) and length(x, axis) <= size
 
 
+@rewrites("Expand")
+def expand_to_whole_shape(node: ir.Node, build: Builder) -> None:
+    """A 1 in a shape that comes at run time means "keep this axis", so it is replaced there."""
+    x, shape = operand(node), operand(node, 1)
+    if array_of(shape) is not None or x.shape is None or not x.shape.is_static():
+        return
+    sizes, missing = lengths(x), rank(x) - length(shape, 0)
+    if missing > 0 or any(size != 1 for size in sizes):
+        wanted = build.Concat([1] * missing, shape, axis=0) if missing > 0 else shape
+        own = np.array([1] * -missing + sizes, np.int64)
+        node.replace_input_with(1, build.Where(own == 1, wanted, own))
+
+
 @rewrites("SpaceToDepth")
 def space_to_depth_by_transposing(node: ir.Node, build: Builder) -> ir.Value:
     x, size = node.inputs[0], attribute(node, "blocksize")

@@ -9,6 +9,8 @@ from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline
 
 from calib.backends.tvm.cpu import Cpu
+from calib.backends.tvm.graph.converters import describe
+from calib.backends.tvm.graph.culprit import find_culprit
 from calib.backends.tvm.graph.fusion import fuse
 from calib.backends.tvm.graph.importer import import_graph
 from calib.backends.tvm.graph.plain import import_plain
@@ -32,12 +34,16 @@ def compile_model(
 ) -> relax.VMExecutable:
     # These passes plan the memory statically, so that tensors share a few buffers.
     lowering = pipeline.dataflow_lower_passes(cpu.target) + pipeline.finalize_passes(cpu.target)
+    model = None
     try:
-        module = relax_module(graph, inputs, cpu)
+        model = prepare(graph, inputs)
+        module = fuse(import_graph(model, inputs, cpu), cpu.target)
         passes = tvm.transform.Sequential([*lowering, *last_passes])
         return relax.build(module, cpu.target, relax_pipeline=passes)
     except CalibError:
         raise
     except Exception as error:  # TVM's passes raise every kind.
         cause = str(error).partition("\n")[0]  # The rest is a listing of the whole module.
-        raise BackendError(f"TVM cannot compile the model: {cause}") from error
+        culprit = None if model is None else find_culprit(model)
+        subject = "the model" if culprit is None else describe(culprit)
+        raise BackendError(f"TVM cannot compile {subject}: {cause}") from error

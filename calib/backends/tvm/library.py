@@ -13,6 +13,9 @@ from tvm.support import cc
 from calib.backends.tvm.cache import LinkError
 from calib.backends.tvm.compiler import compile_model
 from calib.backends.tvm.cpu import Cpu
+from calib.errors import BackendError
+from calib.files import data_file
+from calib.files.room import require_room_to_link
 from calib.signature import TensorSpec
 
 _GUARD = "calib_require_cpu"
@@ -57,6 +60,11 @@ def find_linker(cpu: Cpu) -> str:
 
 def write_library(graph: Path, inputs: Sequence[TensorSpec], cpu: Cpu, path: Path) -> None:
     linker = find_linker(cpu)
+    stored = sum(file.stat().st_size for file in (graph, data_file(graph)) if file.exists())
+    try:
+        require_room_to_link(4 * stored)  # Packed weights can be that much larger.
+    except BackendError as error:
+        raise LinkError(str(error)) from error
     executable = compile_model(graph, inputs, cpu, last_passes=[_call_guard_first])
     with tempfile.TemporaryDirectory(prefix="calib-") as folder:
         guard = Path(folder, "guard.cc")

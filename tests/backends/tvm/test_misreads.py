@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, parser
 
-from calib.backends.tvm import TvmBackend, compiler
+from calib.backends.tvm import TvmBackend
 from calib.backends.tvm.graph import preparation
 from calib.errors import BackendError
 from tests.backends.tvm.graphs import Graph
@@ -21,6 +21,7 @@ def test_normalisations(g):
     g.check_both_modules(
         *g("LayerNormalization", x, g.normal(3, 4), g.normal(3, 4), axis=1, outputs=3),
         g("LayerNormalization", x, g.normal(4), axis=1),
+        g("RMSNormalization", x, g.normal(2, 3, 4), axis=0),
         g("RMSNormalization", x, g.normal(4), axis=1),
         *g("BatchNormalization", x, *parameters, training_mode=1, outputs=3),
         g("LpNormalization", g("Relu", x), axis=0, p=1),
@@ -60,6 +61,13 @@ def test_cutting_padding_and_empty_tensors(g):
         g("ReduceSum", nothing, [1]),
         g("SequenceAt", g("SplitToSequence", x, np.int64(5), axis=1), np.int64(-1)),
     )
+
+
+def test_sizes_that_come_at_run_time(g):
+    x = g.input(3, 1)
+    found = g("Shape", g("NonZero", g("Relu", x)))
+    expanded = g("Expand", x, g.input(name="shape", values=np.int64([2, 1, 4])))
+    g.check(expanded, found, g("Gather", found, np.int64(1)), g("Compress", x, [True, False, True]))
 
 
 def test_infinities_and_reductions_over_no_axes(g):
@@ -128,10 +136,16 @@ def test_a_loop_that_the_data_ends_is_refused(g):
             lambda g, x: g("LayerNormalization", x, g.normal(4), outputs=2),
             "LayerNormalization .* its output 'LayerNormalization:0/1' is not supported",
         ),
+        (
+            lambda g, x: [g("Relu", g("RMSNormalization", x, g.normal(2, 4), axis=0))],
+            "cannot compile RMSNormalization",
+        ),
     ],
 )
-def test_what_a_converter_passes_over_is_refused_even_without_a_rule(g, monkeypatch, node, message):
+def test_what_tvm_passes_over_or_fails_on_is_named_even_without_a_rule(
+    g, monkeypatch, node, message
+):
     monkeypatch.setattr(preparation, "_RULES", ())
     program = g.program(*node(g, g.input(2, 4)))
     with pytest.raises(BackendError, match=message):
-        compiler.plain_module(program.graph, program.inputs)
+        TvmBackend().open(program, threads=1)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
+import tvm
 from onnx.reference import ReferenceEvaluator
 from tvm import relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
@@ -64,7 +65,10 @@ class Converters(onnx_frontend.ONNXGraphImporter):
         for value, output in zip(node.outputs, outputs, strict=True):
             if is_as_declared and not _has_declared_type(value, output):
                 raise NotImplementedError(f"its output {value.name!r} is not supported")
-        return outputs
+        return [
+            self._as_tensor(output) if value.is_graph_output() else output
+            for value, output in zip(node.outputs, outputs, strict=True)
+        ]
 
     def evaluate(self, node: ir.Node, inputs: Mapping[ir.Value, np.ndarray]) -> list[np.ndarray]:
         """The outputs of a node whose inputs are all known."""
@@ -111,6 +115,14 @@ class Converters(onnx_frontend.ONNXGraphImporter):
             branch = bb.emit_func_output(super()._convert_subgraph(bb, graph))
         self._nodes = outer
         return branch(*captured.values())
+
+    def _as_tensor(self, expr: relax.Expr) -> relax.Expr:
+        """TVM keeps sizes that depend on the data as shapes and numbers."""
+        if tvm.ir.is_prim_expr(expr):
+            vector = self._as_tensor(self.bb.normalize(relax.ShapeExpr([expr])))
+            return self.bb.emit(relax.op.reshape(vector, ()))
+        is_shape = isinstance(expr.ty, relax.ShapeType)
+        return self.bb.emit(relax.op.shape_to_tensor(expr)) if is_shape else expr
 
     def _bound(self, result: Any) -> Any:
         """A tensor as a variable. Its readers can be lowered only if unknown sizes have names."""

@@ -19,6 +19,7 @@ from calib.backends.rewrites import (
     indexing,
     normalisation,
     pooling,
+    rank,
     recurrent,
     reductions,
     refuse,
@@ -46,6 +47,12 @@ def _is_unusual_roi_align(node: ir.Node) -> bool:
     """TVM shifts boxes by half a pixel before it scales them, and has another kind of maximum."""
     is_shifted = attribute(node, "coordinate_transformation_mode", "half_pixel") == "half_pixel"
     return is_shifted or attribute(node, "mode") == "max"
+
+
+def _is_unusual_rms_norm(node: ir.Node) -> bool:
+    """TVM's cannot reduce over every axis."""
+    axis = attribute(node, "axis", -1) % rank(node.inputs[0])
+    return axis == 0 or normalisation.is_unusual_layer_norm(node)
 
 
 def _defined_by_others() -> set[str]:
@@ -78,9 +85,10 @@ _MISREAD = (
     elementwise.infinity_by_comparing,
     elementwise.power_of_like_floats,
     elementwise.shift_out_every_bit,
+    elementwise.small_power_by_multiplying,
     expand("Elu", "Selu").when(_is_not_float32),
     expand("ThresholdedRelu"),
-    expand("RMSNormalization").when(normalisation.is_unusual_layer_norm),
+    expand("RMSNormalization").when(_is_unusual_rms_norm),
     indexing.compress_by_gathering,
     indexing.one_hot_by_comparing,
     indexing.unpool_by_scattering,
@@ -95,6 +103,7 @@ _MISREAD = (
     resize.resize_by_tables.when(lambda node: not is_common_resize(node)),
     roi_align.spell_out_roi_align.when(_is_unusual_roi_align),
     shapes.constant_eye,
+    shapes.expand_to_whole_shape,
     shapes.explicit_split,
     shapes.plain_pad,
     shapes.slice_within_bounds,
@@ -102,6 +111,7 @@ _MISREAD = (
 )
 _GUARDS = (
     guards.guard_divisor,
+    guards.guard_regions,
     guards.guard_indices,
     indexing.nonnegative_indices,
 )
