@@ -24,6 +24,8 @@ def draw_names(seeds):
 def try_draw(name, backend):
     family, seed = name.split("-")
     graph = FAMILIES[family](int(seed))
+    if int(seed) % 3 == 0:  # Runtimes choose other kernels when every size is fixed.
+        graph.declared = list(graph.shapes["x"])
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -7,7 +7,7 @@ from calib.backends.rewrites import Builder, attribute, differs, expand, rewrite
 from calib.backends.rewrites.attention import spell_out_attention
 from calib.backends.rewrites.convolution import explicit_convolution, explicit_deconvolution
 from calib.backends.rewrites.elementwise import shift_out_every_bit
-from calib.backends.rewrites.fourier import dft_axis, dft_by_matrix
+from calib.backends.rewrites.fourier import AXIS_AS_INPUT, dft_axis, dft_by_matrix
 from calib.backends.rewrites.indexing import fold_by_scattering
 from calib.backends.rewrites.pooling import average_without_padding, no_window_in_the_padding
 from calib.backends.rewrites.recurrent import unroll
@@ -19,19 +19,31 @@ from calib.backends.rewrites.shapes import (
     plain_pad,
     space_to_depth_by_transposing,
 )
-from calib.backends.rewrites.values import array_of, operand
+from calib.backends.rewrites.values import array_of, operand, rank
 from calib.graph.editing import input_at, made_by
 
 _PEEPHOLES = 7
 
 
 @rewrites("DFT")
-def _unusual_dft(node: ir.Node, build: Builder) -> Replacement:
-    """It always takes the second axis, and gives a one-sided result another shape."""
-    is_plain = not attribute(node, "onesided") and input_at(node, 1) is None
-    if is_plain and dft_axis(node, build.opset) == 1:
+def _whole_dft_along_the_second_axis(node: ir.Node, build: Builder) -> Replacement:
+    """It takes no other axis, and gives a one-sided result another shape."""
+    x, axis = operand(node), dft_axis(node, build.opset)
+    inverse, onesided = attribute(node, "inverse", 0), attribute(node, "onesided")
+    if inverse and onesided:
+        return dft_by_matrix.rewrite(node, build)
+    if axis == 1 and not onesided:
         return None
-    return dft_by_matrix.rewrite(node, build)
+    order = list(range(rank(x)))
+    order[1], order[axis] = axis, 1
+    operands = [build.Transpose(x, perm=order), input_at(node, 1)]
+    if build.opset >= AXIS_AS_INPUT:
+        operands.append(build.constant(np.int64(1)))
+    y = build.DFT(*operands, inverse=inverse)
+    if onesided:
+        kept = build.Add(build.Div(build.size(y, 1), 2), 1)
+        y = build.Slice(y, [0], build.Unsqueeze(kept, [0]), [1])
+    return build.Transpose(y, perm=order)
 
 
 @rewrites("NonMaxSuppression")
@@ -79,9 +91,9 @@ def _pad_with_the_zero_point(node: ir.Node, build: Builder) -> None:
 
 def _is_grouped_int8_volume(node: ir.Node) -> bool:
     weights, groups = made_by(node.inputs[1], "DequantizeLinear"), attribute(node, "group", 1)
-    shape = weights and operand(weights).shape
-    is_depthwise = shape is not None and shape[:2] == (groups, 1)
-    return shape is not None and len(shape) == 5 and groups > 1 and not is_depthwise
+    shape = tuple(operand(weights).shape or ()) if weights else ()
+    is_depthwise = shape[:2] == (groups, 1)
+    return len(shape) == 5 and groups > 1 and not is_depthwise
 
 
 def _is_unusual_resize(node: ir.Node) -> bool:
@@ -125,7 +137,7 @@ RULES = (
     explicit_deconvolution.when(_has_implied_padding),
     explicit_convolution.when(_is_grouped_int8_volume).when(_has_implied_padding),
     _pad_with_the_zero_point.when(_is_grouped_int8_volume),
-    _unusual_dft,
+    _whole_dft_along_the_second_axis,
     _keep_boxes_at_the_threshold,
     _unique_by_sorting.when(differs(sorted=1)),
     _exact_remainder,

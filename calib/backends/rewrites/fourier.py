@@ -16,11 +16,11 @@ from calib.backends.rewrites.values import (
 from calib.graph.editing import input_at
 
 _LONGEST = 4096  # The matrix of a complex transform of this length takes 268 MB.
-_AXIS_AS_INPUT = 20  # From this opset on, the default axis is the last but one, and not the second.
+AXIS_AS_INPUT = 20  # From this opset on, the default axis is the last but one, and not the second.
 
 
 def dft_axis(node: ir.Node, opset: int) -> int:
-    axis = known(node, 2, -2) if opset >= _AXIS_AS_INPUT else attribute(node, "axis", 1)
+    axis = known(node, 2, -2) if opset >= AXIS_AS_INPUT else attribute(node, "axis", 1)
     return int(np.ravel(axis)[0]) % rank(operand(node))
 
 

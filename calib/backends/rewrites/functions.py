@@ -47,7 +47,7 @@ def _write_all(
             for graph in subgraphs(step):
                 # A Scan's or a Loop's body gets inputs of the same types as the node's own.
                 for inner, outer in zip(graph.inputs, inputs, strict=False):
-                    inner.type = inner.type or (outer and outer.type)
+                    inner.type = inner.type or (outer.type if outer else None)
                 _adopt(build, graph, values, attributes)
             outputs = [*_write(build, step, inputs, given)]
         values.update(zip(step.outputs, outputs, strict=True))

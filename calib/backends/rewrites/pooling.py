@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from calib.backends.rewrites.builder import Builder
 from calib.backends.rewrites.rules import rewrites
-from calib.backends.rewrites.values import attribute, length, operand, rank
+from calib.backends.rewrites.values import attribute, length, operand
 
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
 
@@ -20,6 +20,7 @@ class Windows:
     """How the windows move along one axis of the input."""
 
     axis: int
+    later_axes: int
     kernel: int
     stride: int
     dilation: int
@@ -107,7 +108,9 @@ def pooling_by_slices(node: ir.Node, build: Builder) -> ir.Value | list[ir.Value
     x, axes = operand(node), _placed(node)
     if node.op_type == "MaxPool":
         assert x.dtype is not None
-        padded = _pad(build, x, axes, -math.inf if x.dtype.is_floating_point() else x.dtype.min)
+        padded = _pad(
+            build, x, axes, -math.inf if x.dtype.is_floating_point() else int(x.dtype.min)
+        )
         if len(node.outputs) > 1:
             return _maxima_and_indices(node, build, padded, axes)
         return _combine(build, "Max", padded, axes)
@@ -129,7 +132,8 @@ def _declared(node: ir.Node) -> list[Windows]:
     axes = len(kernel)
     strides, dilations = (attribute(node, name, [1] * axes) for name in ("strides", "dilations"))
     pads = attribute(node, "pads", [0] * 2 * axes)
-    return list(map(Windows, range(2, 2 + axes), kernel, strides, dilations, pads, pads[axes:]))
+    places = range(2, 2 + axes), reversed(range(axes))
+    return list(map(Windows, *places, kernel, strides, dilations, pads, pads[axes:]))
 
 
 def _placed(node: ir.Node) -> list[Windows]:
@@ -196,7 +200,7 @@ def _taps_within(
     places = build.Add(build.Unsqueeze(firsts, [1]), offsets)
     inside = build.And(build.GreaterOrEqual(places, start), build.Less(places, stop))
     count = build.reduce("ReduceSum", build.cast(inside, pooled.dtype), [1])
-    return build.Reshape(count, [-1] + [1] * (rank(pooled) - 1 - windows.axis))
+    return build.Reshape(count, [-1] + [1] * windows.later_axes)
 
 
 def _pad(build: Builder, x: ir.Value, axes: list[Windows], value: float) -> ir.Value:

@@ -69,7 +69,7 @@ class _Direction:
         if self._biases is not None:
             driven = build.Add(driven, self._part(self._biases, 0, self._gates))
         states, outputs = self._first_states(x), []
-        step = {"GRU": self._gru, "LSTM": self._lstm, "RNN": self._rnn}[self._node.op_type]
+        step = getattr(self, f"_{self._node.op_type.lower()}")
         order = -1 if backwards else 1
         for time in range(length(x, 0))[::order]:
             new = step(build.Gather(driven, np.int64(time)), *states)
@@ -152,11 +152,11 @@ def _activations(node: ir.Node, build: Builder, directions: int) -> list[list[Ac
         if (name := spellings.get(given.lower())) is None:
             raise UnsupportedError(f"the activation {given!r} is not supported")
         values = {key: next(pools[key], default) for key, default in _PARAMETERS[name].items()}
-        functions.append(partial(_apply, build, name, **values))
+        functions.append(partial(_apply, build, name, values))
     return [functions[way * len(usual) :][: len(usual)] for way in range(directions)]
 
 
-def _apply(build: Builder, name: str, x: ir.Value, **values: float) -> ir.Value:
+def _apply(build: Builder, name: str, values: dict[str, float], x: ir.Value) -> ir.Value:
     if name == "Affine":
         return build.Add(build.Mul(x, values["alpha"]), values["beta"])
     if name == "ScaledTanh":

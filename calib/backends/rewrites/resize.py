@@ -20,7 +20,7 @@ _TIE = 1e-6  # A position this near to a half is one, but for float32 rounding.
 
 
 class _Axis(NamedTuple):
-    index: int
+    number: int
     # Float scalars.
     length: ir.Value
     size: ir.Value  # Of the output.
@@ -87,7 +87,7 @@ def _is_kept(node: ir.Node, axis: _Axis) -> bool:
     before, after = operand(node).shape, node.outputs[0].shape
     if before is None or after is None:
         return False
-    return not before.is_unknown_dim(axis.index) and before[axis.index] == after[axis.index]
+    return not before.is_unknown_dim(axis.number) and before[axis.number] == after[axis.number]
 
 
 def _positions(node: ir.Node, build: Builder, axis: _Axis) -> ir.Value:
@@ -141,7 +141,7 @@ def _interpolate(
     weights = build.cast(weights, x.dtype)
     if array_of(taps) is None:
         terms = build.Mul(_gather(build, x, axis, taps), _along(build, weights, x, axis))
-        return build.reduce("ReduceSum", terms, [axis.index], keepdims=0)
+        return build.reduce("ReduceSum", terms, [axis.number], keepdims=0)
     # Compilers fuse this sum into one loop, and never store its terms.
     rows = zip(array_of(taps), array_of(weights), strict=True)  # type: ignore[arg-type]
     products = [
@@ -183,11 +183,11 @@ def _cubic(build: Builder, distance: ir.Value, a: float) -> ir.Value:
 
 def _gather(build: Builder, x: ir.Value, axis: _Axis, places: ir.Value | np.ndarray) -> ir.Value:
     within = build.Min(build.Relu(places), build.Sub(axis.length, 1))
-    return build.Gather(x, build.cast(within, _INT64), axis=axis.index)
+    return build.Gather(x, build.cast(within, _INT64), axis=axis.number)
 
 
 def _along(build: Builder, table: ir.Value | np.ndarray, x: ir.Value, axis: _Axis) -> ir.Value:
     """The table, shaped so that its last axis meets that axis of `x`."""
     table = table if isinstance(table, ir.Value) else build.constant(table)
-    trailing = rank(x) - 1 - axis.index
+    trailing = rank(x) - 1 - axis.number
     return build.Unsqueeze(table, list(range(-trailing, 0))) if trailing else table

@@ -12,7 +12,6 @@ from tests.graphs import normal, run
 from tests.operators.cases import Case, catalogue, difference
 from tests.operators.families import FAMILIES
 
-
 SEEDS = int(os.environ.get("CALIB_TEST_SEEDS", "12"))
 
 
