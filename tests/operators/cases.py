@@ -118,8 +118,9 @@ def _collect():
         inputs, outputs = (list(map(_as_array, each)) for each in test.data_sets[0])
         if (
             not inputs
-            or "_expanded" in test.name  # The same case again, as the operator's function body.
             or not all(map(_is_ordinary, (*inputs, *outputs)))
+            or inputs[0].shape[:1] == (0,)  # There would be no sample to calibrate on.
+            or "_expanded" in test.name  # The same case again, as the operator's function body.
             or any(part in node.op_type for node in test.model.graph.node for part in _QUANTIZED)
         ):
             continue

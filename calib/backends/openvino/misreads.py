@@ -6,7 +6,7 @@ import onnx_ir as ir
 from calib.backends.rewrites import Builder, attribute, differs, expand, rewrites
 from calib.backends.rewrites.attention import spell_out_attention
 from calib.backends.rewrites.convolution import explicit_convolution, explicit_deconvolution
-from calib.backends.rewrites.elementwise import shift_out_every_bit
+from calib.backends.rewrites.elementwise import drop_nothing, shift_out_every_bit
 from calib.backends.rewrites.fourier import AXIS_AS_INPUT, dft_axis, dft_by_matrix
 from calib.backends.rewrites.indexing import fold_by_scattering
 from calib.backends.rewrites.pooling import average_without_padding, no_window_in_the_padding
@@ -15,7 +15,6 @@ from calib.backends.rewrites.reductions import running_product_by_doubling
 from calib.backends.rewrites.resize import resize_by_tables
 from calib.backends.rewrites.rules import Replacement
 from calib.backends.rewrites.shapes import (
-    fold_empty_tensors,
     plain_pad,
     space_to_depth_by_transposing,
 )
@@ -76,6 +75,39 @@ def _exact_remainder(node: ir.Node, build: Builder) -> ir.Value | None:
     rest = build.Mod(x, divisor, fmod=1)  # For floats it lacks the remainder of the divisor's sign.
     is_opposed = build.Less(build.Mul(build.Sign(rest), divisor), 0)
     return build.Where(is_opposed, build.Add(rest, divisor), rest)
+
+
+@rewrites("Add", "Mul", "Sub")
+def _wrap_around(node: ir.Node, build: Builder) -> ir.Value | None:
+    """It saturates where integers of 8 or 16 bits overflow."""
+    dtype = operand(node).dtype
+    if dtype is None or not dtype.is_integer() or dtype.bitwidth > 16:
+        return None
+    operands = (build.cast(operand(node, index), ir.DataType.INT32) for index in (0, 1))
+    wide = build.op(node.op_type, *operands)
+    wrapped = build.Mod(build.Sub(wide, dtype.min), 2**dtype.bitwidth)
+    return build.cast(build.Add(wrapped, dtype.min), dtype)
+
+
+@rewrites("ReduceMax", "ReduceMin")
+def _infinity_for_no_elements(node: ir.Node, build: Builder) -> ir.Value | None:
+    """For an empty axis it gives the largest finite number."""
+    x, axes = operand(node), attribute(node, "axes", array_of(input_at(node, 1)))
+    if x.shape is None or x.dtype is None or not x.dtype.is_floating_point():
+        return None
+    sizes = x.shape if axes is None else [x.shape[int(axis)] for axis in axes]
+    if all(isinstance(size, int) and size for size in sizes):
+        return None
+    extreme = build.op(node.op_type, *node.inputs, **node.attributes)
+    infinity = -np.inf if node.op_type == "ReduceMax" else np.inf
+    return build.Where(build.Equal(build.Size(x), 0), infinity, extreme)
+
+
+@rewrites("Range")
+def _count_down_no_further_than_the_start(node: ir.Node, build: Builder) -> None:
+    """It takes the distance to a limit that lies the other way, where it should give nothing."""
+    if (step := array_of(node.inputs[2])) is not None and step < 0:
+        node.replace_input_with(1, build.Min(*node.inputs[:2]))
 
 
 @rewrites("Conv")
@@ -142,7 +174,10 @@ RULES = (
     _unique_by_sorting.when(differs(sorted=1)),
     _exact_remainder,
     shift_out_every_bit,
-    fold_empty_tensors.on("ReduceMax", "ReduceMin"),
+    _wrap_around,
+    _count_down_no_further_than_the_start,
+    _infinity_for_no_elements,
+    drop_nothing.when(lambda node: array_of(input_at(node, 2))),
     space_to_depth_by_transposing.when(differs(mode="DCR")),
     fold_by_scattering.when(_is_not_planar),
     running_product_by_doubling,
