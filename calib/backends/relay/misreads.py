@@ -104,6 +104,25 @@ def older_names_of_modes(node: ir.Node, build: Builder) -> None:
         node.attributes["mode"] = ir.AttrString("mode", f"bi{mode}")
 
 
+@rewrites("Constant")
+def constant_as_initializer(node: ir.Node, build: Builder) -> ir.Value:
+    """It knows only one of the attributes that can hold the value."""
+    return build.constant(array_of(node.outputs[0]))
+
+
+@rewrites("TopK")
+def smallest_as_largest(node: ir.Node, build: Builder) -> list[ir.Value] | None:
+    """Its way to the smallest values overflows."""
+    x, count = operand(node), node.inputs[1]
+    if attribute(node, "largest", 1) or x.dtype is None:
+        return None
+    # Subtracting from this reverses the order, and no integer leaves its type's range.
+    top = 0 if x.dtype.is_floating_point() else x.dtype.min + x.dtype.max
+    axis = attribute(node, "axis", -1)
+    values, indices = build.several(2, "TopK", build.Sub(top, x), count, axis=axis)
+    return [build.Sub(top, values), indices]
+
+
 @rewrites("Mean")
 def mean_by_adding(node: ir.Node, build: Builder) -> ir.Value:
     return build.Div(reduce(build.Add, node.inputs), len(node.inputs))

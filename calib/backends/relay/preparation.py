@@ -27,6 +27,7 @@ from calib.backends.rewrites import (
     shapes,
 )
 from calib.backends.rewrites.unrolling import unroll_control_flow
+from calib.backends.rewrites.values import operand
 from calib.graph.editing import input_at
 from calib.graph.storage import read_onnx
 
@@ -56,6 +57,11 @@ def _is_unusual_recurrence(node: ir.Node) -> bool:
         or differs(activations=None, clip=None, input_forget=0, layout=0)(node)
         or (node.op_type == "GRU" and not attribute(node, "linear_before_reset"))
     )
+
+
+def _is_shaped_by_an_input(node: ir.Node) -> bool:
+    """The shape that the model declares for its result is then only a hope."""
+    return operand(node).is_graph_input()
 
 
 _NEWER = expand(
@@ -95,12 +101,14 @@ _MISREAD = (
     indexing.reverse_by_gathering,
     indexing.unpool_by_scattering,
     misreads.clip_by_comparing,
+    misreads.constant_as_initializer,
     misreads.mean_by_adding,
     misreads.nonnegative_new_axes,
     misreads.norm_of_each_channel,
     misreads.older_names_of_modes,
     misreads.product_of_matrices,
     misreads.slice_of_stated_axes,
+    misreads.smallest_as_largest,
     misreads.sound_resize,
     normalisation.spell_out_batch_norm,
     normalisation.spell_out_standardising,
@@ -121,6 +129,7 @@ _MISREAD = (
     shapes.space_to_depth_by_transposing.when(differs(mode="DCR")),
 )
 _REFUSED = (
+    refuse("ConstantOfShape", because="its shape depends on the data").when(_is_shaped_by_an_input),
     misreads.refuse_narrow_types,
     only("DequantizeLinear", "QuantizeLinear", block_size=0),
     refuse("If", "Loop", because="the graph executor has no control flow that the data decides"),
@@ -141,7 +150,7 @@ _GUARDS = (
     guards.guard_indices,
     indexing.nonnegative_indices,
 )
-_RULES = (shapes.fold_empty_tensors, *_REFUSED, *_GUARDS, *_LACKING, *_MISREAD)
+_RULES = (*_REFUSED, shapes.fold_empty_tensors, *_GUARDS, *_LACKING, *_MISREAD)
 
 
 def spell_out_newer_operators(model: ir.Model) -> None:
