@@ -127,6 +127,19 @@ def expand_to_whole_shape(node: ir.Node, build: Builder) -> None:
         node.replace_input_with(1, build.Where(own == 1, wanted, own))
 
 
+@rewrites("ConstantOfShape")
+def fill_by_expanding(node: ir.Node, build: Builder) -> ir.Value:
+    filler = attribute(node, "value", ir.tensor(np.float32([0])))
+    return build.Expand(filler.numpy().reshape(()), node.inputs[0])
+
+
+@rewrites("Unique")
+def flatten_before_unique(node: ir.Node, build: Builder) -> None:
+    """NumPy, which TVM asks, shapes the inverse indices like the input, and ONNX as a list."""
+    if "axis" not in node.attributes:
+        node.replace_input_with(0, build.Reshape(node.inputs[0], [-1]))
+
+
 @rewrites("SpaceToDepth")
 def space_to_depth_by_transposing(node: ir.Node, build: Builder) -> ir.Value:
     x, size = node.inputs[0], attribute(node, "blocksize")

@@ -49,8 +49,10 @@ class LibraryRunner(Runner):
         with tempfile.TemporaryDirectory(prefix="calib-") as folder:
             try:
                 library = tvm.runtime.load_module(shutil.copy(path, f"{folder}/model.so"))
-            except (OSError, RuntimeError) as error:  # The folder may forbid running code.
-                raise BackendUnavailableError(f"cannot load a library here: {error}") from error
+            except (OSError, RuntimeError) as error:
+                is_forbidden = "failed to map segment" in str(error)  # A mount with `noexec`.
+                kind = BackendUnavailableError if is_forbidden else BackendError
+                raise kind(f"TVM cannot load the library: {error}") from error
         self._machine = _Machine(library, inputs, threads=None)
 
     def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:

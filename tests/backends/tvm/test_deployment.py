@@ -67,6 +67,15 @@ def test_a_damaged_library_is_replaced(quantized, folder, compilations):
     assert half not in [each.read_bytes() for each in folder.iterdir()]
 
 
+def test_a_check_is_remembered_only_as_long_as_its_library(quantized, folder):
+    program, backend = quantized.program(layer(quantized)), TvmBackend()
+    backend.open(program, threads=1).close()
+    backend.check_mark(program).touch()
+    assert backend.check_mark(program).exists()
+    next(folder.glob("*.so")).unlink()
+    assert not backend.check_mark(program).exists()
+
+
 def test_a_cache_that_cannot_be_written_or_linked_does_no_harm(quantized, folder, monkeypatch):
     y = layer(quantized)
     folder.parent.write_text("a file in the way")

@@ -63,6 +63,13 @@ def test_cutting_padding_and_empty_tensors(g):
     )
 
 
+def test_a_saved_library_may_give_an_empty_tensor(g):
+    program = g.program(g("Slice", g.input(3, 7), [2], [2], [1]))
+    TvmBackend().save(program, g.path.with_suffix(".so"))
+    with TvmBackend().open_saved(program, g.path.with_suffix(".so")) as run:
+        assert run(g.feeds)[0].shape == (3, 0)
+
+
 def test_sizes_that_come_at_run_time(g):
     x = g.input(3, 1)
     found = g("Shape", g("NonZero", g("Relu", x)))
@@ -142,9 +149,7 @@ def test_a_loop_that_the_data_ends_is_refused(g):
         ),
     ],
 )
-def test_what_tvm_passes_over_or_fails_on_is_named_even_without_a_rule(
-    g, monkeypatch, node, message
-):
+def test_what_tvm_passes_over_or_fails_on_is_named(g, monkeypatch, node, message):
     monkeypatch.setattr(preparation, "_RULES", ())
     program = g.program(*node(g, g.input(2, 4)))
     with pytest.raises(BackendError, match=message):

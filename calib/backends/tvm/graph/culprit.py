@@ -30,8 +30,8 @@ def _can_be_lowered(model: ir.Model, node: ir.Node, inputs: list[ir.Value]) -> b
         for value in inputs
         if value.dtype is not None and value.shape is not None
     ]
-    alone = ir.convenience.extract(model.graph, inputs, list(node.outputs))
     try:
+        alone = ir.convenience.extract(model.graph, inputs, list(node.outputs))
         module = import_plain(ir.Model(alone, ir_version=model.ir_version), specs)
         relax.transform.LegalizeOps()(module)
     except Exception:  # TVM's passes raise every kind.

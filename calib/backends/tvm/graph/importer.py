@@ -14,6 +14,7 @@ from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.graph.attention import emit_attention
 from calib.backends.tvm.graph.converters import Converters, captured_values
 from calib.backends.tvm.graph.deconvolution import emit_deconvolution
+from calib.backends.tvm.graph.empty import without_empty_constants
 from calib.backends.tvm.graph.gelu import gelu_input
 from calib.backends.tvm.graph.layers import OpenLayer, Weights, open_layer
 from calib.backends.tvm.graph.operators import Operand, as_expr, emit_operator
@@ -46,7 +47,7 @@ def import_graph(model: ir.Model, inputs: Sequence[TensorSpec], cpu: Cpu) -> tvm
             walk.visit(node)
         outputs = [as_expr(walk.operand(value)) for value in model.graph.outputs]
         builder.emit_func_output(relax.Tuple(outputs))
-    return builder.finalize().with_attr(GRIDS, walk.grids)
+    return without_empty_constants(builder.finalize()).with_attr(GRIDS, walk.grids)
 
 
 class _Walk:

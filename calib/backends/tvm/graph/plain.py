@@ -13,6 +13,7 @@ from calib.backends.rewrites import known
 from calib.backends.rewrites.indexing import lengths
 from calib.backends.rewrites.values import operand
 from calib.backends.tvm.graph.converters import Converters, captured_values
+from calib.backends.tvm.graph.empty import without_empty_constants
 from calib.backends.tvm.graph.resize import emit_resize
 from calib.backends.tvm.graph.tensors import Tensor, constant, static_shape
 from calib.signature import TensorSpec
@@ -45,7 +46,9 @@ def import_plain(model: ir.Model, inputs: Sequence[TensorSpec]) -> tvm.IRModule:
             results.update(zip(node.outputs, outputs, strict=True))
         builder.emit_func_output(relax.Tuple([_as_expr(result(v)) for v in graph.outputs]))
     # Most of TVM's passes and patterns see only dataflow blocks.
-    module = relax.transform.ConvertToDataflow(min_size=1)(builder.finalize())
+    module = relax.transform.ConvertToDataflow(min_size=1)(
+        without_empty_constants(builder.finalize())
+    )
     return relax.transform.CanonicalizeBindings()(module)
 
 

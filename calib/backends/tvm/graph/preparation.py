@@ -105,6 +105,8 @@ _MISREAD = (
     shapes.constant_eye,
     shapes.expand_to_whole_shape,
     shapes.explicit_split,
+    shapes.fill_by_expanding,
+    shapes.flatten_before_unique,
     shapes.plain_pad,
     shapes.slice_within_bounds,
     shapes.space_to_depth_by_transposing.when(differs(mode="DCR")),
@@ -121,7 +123,16 @@ _RULES = (shapes.fold_empty_tensors, guards.guard_rows, *_LACKING, *_MISREAD, *_
 def prepare(graph: Path, inputs: Sequence[TensorSpec]) -> ir.Model:
     model = ir.load(graph)
     sizes = {spec.name: tuple(map(int, spec.shape or ())) for spec in inputs}
+    _forget_empty_axes(model.graph)
     unroll_control_flow(model, "TVM", sizes)
     apply_rules(model, _RULES, "TVM", sizes)
     guards.guard_inputs(model.graph)
     return model
+
+
+def _forget_empty_axes(graph: ir.Graph) -> None:
+    """An exporter may have noted that its example had no results. True zeros are found again."""
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            if value.shape is not None and 0 in value.shape:
+                value.shape = ir.Shape(None if size == 0 else size for size in value.shape)
