@@ -26,7 +26,7 @@ def test_the_culprit_stays_float_and_the_file_says_why(tmp_path):
 
     tuning.calibration.save(tmp_path / "tuned.calib")
     loaded = calib.Calibration.load(tmp_path / "tuned.calib")
-    assert loaded.float_only == clipping(model, exclude="second").float_only == ("c",)
+    assert loaded.float_only == clipping(model, exclude="second").float_only == ("c", "b")
     quantized = calib.quantize(model, loaded)
     assert "accuracy budget" in quantized.float_ops["second"]
     assert quantized.integer_share == pytest.approx(0.68)
