@@ -1,5 +1,6 @@
 """From a model and its calibration to the program that one backend builds."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -13,16 +14,18 @@ from calib.backends.check.values import probe_values
 from calib.calibration import Calibration
 from calib.calibration.native import NativeModel
 from calib.calibration.scales import activation_grids
-from calib.errors import BackendError, CalibError, ModelError, OptionError, nearest
+from calib.errors import BackendError, CalibError, CalibWarning, ModelError, OptionError, nearest
 from calib.files import data_file
 from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.graph.rules import as_layer
 from calib.graph.storage import write_onnx
+from calib.plan.pairs import limits_pairs
 from calib.plan.placement import Placement
 from calib.plan.qdq import write_qdq
 from calib.plan.share import integer_share
 from calib.plan.sites import Sites, find_sites
+from calib.refine.adjustments import Adjustments
 from calib.signature import ShapeRange, TensorSpec
 
 
@@ -78,6 +81,7 @@ def export(
     placed = place(backend, model, calibration, scheme, target)
     quantized, sites = placed.model, placed.sites
     share = integer_share(quantized.graph, sites.layers, calibration.statistics)
+    _warn_if_refinement_is_lost(placed, calibration.adjustments)
     sites.layers = calibration.adjustments.round(quantized.graph, sites.layers, placed.placement)
     write_qdq(quantized, sites, placed.placement)
     backend.respell(quantized, calibration.excluded)
@@ -97,11 +101,8 @@ def place(
             f"choose from {', '.join(backend.schemes)}"
         )
     rescaled, placement = model.onnx.clone(), _placement(backend, target)
-    adjustments = calibration.adjustments
-    if placement.unsigned_weights and adjustments.roundings and not adjustments.paired_roundings:
-        # It was refined for whole weights alone, as a version 1 file is, and uint8 keeps them.
-        placement = replace(placement, paired_weights=False)
-    adjustments.rescale(rescaled.graph)
+    placement = _fitted(placement, calibration.adjustments)
+    calibration.adjustments.rescale(rescaled.graph)
     qparams = activation_grids(calibration, rescaled.graph, scheme)
     sites = find_sites(rescaled.graph, qparams, placement, calibration.exclusions)
     if not sites.layers:
@@ -138,6 +139,25 @@ def _placement(backend: Backend, target: str | None) -> Placement:
     if not isinstance(placement, Placement):
         raise BackendError(f"{backend.name} gave {placement!r} as its placement")
     return placement
+
+
+def _fitted(placement: Placement, adjustments: Adjustments) -> Placement:
+    """A version 1 file was refined for whole weights alone, which only uint8 keeps on any CPU."""
+    if not placement.paired_weights or adjustments.paired_roundings or not adjustments.roundings:
+        return placement
+    return replace(placement, paired_weights=not placement.unsigned_weights)
+
+
+def _warn_if_refinement_is_lost(placed: Placed, adjustments: Adjustments) -> None:
+    limited = (x for x in placed.sites.layers if limits_pairs(x, placed.placement))
+    whole_only = adjustments.roundings.keys() - adjustments.paired_roundings.keys()
+    if any(layer.node.name in whole_only for layer in limited):
+        warnings.warn(
+            "this calibration's refined weights and biases suit only a CPU with VNNI, and are left "
+            "out; calibrate again, or give a target with VNNI",
+            CalibWarning,
+            stacklevel=4,
+        )
 
 
 def _nothing_to_quantize(model: Model, sites: Sites) -> str:

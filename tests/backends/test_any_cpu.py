@@ -116,6 +116,8 @@ def test_a_calibration_refined_only_for_whole_weights_keeps_them():
     whole = calib.quantize(TWO_CONVS, calibration, target="avx512-vnni")
     [got] = saved_run(calib.quantize(TWO_CONVS, old), "onnxruntime", x)
     assert sqnr(run(whole._program.graph, x)[0], got) > 55
+    with pytest.warns(calib.CalibWarning, match="calibrate again, or give a target"):
+        calib.quantize(TWO_CONVS, old, "openvino")
 
 
 def test_a_model_for_vnni_does_not_open_where_it_would_overflow(monkeypatch, tmp_path):
