@@ -23,6 +23,7 @@ Arrays = Sequence[np.ndarray]
 
 _PLAINLY_CLOSE = 0.03  # Of an output's spread about its mean: 30 dB.
 _FLOAT_ERROR = 0.005  # Of its size. Half precision alone is off by some thousandths.
+_ALL_BUT_ZERO = 1e-7  # What float32 leaves of a difference such as 0.5 - 0.5.
 _FAR_BEYOND = 4  # Times the movement that rounding causes.
 # With few output values either movement may be small by luck, so an alarm takes several of each.
 _PROBES = _SHAKES = 3
@@ -74,7 +75,7 @@ class Trial:
             error = _distance(wanted, got)
             if got.shape == wanted.shape and (not values or _is_plainly_close(wanted, error)):
                 continue
-            allowed = _FLOAT_ERROR * _size(wanted)
+            allowed = _FLOAT_ERROR * _size(wanted) + _ALL_BUT_ZERO * wanted.size**0.5
             if any(error <= _FAR_BEYOND * each + allowed for each in self._movements(index)):
                 continue
             if rounds_nan(self._program.graph, self._feed):
