@@ -137,6 +137,7 @@ def test_the_file_asks_for_float32(tmp_path):
     ("declared", "shape", "nodes"),
     [
         ("N, 6, 8", (8, 6, 8), "a = Tanh(x) b = ReduceMax<axes = [1], keepdims = 0>(a)"),
+        ("N, 8, 6", (4, 8, 6), "a = GlobalAveragePool(x) c = Flatten(a) b = Mul(c, row)"),
         ("N, C", (8, 8), "a = Tanh(x) b = Mul(a, row)"),
         ("N, C", (8, 8), "a = Tanh(x) b = Add(a, row)"),
         (

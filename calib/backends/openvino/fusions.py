@@ -1,31 +1,46 @@
 """Keeping apart, in OpenVINO's own graph, the nodes that its optimiser would join wrongly."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
-from importlib import import_module
+from collections.abc import Collection
+from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
+
+from calib.backends.openvino.nodes import (
+    insert_after,
+    is_constant,
+    is_one_of,
+    operators,
+    readers_in_line,
+    sources_in_line,
+    variable_inputs,
+)
 
 _ARITHMETIC = ("Add", "Divide", "Multiply", "Subtract")
 _ELEMENTWISE = (*_ARITHMETIC, "Clamp", "Relu")
 _ROUNDING = ("FakeQuantize", "Convert", "Subtract", "Multiply")  # What a Q/DQ pair is read as.
 _SMALLEST_VECTOR = 16  # bytes
+_MOVES = ("Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_POOLS = ("AvgPool", "MaxPool")
+_REDUCTIONS = tuple(f"Reduce{kind}" for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum"))
 _LAYERS = ("Convolution", "GroupConvolution", "MatMul")
 
 
 def prevent_faulty_fusions(model: Any) -> None:
-    """Change the model in place. The faults are all in INT8, so a float model stays as it is."""
+    """Change the model in place."""
+    for node in filter(_is_flat_reduction_before_factors, model.get_ordered_ops()):
+        _reduce_in_four_axes(node)
     nodes = model.get_ordered_ops()
-    if not any(_is(node, "FakeQuantize") for node in nodes):
-        return
+    if not any(is_one_of(node, "FakeQuantize") for node in nodes):
+        return  # The other faults are all in INT8.
     flat_layers = list(filter(_is_flat_layer, nodes))
     for node in nodes:
         if _is_extreme_before_rounding(node):
-            _insert_after(node, _barrier)
+            insert_after(node, _barrier)
         elif _scales_free_channels_before_rounding(node) or _is_tiny_average_before_rounding(node):
-            _insert_after(node, _light_barrier)
-        if _is(node, "AvgPool", "MaxPool") and _follows_product(node):
+            insert_after(node, _light_barrier)
+        if is_one_of(node, *_POOLS) and _follows_product(node):
             # It puts off the scaling of the product's columns, as if they were the pool's channels.
             node.input(0).replace_source_output(_barrier(node.input_value(0)).output(0))
     if len(flat_layers) > 1:
@@ -34,19 +49,67 @@ def prevent_faulty_fusions(model: Any) -> None:
     model.validate_nodes_and_infer_types()
 
 
+def _is_flat_reduction_before_factors(node: Any) -> bool:
+    """With fewer than four axes, it takes the constants of each channel for those of each sample.
+
+    The optimiser also moves such constants from before the reduction to after it. Reductions that
+    meet none are left alone, since it must recognise those that make up a normalisation.
+    """
+    if not is_one_of(node, *_REDUCTIONS):
+        return False
+    if not is_one_of(node.input_value(1).get_node(), "Constant"):
+        return False
+    if (rank := node.get_input_partial_shape(0).rank).is_dynamic or not 1 < rank.get_length() < 4:
+        return False
+    before = sources_in_line(node, through=(*_ELEMENTWISE, *_POOLS, *_MOVES, *_REDUCTIONS))
+    after = takewhile(_could_be_joined, readers_in_line(node))
+    return any(is_one_of(each, *_LAYERS) or _has_factors(each) for each in chain(before, after))
+
+
+def _could_be_joined(reader: Any) -> bool:
+    return len(variable_inputs(reader)) == 1 and not is_one_of(reader, *_LAYERS)
+
+
+def _has_factors(node: Any) -> bool:
+    if not is_one_of(node, *_ARITHMETIC, "PRelu"):
+        return False
+    shapes = [
+        each.get_partial_shape() for each in node.input_values() if is_constant(each.get_node())
+    ]
+    return any(shape.is_dynamic or math.prod(shape.to_shape()) > 1 for shape in shapes)
+
+
+def _reduce_in_four_axes(node: Any) -> None:
+    """The new axes are reduced too, or the optimiser would take them away again."""
+    rank = len(node.get_input_partial_shape(0))
+    given = [int(axis) % rank for axis in node.input_value(1).get_node().get_vector()]
+    added = list(range(rank, 4))
+    dropped = added if node.get_attributes()["keep_dims"] else given + added
+    lifted = operators().unsqueeze(node.input_value(0), added)
+    axes = operators().constant(np.array(given + added, np.int64))
+    node.input(0).replace_source_output(lifted.output(0))
+    node.input(1).replace_source_output(axes.output(0))
+    node.set_attribute("keep_dims", True)
+    node.validate_and_infer_types()
+    insert_after(node, lambda x: operators().squeeze(x, dropped))
+
+
 def _is_extreme_before_rounding(node: Any) -> bool:
     """Joined with the rounding, the reduction would keep its running extreme in 8 bits."""
-    return _is(node, "ReduceMax", "ReduceMin") and _is_rounded_next(node)
+    return is_one_of(node, "ReduceMax", "ReduceMin") and _is_rounded_next(node)
 
 
 def _scales_free_channels_before_rounding(node: Any) -> bool:
     """Joined with the rounding, constants along a second axis of unknown size go astray."""
-    if not _is(node, *_ARITHMETIC) or (rank := node.get_output_partial_shape(0).rank).is_dynamic:
+    if (
+        not is_one_of(node, *_ARITHMETIC)
+        or (rank := node.get_output_partial_shape(0).rank).is_dynamic
+    ):
         return False
     second, operands = 1 - rank.get_length(), node.input_values()  # Counted from the end.
     for x, other in (operands, operands[::-1]):
         given, factors = list(x.get_partial_shape()), list(other.get_partial_shape())
-        if _is(other.get_node(), "Constant") and 0 < -second <= min(len(given), len(factors)):
+        if is_one_of(other.get_node(), "Constant") and 0 < -second <= min(len(given), len(factors)):
             is_spread = given[second].is_dynamic and factors[second].get_length() > 1
             return is_spread and _is_rounded_next(node, through=_ELEMENTWISE)
     return False
@@ -54,22 +117,23 @@ def _scales_free_channels_before_rounding(node: Any) -> bool:
 
 def _is_tiny_average_before_rounding(node: Any) -> bool:
     """A result that cannot fill a vector goes to a fallback kernel, which rounds it wrongly."""
-    if not _is(node, "AvgPool") or (shape := node.get_output_partial_shape(0)).rank.is_dynamic:
+    if (
+        not is_one_of(node, "AvgPool")
+        or (shape := node.get_output_partial_shape(0)).rank.is_dynamic
+    ):
         return False
     least = math.prod(size.get_length() for size in shape if size.is_static)
     return least < _SMALLEST_VECTOR and _is_rounded_next(node, through=_ELEMENTWISE)
 
 
 def _follows_product(node: Any) -> bool:
-    source = node.input_value(0).get_node()
-    while _is(source, *_ELEMENTWISE):
-        first, *others = (value.get_node() for value in source.input_values())
-        source = others[0] if others and _is(first, "Constant") else first
-    return _is(source, "MatMul")
+    return any(
+        is_one_of(source, "MatMul") for source in sources_in_line(node, through=_ELEMENTWISE)
+    )
 
 
 def _is_flat_layer(node: Any) -> bool:
-    if not _is(node, "MatMul"):
+    if not is_one_of(node, "MatMul"):
         return False
     rows, weights = (node.get_input_partial_shape(index) for index in (0, 1))
     return rows.rank.is_static and weights.is_static and len(rows) <= len(weights) == 2
@@ -82,20 +146,22 @@ def _give_third_axis(layer: Any) -> None:
     fault needs fixed shapes, which a user may give the saved model later.
     """
     axes = list(range(3 - len(layer.get_input_partial_shape(0))))
-    last, reader = layer, next(_readers_in_line(layer), None)
-    if reader is not None and _is(reader, "Add") and _keeps_shape(reader, layer):
+    last, reader = layer, next(readers_in_line(layer), None)
+    if reader is not None and is_one_of(reader, "Add") and _keeps_shape(reader, layer):
         last = reader  # The bias stays with its layer.
     # Right before the layer, the optimiser would take the axis away again.
     line = [layer]
-    while not _is(line[0], "FakeQuantize"):
+    while not is_one_of(line[0], "FakeQuantize"):
         source = line[0].input_value(0)
-        if len(source.get_target_inputs()) > 1 or not _is(source.get_node(), *_ROUNDING):
+        if len(source.get_target_inputs()) > 1 or not is_one_of(source.get_node(), *_ROUNDING):
             return  # A layer that is float, or whose input has other readers, is never joined.
         line.insert(0, source.get_node())
-    line[0].input(0).replace_source_output(_ops().unsqueeze(line[0].input_value(0), axes).output(0))
+    line[0].input(0).replace_source_output(
+        operators().unsqueeze(line[0].input_value(0), axes).output(0)
+    )
     for node in (*line, last):
         node.validate_and_infer_types()
-    _insert_after(last, lambda x: _ops().squeeze(x, axes))
+    insert_after(last, lambda x: operators().squeeze(x, axes))
 
 
 def _keeps_shape(reader: Any, node: Any) -> bool:
@@ -104,44 +170,20 @@ def _keeps_shape(reader: Any, node: Any) -> bool:
 
 def _barrier(x: Any) -> Any:
     """A running sum over one element changes nothing, and nothing is joined with it."""
-    return _ops().squeeze(_ops().cum_sum(_ops().unsqueeze(x, [0]), 0), [0])
+    return operators().squeeze(operators().cum_sum(operators().unsqueeze(x, [0]), 0), [0])
 
 
 def _light_barrier(x: Any) -> Any:
     """This costs less, since the rounding is joined with it, and so with nothing before it."""
-    return _ops().maximum(x, np.float32(-np.inf))
-
-
-def _insert_after(node: Any, make: Callable[[Any], Any]) -> None:
-    old = node.output(0)
-    readers, names = old.get_target_inputs(), old.get_names()
-    new = make(old).output(0)
-    old.set_names(set())
-    new.set_names(names)
-    for reader in readers:
-        reader.replace_source_output(new)
+    return operators().maximum(x, np.float32(-np.inf))
 
 
 def _is_rounded_next(node: Any, through: Collection[str] | None = None) -> bool:
     if node.get_output_element_type(0).get_type_name() != "f32":
         return False
-    for reader in _readers_in_line(node):
-        if _is(reader, "FakeQuantize"):
+    for reader in readers_in_line(node):
+        if is_one_of(reader, "FakeQuantize"):
             return True
-        if _is(reader, *_LAYERS) or (through is not None and not _is(reader, *through)):
+        if is_one_of(reader, *_LAYERS) or (through is not None and not is_one_of(reader, *through)):
             break
     return False
-
-
-def _readers_in_line(node: Any) -> Iterator[Any]:
-    """The nodes that could be joined to this one, each being the only reader of the last."""
-    while len(readers := list(node.output(0).get_target_inputs())) == 1:
-        yield (node := readers[0].get_node())
-
-
-def _is(node: Any, *types: str) -> bool:
-    return node.get_type_name() in types
-
-
-def _ops() -> Any:
-    return import_module("openvino.opset13")

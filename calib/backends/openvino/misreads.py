@@ -103,6 +103,15 @@ def _infinity_for_no_elements(node: ir.Node, build: Builder) -> ir.Value | None:
     return build.Where(build.Equal(build.Size(x), 0), infinity, extreme)
 
 
+@rewrites("GlobalAveragePool", "GlobalMaxPool")
+def _name_the_pooled_axis(node: ir.Node, build: Builder) -> ir.Value | None:
+    """Its importer computes the axes, and fusions.py must know them where there is only one."""
+    if len(operand(node).shape or ()) != 3:
+        return None
+    reduction = "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"
+    return build.reduce(reduction, operand(node), [2])
+
+
 @rewrites("Range")
 def _count_down_no_further_than_the_start(node: ir.Node, build: Builder) -> None:
     """It takes the distance to a limit that lies the other way, where it should give nothing."""
@@ -110,15 +119,24 @@ def _count_down_no_further_than_the_start(node: ir.Node, build: Builder) -> None
         node.replace_input_with(1, build.Min(*node.inputs[:2]))
 
 
-@rewrites("Conv")
+@rewrites("AveragePool", "Conv")
 def _pad_with_the_zero_point(node: ir.Node, build: Builder) -> None:
-    """Its INT8 kernel for grouped volumes miscounts the zero-point where it pads."""
+    """Where its own padding of 8-bit values would be wrong, that is done before the node."""
     rounding, pads = made_by(node.inputs[0], "DequantizeLinear"), attribute(node, "pads", [])
     if rounding is not None and any(pads):
         integers, scale, zero_point = rounding.inputs
-        padded = build.Pad(integers, [0, 0, *pads[:3], 0, 0, *pads[3:]], zero_point)
+        before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+        padded = build.Pad(integers, [0, 0, *before, 0, 0, *after], zero_point)
         node.replace_input_with(0, build.DequantizeLinear(padded, scale, zero_point))
         del node.attributes["pads"]
+
+
+@rewrites("AveragePool")
+def _average_in_float(node: ir.Node, build: Builder) -> None:
+    """An average that is then corrected for its padding must not be rounded in between."""
+    is_padded = any(attribute(node, "pads", [])) or _has_implied_padding(node)
+    if is_padded and made_by(node.inputs[0], "DequantizeLinear"):
+        node.replace_input_with(0, build.Max(operand(node), -np.inf))
 
 
 def _is_grouped_int8_volume(node: ir.Node) -> bool:
@@ -158,8 +176,15 @@ def _is_not_planar(node: ir.Node) -> bool:
     return image is not None and image[0] != 2
 
 
+def _rounds_down(node: ir.Node) -> bool:
+    return not attribute(node, "ceil_mode")
+
+
+_COUNTS_PADDING = differs(count_include_pad=0)
 RULES = (
     # In 8 bits it pads with the integer 0, and not with the zero-point.
+    _pad_with_the_zero_point.on("AveragePool").when(_COUNTS_PADDING).when(_rounds_down),
+    _average_in_float.when(_COUNTS_PADDING),
     average_without_padding,
     no_window_in_the_padding,
     resize_by_tables.when(_is_unusual_resize),
@@ -167,13 +192,15 @@ RULES = (
     spell_out_attention.when(differs(left_window_size=-1, right_window_size=-1)),
     unroll.when(_is_unusual_recurrence),
     explicit_deconvolution.when(_has_implied_padding),
+    # Its INT8 kernel for grouped volumes miscounts the zero-point where it pads.
     explicit_convolution.when(_is_grouped_int8_volume).when(_has_implied_padding),
-    _pad_with_the_zero_point.when(_is_grouped_int8_volume),
+    _pad_with_the_zero_point.on("Conv").when(_is_grouped_int8_volume),
     _whole_dft_along_the_second_axis,
     _keep_boxes_at_the_threshold,
     _unique_by_sorting.when(differs(sorted=1)),
     _exact_remainder,
     shift_out_every_bit,
+    _name_the_pooled_axis,
     _wrap_around,
     _count_down_no_further_than_the_start,
     _infinity_for_no_elements,
