@@ -138,6 +138,7 @@ def test_the_file_asks_for_float32(tmp_path):
     [
         ("N, 6, 8", (8, 6, 8), "a = Tanh(x) b = ReduceMax<axes = [1], keepdims = 0>(a)"),
         ("N, 8, 6", (4, 8, 6), "a = GlobalAveragePool(x) c = Flatten(a) b = Mul(c, row)"),
+        ("N, 8, 8", (4, 8, 8), "a = Conv(x, kernel) c = Conv(a, kernel) b = Add(a, c)"),
         ("N, C", (8, 8), "a = Tanh(x) b = Mul(a, row)"),
         ("N, C", (8, 8), "a = Tanh(x) b = Add(a, row)"),
         (
@@ -150,7 +151,8 @@ def test_the_file_asks_for_float32(tmp_path):
 )
 def test_nodes_that_the_optimiser_would_join_wrongly(declared, shape, nodes):
     text = f"(float[{declared}] x) => (float[] y) {{ {nodes} y = MatMul(b, w) }}"
-    assert_close("openvino", parse(text, w=(8, 8), row=normal(8)), normal(*shape))
+    model = parse(text, w=(8, 8), kernel=(8, 8, 1), row=normal(8))
+    assert_close("openvino", model, normal(*shape))
 
 
 def test_large_integers_are_exact_or_refused():

@@ -18,6 +18,7 @@ from calib.backends.openvino.nodes import (
 )
 
 _ARITHMETIC = ("Add", "Divide", "Multiply", "Subtract")
+_SCALINGS = ("Divide", "Multiply")
 _ELEMENTWISE = (*_ARITHMETIC, "Clamp", "Relu")
 _ROUNDING = ("FakeQuantize", "Convert", "Subtract", "Multiply")  # What a Q/DQ pair is read as.
 _SMALLEST_VECTOR = 16  # bytes
@@ -29,7 +30,7 @@ _LAYERS = ("Convolution", "GroupConvolution", "MatMul")
 
 def prevent_faulty_fusions(model: Any) -> None:
     """Change the model in place."""
-    for node in filter(_is_flat_reduction_before_factors, model.get_ordered_ops()):
+    for node in filter(_is_flat_reduction, model.get_ordered_ops()):
         _reduce_in_four_axes(node)
     nodes = model.get_ordered_ops()
     if not any(is_one_of(node, "FakeQuantize") for node in nodes):
@@ -38,7 +39,11 @@ def prevent_faulty_fusions(model: Any) -> None:
     for node in nodes:
         if _is_extreme_before_rounding(node):
             insert_after(node, _barrier)
-        elif _scales_free_channels_before_rounding(node) or _is_tiny_average_before_rounding(node):
+        elif (
+            _is_unbiased_fork(node)
+            or _scales_free_channels_before_rounding(node)
+            or _is_tiny_average_before_rounding(node)
+        ):
             insert_after(node, _light_barrier)
         if is_one_of(node, *_POOLS) and _follows_product(node):
             # It puts off the scaling of the product's columns, as if they were the pool's channels.
@@ -49,11 +54,11 @@ def prevent_faulty_fusions(model: Any) -> None:
     model.validate_nodes_and_infer_types()
 
 
-def _is_flat_reduction_before_factors(node: Any) -> bool:
+def _is_flat_reduction(node: Any) -> bool:
     """With fewer than four axes, it takes the constants of each channel for those of each sample.
 
-    The optimiser also moves such constants from before the reduction to after it. Reductions that
-    meet none are left alone, since it must recognise those that make up a normalisation.
+    The optimiser also moves such constants from before the reduction to after it. A normalisation
+    that meets none is left alone, since the optimiser must recognise it to make it fast.
     """
     if not is_one_of(node, *_REDUCTIONS):
         return False
@@ -63,7 +68,17 @@ def _is_flat_reduction_before_factors(node: Any) -> bool:
         return False
     before = sources_in_line(node, through=(*_ELEMENTWISE, *_POOLS, *_MOVES, *_REDUCTIONS))
     after = takewhile(_could_be_joined, readers_in_line(node))
-    return any(is_one_of(each, *_LAYERS) or _has_factors(each) for each in chain(before, after))
+    return not _normalises(node) or any(map(_has_factors, chain(before, after)))
+
+
+def _normalises(reduction: Any) -> bool:
+    """Whether the result, perhaps as a root, is taken from or divides a whole tensor."""
+    for reader in readers_in_line(reduction):
+        if not is_one_of(reader, *_ARITHMETIC, "Clamp", "Maximum", "Power", "Sqrt"):
+            return False
+        if len(variable_inputs(reader)) > 1:
+            break
+    return reduction.get_attributes()["keep_dims"]
 
 
 def _could_be_joined(reader: Any) -> bool:
@@ -71,8 +86,8 @@ def _could_be_joined(reader: Any) -> bool:
 
 
 def _has_factors(node: Any) -> bool:
-    if not is_one_of(node, *_ARITHMETIC, "PRelu"):
-        return False
+    if not is_one_of(node, *_ARITHMETIC):
+        return is_one_of(node, "BatchNormInference", "Convolution", "GroupConvolution", "PRelu")
     shapes = [
         each.get_partial_shape() for each in node.input_values() if is_constant(each.get_node())
     ]
@@ -85,13 +100,26 @@ def _reduce_in_four_axes(node: Any) -> None:
     given = [int(axis) % rank for axis in node.input_value(1).get_node().get_vector()]
     added = list(range(rank, 4))
     dropped = added if node.get_attributes()["keep_dims"] else given + added
-    lifted = operators().unsqueeze(node.input_value(0), added)
+    source = node.input_value(0)
+    if source.get_element_type().get_type_name() == "f32":
+        source = _light_barrier(source)  # It fails to move an INT8 layer's scales past new axes.
+    lifted = operators().unsqueeze(source, added)
     axes = operators().constant(np.array(given + added, np.int64))
     node.input(0).replace_source_output(lifted.output(0))
     node.input(1).replace_source_output(axes.output(0))
     node.set_attribute("keep_dims", True)
     node.validate_and_infer_types()
     insert_after(node, lambda x: operators().squeeze(x, dropped))
+
+
+def _is_unbiased_fork(node: Any) -> bool:
+    """Each reader of an INT8 convolution would get its own scaling, and all be joined with it."""
+    if len(node.output(0).get_target_inputs()) < 2:
+        return False
+    line = [node]
+    if is_one_of(node, *_SCALINGS):
+        line += sources_in_line(node, through=_SCALINGS)
+    return is_one_of(line[-1], "Convolution", "GroupConvolution")
 
 
 def _is_extreme_before_rounding(node: Any) -> bool:
@@ -175,7 +203,7 @@ def _barrier(x: Any) -> Any:
 
 def _light_barrier(x: Any) -> Any:
     """This costs less, since the rounding is joined with it, and so with nothing before it."""
-    return operators().maximum(x, np.float32(-np.inf))
+    return operators().maximum(np.float32(-np.inf), x)
 
 
 def _is_rounded_next(node: Any, through: Collection[str] | None = None) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from calib.backends.rewrites import Builder, attribute, differs, expand, rewrites
+from calib.backends.rewrites import Builder, attribute, differs, expand, known, rewrites
 from calib.backends.rewrites.attention import spell_out_attention
 from calib.backends.rewrites.convolution import explicit_convolution, explicit_deconvolution
 from calib.backends.rewrites.elementwise import drop_nothing, shift_out_every_bit
@@ -112,6 +112,14 @@ def _name_the_pooled_axis(node: ir.Node, build: Builder) -> ir.Value | None:
     return build.reduce(reduction, operand(node), [2])
 
 
+@rewrites("Conv")
+def _drop_a_bias_of_zeros(node: ir.Node, build: Builder) -> None:
+    """The optimiser would drop it later, and fusions.py must know which layers have none."""
+    rounding = made_by(input_at(node, 2), "DequantizeLinear")
+    if rounding is not None and not known(rounding, 0).any():
+        node.resize_inputs(2)
+
+
 @rewrites("Range")
 def _count_down_no_further_than_the_start(node: ir.Node, build: Builder) -> None:
     """It takes the distance to a limit that lies the other way, where it should give nothing."""
@@ -136,7 +144,7 @@ def _average_in_float(node: ir.Node, build: Builder) -> None:
     """An average that is then corrected for its padding must not be rounded in between."""
     is_padded = any(attribute(node, "pads", [])) or _has_implied_padding(node)
     if is_padded and made_by(node.inputs[0], "DequantizeLinear"):
-        node.replace_input_with(0, build.Max(operand(node), -np.inf))
+        node.replace_input_with(0, build.Max(-np.inf, operand(node)))
 
 
 def _is_grouped_int8_volume(node: ir.Node) -> bool:
@@ -201,6 +209,7 @@ RULES = (
     _exact_remainder,
     shift_out_every_bit,
     _name_the_pooled_axis,
+    _drop_a_bias_of_zeros,
     _wrap_around,
     _count_down_no_further_than_the_start,
     _infinity_for_no_elements,
