@@ -58,6 +58,7 @@ def test_every_layer_runs_on_an_integer_kernel(scheme, tmp_path):
         layers = [node for node in model.graph.node if node.op_type in ("Conv", "Gemm", "MatMul")]
         assert len(precisions(compiled)) == len(layers)
         assert set(precisions(compiled)) <= {"u8", "i8"}
+        assert "Maximum" not in (tmp_path / "model.xml").read_text()  # Nothing had to be parted.
         # No kernel drops a bit of the weights.
         assert sqnr(run(quantized._program.graph, x)[0], compiled(x)[0]) > 45
 

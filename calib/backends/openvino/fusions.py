@@ -13,6 +13,7 @@ from calib.backends.openvino.nodes import (
     is_one_of,
     operators,
     readers_in_line,
+    readers_of,
     sources_in_line,
     variable_inputs,
 )
@@ -42,6 +43,7 @@ def prevent_faulty_fusions(model: Any) -> None:
         elif (
             _is_unbiased_fork(node)
             or _scales_free_channels_before_rounding(node)
+            or _joins_rows_before_product(node)
             or _is_tiny_average_before_rounding(node)
         ):
             insert_after(node, _light_barrier)
@@ -114,7 +116,7 @@ def _reduce_in_four_axes(node: Any) -> None:
 
 def _is_unbiased_fork(node: Any) -> bool:
     """Each reader of an INT8 convolution would get its own scaling, and all be joined with it."""
-    if len(node.output(0).get_target_inputs()) < 2:
+    if node.get_output_size() != 1 or len(readers_of(node)) < 2:
         return False
     line = [node]
     if is_one_of(node, *_SCALINGS):
@@ -152,6 +154,20 @@ def _is_tiny_average_before_rounding(node: Any) -> bool:
         return False
     least = math.prod(size.get_length() for size in shape if size.is_static)
     return least < _SMALLEST_VECTOR and _is_rounded_next(node, through=_ELEMENTWISE)
+
+
+def _joins_rows_before_product(node: Any) -> bool:
+    """The parts' scales would be carried into an INT8 product, which cannot have one for a row."""
+    if not is_one_of(node, "Concat") or not _is_rounded_next(node, through=_ELEMENTWISE):
+        return False
+    rank = node.get_output_partial_shape(0).rank
+    beyond = (each for each in readers_in_line(node) if not is_one_of(each, *_ROUNDING, "Relu"))
+    last = next(beyond, None)
+    return (
+        last is not None
+        and is_one_of(last, "MatMul")
+        and (rank.is_dynamic or rank.get_length() > 2)
+    )
 
 
 def _follows_product(node: Any) -> bool:
