@@ -47,8 +47,8 @@ def prevent_faulty_fusions(model: Any) -> None:
             or _is_tiny_average_before_rounding(node)
         ):
             insert_after(node, _light_barrier)
-        if is_one_of(node, *_POOLS) and _follows_product(node):
-            # It puts off the scaling of the product's columns, as if they were the pool's channels.
+        if is_one_of(node, *_POOLS, "Interpolate") and _follows_product(node):
+            # It puts off the scaling of the product's columns, as if they were the channels.
             node.input(0).replace_source_output(_barrier(node.input_value(0)).output(0))
     if len(flat_layers) > 1:
         for layer in flat_layers:
