@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from calib.backends.rewrites.builder import Builder
 from calib.backends.rewrites.rules import rewrites
-from calib.backends.rewrites.values import attribute, rank
+from calib.backends.rewrites.values import attribute, operand, rank
 from calib.graph.editing import input_at
 
 
@@ -59,7 +59,7 @@ def spell_out_standardising(node: ir.Node, build: Builder) -> ir.Value:
 @rewrites("LpNormalization")
 def spell_out_unit_norm(node: ir.Node, build: Builder) -> ir.Value:
     """A row of zeros stays zeros."""
-    x, reduction = node.inputs[0], f"ReduceL{attribute(node, 'p', 2)}"
+    x, reduction = operand(node), f"ReduceL{attribute(node, 'p', 2)}"
     norm = build.reduce(reduction, x, [attribute(node, "axis", -1)])
     return build.Div(x, build.Where(build.Equal(norm, 0), 1, norm))
 

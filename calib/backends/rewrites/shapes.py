@@ -45,7 +45,7 @@ fold_empty_tensors = Rule(_EVERY_OPERATOR, _without_empty_tensors).when(
 @rewrites("Split")
 def explicit_split(node: ir.Node, build: Builder) -> list[ir.Value] | None:
     """A Split into several parts of stated sizes, none of them empty."""
-    x, axis, count = node.inputs[0], attribute(node, "axis", 0), len(node.outputs)
+    x, axis, count = operand(node), attribute(node, "axis", 0), len(node.outputs)
     sizes = known(node, 1)
     if sizes is None:
         total = length(x, axis)
@@ -129,7 +129,7 @@ def expand_to_whole_shape(node: ir.Node, build: Builder) -> None:
 
 @rewrites("ConstantOfShape")
 def fill_by_expanding(node: ir.Node, build: Builder) -> ir.Value:
-    filler = attribute(node, "value", ir.tensor(np.float32([0])))
+    filler = attribute(node, "value", ir.tensor(np.zeros(1, np.float32)))
     return build.Expand(filler.numpy().reshape(()), node.inputs[0])
 
 

@@ -3,7 +3,14 @@ from tvm import tirx
 
 from calib.backends.tvm.cpu import NAMES, Cpu, find_cpu
 from calib.backends.tvm.kernels.program import cast, lanes_of
+from calib.backends.tvm.threads import use_threads
 from tests.backends.tvm.graphs import Graph
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _pool_of_every_cpu():
+    """TVM's pool never grows, and a kernel that ran first would size it for half of the CPUs."""
+    use_threads(2)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tvm
 from tvm import relax
 
 import calib
@@ -75,6 +76,7 @@ def test_threads_share_no_scratch_memory_under_the_default_passes(quantized):
     alone = run(inputs)
     g.assert_close(alone, g.expected())
     use_threads(2)
+    assert tvm.runtime.num_threads() == 2
     assert all(np.array_equal(run(inputs), alone) for _ in range(20))
 
 

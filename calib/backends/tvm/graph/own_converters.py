@@ -34,9 +34,9 @@ def _refuse_nan(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attribu
 
 def _suppress(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
     """TVM's pads its result, takes thresholds only as constants, and drops scores below zero."""
-    op, defaults = relax.op, (np.int64([0]), np.float32([0]), np.float32([np.nan]))
+    op, defaults = relax.op, (np.int64(0), np.float32(0), np.float32(np.nan))
     limits = [
-        constant(default) if inputs[index] is None else op.reshape(inputs[index], [1])
+        constant(np.array([default])) if inputs[index] is None else op.reshape(inputs[index], [1])
         for index, default in enumerate(defaults, start=2)
     ]
     kernel = build_suppression(is_centred=bool(attributes.get("center_point_box")))

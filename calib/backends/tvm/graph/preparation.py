@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -57,11 +58,8 @@ def _is_unusual_rms_norm(node: ir.Node) -> bool:
 
 def _defined_by_others() -> set[str]:
     """The operators that ONNX defines in terms of simpler ones."""
-    return {
-        schema.name
-        for schema in onnx.defs.get_all_schemas()
-        if schema.function_opset_versions or schema.context_dependent_function_opset_versions
-    }
+    schemas: Sequence[Any] = onnx.defs.get_all_schemas()
+    return {x.name for x in schemas if x.has_function or x.has_context_dependent_function}
 
 
 _LACKING = (

@@ -16,7 +16,7 @@ static int launch(int (*task)(int, Group*, void*), void* data, int) {
 static void* allocate(int, int, uint64_t bytes, int, int) { return aligned_alloc(64, bytes + 64); }
 static int release(int, int, void* memory) { return free(memory), 0; }
 // The one function that a kernel looks up and calls asks for the number of threads.
-static int look_up(void*, const char*, void** function) { return *function = function, 0; }
+static int look_up(void** function, int (*)(void**)) { return *function = function, 0; }
 static int count_threads(void*, const TVMFFIAny*, int32_t, TVMFFIAny* result) {
     result->type_index = kTVMFFIInt;
     result->v_int64 = 1;
@@ -24,7 +24,7 @@ static int count_threads(void*, const TVMFFIAny*, int32_t, TVMFFIAny* result) {
 }
 
 extern "C" {
-void* __TVMBackendGetFuncFromEnv = (void*)look_up;
+void* __TVMFFIHandleInitOnce = (void*)look_up;
 void* __TVMFFIFunctionCall = (void*)count_threads;
 void* __TVMBackendParallelLaunch = (void*)launch;
 void* __TVMBackendAllocWorkspace = (void*)allocate;
