@@ -9,7 +9,7 @@ from tests.backends.checks import assert_close, quantized_run
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
 # What a backend cannot build, and must name.
-LACKS = {"relay": ("If", "Loop"), "tvm": ("Loop", "LSTM")}
+LACKS = {"relay": ("If", "Loop"), "tvm": ("Loop",)}
 
 
 def test_a_model_from_an_old_exporter(backend):
