@@ -48,6 +48,8 @@ def _fault(graph, backend, targets):
     calibration = calib.calibrate(model, [[samples[:2]], [samples[2:]]], calibrator="min-max")
     scheme = graph.pick(*calib.backend(backend).schemes)
     for target in targets:
+        if target is not None and not calib.backend(backend).knows(target):
+            continue
         try:
             quantized = calib.quantize(
                 model, calibration, backend, scheme=scheme, target=target, shapes={"x": x.shape}

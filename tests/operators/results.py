@@ -18,5 +18,6 @@ def write_results(entries, outcomes):
         table = csv.writer(file, lineterminator="\n")
         table.writerow(["case", "operator", "type", *BACKENDS])
         for name, entry in entries.items():
-            verdicts = (outcomes[backend][name].verdict for backend in BACKENDS)
+            found = (outcomes[backend].get(name) for backend in BACKENDS)
+            verdicts = (outcome.verdict if outcome else "not run" for outcome in found)
             table.writerow([name, entry.operator, entry.dtype, *verdicts])

@@ -43,6 +43,7 @@ def prevent_faulty_fusions(model: Any) -> None:
         elif (
             _is_unbiased_fork(node)
             or _scales_free_channels_before_rounding(node)
+            or _flips_signs_before_rounding(node)
             or _joins_rows_before_product(node)
             or _is_tiny_average_before_rounding(node)
         ):
@@ -143,6 +144,16 @@ def _scales_free_channels_before_rounding(node: Any) -> bool:
             is_spread = given[second].is_dynamic and factors[second].get_length() > 1
             return is_spread and _is_rounded_next(node, through=_ELEMENTWISE)
     return False
+
+
+def _flips_signs_before_rounding(node: Any) -> bool:
+    """Joined with the rounding, a negative factor would swap the ends of its channel's range."""
+    if not is_one_of(node, *_SCALINGS):
+        return False
+    sources = [value.get_node() for value in node.input_values()]
+    factors = [source.data for source in sources if is_one_of(source, "Constant")]
+    is_negative = any((each < 0).any() for each in factors)
+    return is_negative and _is_rounded_next(node, through=(*_ELEMENTWISE, *_MOVES))
 
 
 def _is_tiny_average_before_rounding(node: Any) -> bool:
