@@ -68,9 +68,9 @@ class RelayBackend(Backend):
         return super().knows(target) or is_llvm(target)
 
     def respell(self, model: ir.Model, excluded: Collection[str]) -> None:
-        from calib.backends.relay.preparation import spell_out_newer_operators
+        from calib.backends.relay.preparation import respell_early
 
-        spell_out_newer_operators(model)
+        respell_early(model)
 
     def follows_graph(self, program: Program) -> bool:
         return self.route == "qnn" or program.precision != "int8"

@@ -123,6 +123,16 @@ def smallest_as_largest(node: ir.Node, build: Builder) -> list[ir.Value] | None:
     return [build.Sub(top, values), indices]
 
 
+@rewrites("Trilu")
+def triangle_by_masking(node: ir.Node, build: Builder) -> ir.Value:
+    """Its kernel fails to build once an operator is fused behind it."""
+    x = operand(node)
+    rows, columns = (build.Range(0, build.size(x, axis), 1) for axis in (-2, -1))
+    diagonals = build.Sub(columns, build.Unsqueeze(rows, [1]))
+    compare = build.GreaterOrEqual if attribute(node, "upper", 1) else build.LessOrEqual
+    return build.Where(compare(diagonals, input_at(node, 1) or 0), x, 0)
+
+
 @rewrites("Mean")
 def mean_by_adding(node: ir.Node, build: Builder) -> ir.Value:
     return build.Div(reduce(build.Add, node.inputs), len(node.inputs))

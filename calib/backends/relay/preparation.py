@@ -64,13 +64,17 @@ def _is_shaped_by_an_input(node: ir.Node) -> bool:
     return operand(node).is_graph_input()
 
 
-_NEWER = expand(
-    "CausalConvWithState",
-    "LinearAttention",
-    "RMSNormalization",
-    "RotaryEmbedding",
-    "SwiGLU",
-    "Swish",
+def _has_fixed_input(node: ir.Node) -> bool:
+    shape = operand(node).shape
+    return shape is not None and shape.is_static()
+
+
+_EARLY = (
+    # onnx 1.17 has no definition of these to write out.
+    expand("CausalConvWithState", "LinearAttention", "RMSNormalization", "RotaryEmbedding"),
+    expand("SwiGLU", "Swish"),
+    # ONNX Runtime 1.23, against which builds are checked, leaves a row of length 0 unwritten.
+    indexing.reverse_by_gathering.when(_has_fixed_input),
 )
 _LACKING = (
     attention.spell_out_attention,
@@ -78,7 +82,7 @@ _LACKING = (
     convolution.explicit_deconvolution,
     convolutions.deconvolution_by_spreading,
     convolutions.volumes_group_by_group,
-    expand("AffineGrid", "CenterCropPad", "GroupNormalization"),
+    expand("CenterCropPad", "GroupNormalization"),
     fourier.stft_by_matrix,
     indexing.cache_update_by_scattering,
     indexing.compress_by_gathering,
@@ -110,6 +114,7 @@ _MISREAD = (
     misreads.slice_of_stated_axes,
     misreads.smallest_as_largest,
     misreads.sound_resize,
+    misreads.triangle_by_masking,
     normalisation.spell_out_batch_norm,
     normalisation.spell_out_standardising,
     pooling.pooling_by_slices.when(_is_unusual_pooling),
@@ -153,10 +158,11 @@ _GUARDS = (
 _RULES = (*_REFUSED, shapes.fold_empty_tensors, *_GUARDS, *_LACKING, *_MISREAD)
 
 
-def spell_out_newer_operators(model: ir.Model) -> None:
-    """Call it where the model was loaded: the onnx of Relay's Python may not define them."""
-    if any(node.op_type in _NEWER.operators for node in model.graph.all_nodes()):
-        apply_rules(model, [_NEWER], "Relay")
+def respell_early(model: ir.Model) -> None:
+    """What must not be left to Relay's Python, whose onnx and ONNX Runtime tend to be old."""
+    operators = {op for rule in _EARLY for op in rule.operators}
+    if any(node.op_type in operators for node in model.graph.all_nodes()):
+        apply_rules(model, _EARLY, "Relay")
 
 
 def prepare(path: Path, sizes: Mapping[str, Sequence[int]]) -> ir.Model:

@@ -63,6 +63,7 @@ GROUPS = {
         "y = Clip(x, hundred, one)",
         "y = PRelu(x, row)",
         "y = Mean(x, row)",
+        "y = Trilu<upper = 0>(x)",
     ],
     "negative indices": [
         "y = Gather<axis = -1>(x, last)",
