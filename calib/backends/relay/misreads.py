@@ -11,6 +11,7 @@ import onnx_ir as ir
 from calib.backends.rewrites import Builder, UnsupportedError, attribute, differs, known, rewrites
 from calib.backends.rewrites.indexing import lengths
 from calib.backends.rewrites.resize import resize_by_tables
+from calib.backends.rewrites.rules import Replacement
 from calib.backends.rewrites.values import array_of, operand, rank
 from calib.graph.editing import input_at
 
@@ -155,7 +156,7 @@ def refuse_narrow_types(node: ir.Node, build: Builder) -> None:
 
 
 @rewrites("Resize")
-def sound_resize(node: ir.Node, build: Builder) -> object:
+def sound_resize(node: ir.Node, build: Builder) -> Replacement:
     """Relay's own kernel is faster, and right for the usual enlargement of images."""
     sizes = _whole_enlargement(node)
     mode = attribute(node, "mode", "nearest")
