@@ -157,8 +157,8 @@ class Program:
         length = self.let(tirx.truncdiv(tasks + threads - 1, threads))
         with self.loop("thread", threads, tirx.ForKind.PARALLEL) as thread:
             outer, self._declarations = self._declarations, self._statements
-            start = self.let(thread * length)
-            own = self.let(tirx.min(length, tasks - start))
+            start = self._opaque("start", thread * length)
+            own = self._opaque("own", tirx.min(length, tasks - start))
             yield self._share(tasks, start, own, begun, spacing)
             self._declarations = outer
 
@@ -209,6 +209,10 @@ class Program:
         function = tirx.PrimFunc(self._parameters, _sequence(self._statements))
         attributes = {"tirx.noalias": True, "tirx.is_scheduled": True}
         return Kernel(function.with_attr(attributes), self._constants)
+
+    def _opaque(self, name: str, value: Expr) -> Expr:
+        """The value, without its formula, which TVM would simplify anew in every index."""
+        return self.let(load(self.variable(name, value), 0))
 
     @contextmanager
     def _block(self) -> Iterator[list[Any]]:
