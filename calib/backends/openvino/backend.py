@@ -1,4 +1,4 @@
-"""The backend. An INT8 model is always run from the files that `save` would write."""
+"""The backend. A model is always run from the files that `save` would write."""
 
 import tempfile
 import threading
@@ -35,7 +35,9 @@ class OpenVinoBackend(Backend):
         path = Path(folder.name, "model.xml")
         try:
             self.save(program, path)
-            return OpenVinoRunner(program, path, threads, folder)
+            # The file asks for float32 too, but nodes that OpenVINO fuses may forget that.
+            settings = {"INFERENCE_NUM_THREADS": threads or 0, "INFERENCE_PRECISION_HINT": "f32"}
+            return OpenVinoRunner(program, path, settings, folder)
         except RuntimeError as error:
             folder.cleanup()
             raise BackendError(f"cannot write {path} (is the disk full?): {error}") from error
@@ -44,8 +46,9 @@ class OpenVinoBackend(Backend):
             raise
 
     def open_saved(self, program: Program, path: Path) -> Runner:
+        """With no settings, so that a file that would need one to be right is not saved."""
         require_exact_sums(program, int8_weights_saturate)
-        return OpenVinoRunner(program, path)
+        return OpenVinoRunner(program, path, {})
 
     def save(self, program: Program, path: Path) -> None:
         from calib.backends.openvino.conversion import convert
@@ -60,15 +63,12 @@ class OpenVinoRunner(Runner):
         self,
         program: Program,
         path: Path,
-        threads: int | None = None,
+        settings: dict[str, Any],
         folder: "tempfile.TemporaryDirectory[str] | None" = None,
     ) -> None:
         from calib.backends.openvino.conversion import widened_outputs
 
         super().__init__(program.inputs)
-        settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads or 0}
-        if program.precision == "fp32":  # The baseline, of which no file is deployed.
-            settings["INFERENCE_PRECISION_HINT"] = "f32"
         self._request = compile_model(path, settings).create_infer_request()
         self._folder = folder  # The weights in it are mapped.
         self._widened = widened_outputs(program.graph)
