@@ -27,13 +27,9 @@ from calib.backends.rewrites import (
     shapes,
 )
 from calib.backends.rewrites.unrolling import unroll_control_flow
-from calib.backends.rewrites.values import operand
+from calib.backends.rewrites.values import is_not_float32, operand
 from calib.graph.editing import input_at
 from calib.graph.storage import read_onnx
-
-
-def _is_not_float32(node: ir.Node) -> bool:
-    return node.outputs[0].dtype != ir.DataType.FLOAT
 
 
 def _is_unusual_pooling(node: ir.Node) -> bool:
@@ -97,7 +93,7 @@ _MISREAD = (
     elementwise.shift_out_every_bit,
     elementwise.stable_softplus,
     expand("CastLike", "LogSoftmax", "Mish", "PRelu", "ThresholdedRelu"),
-    expand("Elu", "HardSigmoid", "HardSwish", "Selu", "Softsign").when(_is_not_float32),
+    expand("Elu", "HardSigmoid", "HardSwish", "Selu", "Softsign").when(is_not_float32),
     expand("Gelu").when(differs(approximate="none")),
     expand("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"),
     fourier.dft_by_matrix,

@@ -29,13 +29,10 @@ from calib.backends.rewrites import (
     shapes,
 )
 from calib.backends.rewrites.unrolling import unroll_control_flow
+from calib.backends.rewrites.values import is_not_float32
 from calib.backends.tvm.graph.converters import operators
 from calib.backends.tvm.graph.resize import is_common_resize
 from calib.signature import TensorSpec
-
-
-def _is_not_float32(node: ir.Node) -> bool:
-    return node.outputs[0].dtype != ir.DataType.FLOAT
 
 
 def _is_unusual_pooling(node: ir.Node) -> bool:
@@ -84,7 +81,7 @@ _MISREAD = (
     elementwise.power_of_like_floats,
     elementwise.shift_out_every_bit,
     elementwise.small_power_by_multiplying,
-    expand("Elu", "Selu").when(_is_not_float32),
+    expand("Elu", "Selu").when(is_not_float32),
     expand("ThresholdedRelu"),
     expand("RMSNormalization").when(_is_unusual_rms_norm),
     indexing.compress_by_gathering,
