@@ -26,7 +26,7 @@ class PlainSpokenGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _plain_warnings(), _cleanup_on_termination(), separate_inputs():
+            with _plain_warnings(), _unwinding_on_signals(), separate_inputs():
                 return super().invoke(ctx)
         except BackendError as error:
             _end(f"Error: {error}", BACKEND_FAILED)
@@ -62,10 +62,25 @@ def _plain_warnings() -> Iterator[None]:
 
 
 @contextmanager
-def _cleanup_on_termination() -> Iterator[None]:
-    """Unwind on SIGTERM, as a cancelled job gets, so that no scratch file stays behind."""
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+def _unwinding_on_signals() -> Iterator[None]:
+    """Unwind on Ctrl-C and on SIGTERM, as a cancelled job gets, so that no scratch file stays."""
+    received: list[BaseException] = []
+
+    def stop(number: int, frame: object) -> NoReturn:
+        is_ctrl_c = number == signal.SIGINT
+        received.append(KeyboardInterrupt() if is_ctrl_c else SystemExit(128 + number))
+        raise received[-1]
+
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    for number, handler in previous.items():
+        if handler is not signal.SIG_IGN:  # A shell's background jobs ignore Ctrl-C.
+            signal.signal(number, stop)
     try:
         yield
+    except Exception:
+        if received:  # Native code, such as NumPy's, may raise an error of its own in its place.
+            raise received[-1] from None
+        raise
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,5 +1,7 @@
 """Bad input gets one message and status 2, and changes no file."""
 
+import signal
+
 import numpy as np
 import onnx
 import pytest
@@ -93,6 +95,18 @@ def test_a_bug_does_not_pass_for_a_failed_gate(cli, monkeypatch):
     result = cli(f"{COMPARE} --calibration model.calib")
     assert result.status == 70
     assert "ZeroDivisionError" in result.err
+
+
+def test_ctrl_c_is_no_bug_though_native_code_turns_it_into_one(cli, monkeypatch):
+    def load_model(path):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise TypeError("expected a path") from None
+
+    monkeypatch.setattr(calib, "load_model", load_model)
+    result = cli(f"{COMPARE} --calibration model.calib")
+    assert (result.status, result.err.splitlines()[-1]) == (130, "Interrupted.")
 
 
 @pytest.mark.parametrize(
