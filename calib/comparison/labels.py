@@ -12,6 +12,7 @@ from calib.errors import DataError
 from calib.text import counted
 
 _NEAR = 0.02  # With many samples, a sliver above chance would count as classifying.
+_ENOUGH = 20  # Fewer samples may all be hard ones, or views of one.
 
 
 @dataclass
@@ -38,10 +39,12 @@ class LabelFit:
         return self._is_above(max(informed, self._chance(classes)), self.hits)
 
     def refuse_if_near_chance(self, output: str, classes: int | None) -> None:
-        """Few samples that a model of middling accuracy might give are let through."""
+        """Few samples are let through unless an offset explains them. They exempt no output."""
         chance, samples = self._chance(classes), self.pairs.total()
         _, at_best = intervals.of_share(self.hits, samples)
         if self._is_above(chance, self.hits) or at_best >= (1 + chance) / 2:
+            return
+        if samples < _ENOUGH and self._offset(chance) is None:
             return
         raise DataError(
             f"the labels do not fit the float model: its output {output!r} gets {self.hits} of"
@@ -50,11 +53,16 @@ class LabelFit:
             " a metric, or use_labels=False (--no-labels)"
         )
 
+    def _offset(self, chance: float) -> int | None:
+        """What, added to the labels, makes them fit."""
+        offset = max((-1, 1), key=self._hits_with_offset)
+        fits = self._is_above(chance + (1 - chance) / 4, self._hits_with_offset(offset))
+        return offset if fits else None
+
     def _likely_cause(self, chance: float) -> str:
         samples = self.pairs.total()
-        offset = max((-1, 1), key=self._hits_with_offset)
-        shifted = self._hits_with_offset(offset)
-        if self._is_above(chance + (1 - chance) / 4, shifted):
+        if offset := self._offset(chance):
+            shifted = self._hits_with_offset(offset)
             cause = "count from 1" if offset < 0 else "lack a background class that the model has"
             remedy = "subtracted" if offset < 0 else "added"
             return f"With 1 {remedy} it gets {shifted}, so the labels probably {cause}."
