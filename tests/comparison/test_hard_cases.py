@@ -23,7 +23,8 @@ def test_a_killed_or_hung_process_costs_only_its_row():
     killed, hung, healthy = compare(model, calibrate(model, x), x, **options).rows
     assert (killed.status, hung.status, healthy.status) == ("failed", "failed", "measured")
     assert "signal 9" in killed.reason
-    assert "timed out after 8 s while running" in hung.reason
+    # Its first run is the check of the build.
+    assert "timed out after 8 s while building the model" in hung.reason
     assert healthy.passed
 
 
