@@ -5,6 +5,7 @@ again, through a call into Python at every run.
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -70,6 +71,12 @@ def _in_pairs(combine: Callable[..., relax.Expr]) -> Converter:
     return lambda builder, inputs, attributes: functools.reduce(combine, inputs)
 
 
+def _flatten(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
+    """TVM's passes a size as a NumPy scalar, which from NumPy 2.6 on it takes for a tensor."""
+    sizes, axis = list(inputs[0].ty.shape.values), attributes.get("axis", 1)
+    return relax.op.reshape(inputs[0], [math.prod(sizes[:axis]), math.prod(sizes[axis:])])
+
+
 def _reinterpret(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
     dtype = tensor_dtype_to_np_dtype(attributes["to"])
     return builder.call_te(topi.reinterpret, inputs[0], dtype.name)
@@ -85,6 +92,7 @@ def _reduction(attributes: Attributes) -> str:
 
 OWN_CONVERTERS: dict[str, Converter] = {
     "BitCast": _reinterpret,
+    "Flatten": _flatten,
     # Nothing is left to clip, but in its default mode TVM prints a warning.
     "Gather": lambda _, x, given: relax.op.take(*x, given.get("axis", 0), mode="clip"),
     "GatherElements": lambda _, x, given: relax.op.gather_elements(*x, given.get("axis", 0)),
