@@ -13,6 +13,9 @@ from calib.comparison.records import Row
 ESTIMATE = "estimated accuracy"
 # A drop of exactly `max_drop` passes, even when it comes from a metric computed in float32.
 _ROUNDING = float(np.finfo(np.float32).eps)
+# Samples may be much alike, as frames of a film are, and then little of a sound output varies. So
+# one with a high SQNR need only follow its input: one that ignores it has 0 dB centred, at best.
+_HIGH_SQNR_DB, _FOLLOWS_INPUT_DB = 30.0, 1.0
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,8 @@ class Gate:
         if sqnr_db < self.min_sqnr_db:
             return f"has an SQNR of {sqnr_db:.2f} dB, less than {self.min_sqnr_db:g}"
         least = self.min_centred_sqnr_db
+        if least is not None and sqnr_db >= _HIGH_SQNR_DB:
+            least = min(least, _FOLLOWS_INPUT_DB)
         if centred is not None and least is not None and centred < least:
             return (
                 f"owes its SQNR to a constant: what varies between samples has {centred:.2f} dB,"

@@ -12,7 +12,7 @@ from calib.errors import DataError
 from calib.text import counted
 
 _NEAR = 0.02  # With many samples, a sliver above chance would count as classifying.
-_ENOUGH = 20  # Fewer samples may all be hard ones, or views of one.
+ENOUGH_SAMPLES = 20  # Fewer samples may all be hard ones, or views of one.
 
 
 @dataclass
@@ -44,7 +44,7 @@ class LabelFit:
         _, at_best = intervals.of_share(self.hits, samples)
         if self._is_above(chance, self.hits) or at_best >= (1 + chance) / 2:
             return
-        if samples < _ENOUGH and self._offset(chance) is None:
+        if samples < ENOUGH_SAMPLES and self._offset(chance) is None:
             return
         raise DataError(
             f"the labels do not fit the float model: its output {output!r} gets {self.hits} of"

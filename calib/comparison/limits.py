@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from calib.comparison.gate import ESTIMATE, Gate
+from calib.comparison.labels import ENOUGH_SAMPLES
 from calib.comparison.reference import Reference
 
 _MAX_DROP = 0.01
@@ -30,11 +31,12 @@ class Limits:
         if reference.has_metric and self.min_sqnr_db is None:
             return Gate("accuracy", max_drop, None)
         min_sqnr_db = _MIN_SQNR_DB if self.min_sqnr_db is None else float(self.min_sqnr_db)
+        shows_variety = reference.samples >= ENOUGH_SAMPLES
         return Gate(
             self._measure(reference),
             max_drop,
             min_sqnr_db,
-            min_centred_sqnr_db=min(_MIN_CENTRED_SQNR_DB, min_sqnr_db),
+            min_centred_sqnr_db=min(_MIN_CENTRED_SQNR_DB, min_sqnr_db) if shows_variety else None,
             max_changed=self._max_changed(reference),
             exempt=reference.proven_outputs if self.min_sqnr_db is None else [],
             allows_for_chance=self.max_drop is None and not reference.has_metric,

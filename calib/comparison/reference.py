@@ -46,6 +46,10 @@ class Reference:
             raise ModelError(f"the float model cannot be scored: {error}") from error
 
     @property
+    def samples(self) -> int:
+        return self._samples.count
+
+    @property
     def has_metric(self) -> bool:
         return self._metric is not None
 

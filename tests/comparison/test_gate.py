@@ -40,6 +40,14 @@ def noisy(values, sqnr_db):
     return values + normal(*values.shape, seed=99) * values.std() * 10 ** (-sqnr_db / 20)
 
 
+@pytest.mark.parametrize(("samples", "centred_db"), [(4, -1), (100, 4)])
+def test_samples_that_are_much_alike_do_not_fail_a_sound_model(samples, centred_db):
+    scene, changes = normal(1, 64, scale=50), normal(samples, 64)
+    row = judged({"y": scene + changes}, {"y": scene + noisy(changes, centred_db)})
+    assert row.sqnr_db > 30
+    assert row.passed
+
+
 def classified(samples, classes=100, seed=0):
     """Logits that are true log-odds, and their labels. Most samples have a clear winner."""
     labels = np.random.default_rng(seed).integers(classes, size=samples)
