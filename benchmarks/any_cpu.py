@@ -1,6 +1,6 @@
 """What each way of keeping INT8 sums from overflowing without VNNI costs, in SQNR and in speed.
 
-SQNR "with VNNI" is that of the Q/DQ graph run node by node, whose sums are exact as VNNI's are.
+The graph's SQNR is from a run node by node, whose sums are exact as VNNI's are.
 """
 
 import argparse
@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=96, help="to use of each split")
     options = parser.parse_args()
     print(describe_cpu())
-    print("| Model | Runtime | Weights | SQNR with VNNI | SQNR here | Speed here |")
+    print("| Model | Runtime | Weights | The graph's SQNR | SQNR here | Speed here |")
     print("|---" * 6 + "|")
     for name in options.models:
         measure(name, options)
