@@ -13,6 +13,7 @@ from calib.text import counted
 
 _NEAR = 0.02  # With many samples, a sliver above chance would count as classifying.
 ENOUGH_SAMPLES = 20  # Fewer samples may all be hard ones, or views of one.
+_ADVICE = "Check the preprocessing, the classes' order, and the pairing of labels and samples."
 
 
 @dataclass
@@ -39,30 +40,26 @@ class LabelFit:
         return self._is_above(max(informed, self._chance(classes)), self.hits)
 
     def refuse_if_near_chance(self, output: str, classes: int | None) -> None:
-        """Few samples are let through unless an offset explains them. They exempt no output."""
+        """Few samples are let through unless they show a cause. They exempt no output."""
         chance, samples = self._chance(classes), self.pairs.total()
         _, at_best = intervals.of_share(self.hits, samples)
         if self._is_above(chance, self.hits) or at_best >= (1 + chance) / 2:
             return
-        if samples < ENOUGH_SAMPLES and self._offset(chance) is None:
+        cause = self._likely_cause(chance)
+        if cause is None and samples < ENOUGH_SAMPLES:
             return
         raise DataError(
             f"the labels do not fit the float model: its output {output!r} gets {self.hits} of"
             f" {counted(samples, 'sample')} right, and chance would get {chance:.1%}."
-            f" {self._likely_cause(chance)} If the output is not meant to pick these classes, pass"
+            f" {cause or _ADVICE} If the output is not meant to pick these classes, pass"
             " a metric, or use_labels=False (--no-labels)"
         )
 
-    def _offset(self, chance: float) -> int | None:
-        """What, added to the labels, makes them fit."""
-        offset = max((-1, 1), key=self._hits_with_offset)
-        fits = self._is_above(chance + (1 - chance) / 4, self._hits_with_offset(offset))
-        return offset if fits else None
-
-    def _likely_cause(self, chance: float) -> str:
+    def _likely_cause(self, chance: float) -> str | None:
         samples = self.pairs.total()
-        if offset := self._offset(chance):
-            shifted = self._hits_with_offset(offset)
+        offset = max((-1, 1), key=self._hits_with_offset)
+        shifted = self._hits_with_offset(offset)
+        if self._is_above(chance + (1 - chance) / 4, shifted):
             cause = "count from 1" if offset < 0 else "lack a background class that the model has"
             remedy = "subtracted" if offset < 0 else "added"
             return f"With 1 {remedy} it gets {shifted}, so the labels probably {cause}."
@@ -73,7 +70,7 @@ class LabelFit:
         repeats, varied = samples - len(usual), len(self._totals(0)) > 1
         if varied and sum(usual.values()) - len(usual) > 0.75 * repeats > 0:
             return "Each label gets one answer, so the classes are probably in another order."
-        return "Check the preprocessing, the classes' order, and the pairing of labels and samples."
+        return None
 
     def _hits_with_offset(self, offset: int) -> int:
         return sum(n for (answer, label), n in self.pairs.items() if answer == label + offset)
