@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from calib.graph.editing import name_of, operator
+from calib.graph.editing import bodies, name_of, operator
 from calib.graph.rules import Layer
 from calib.stats import TensorStatistics
 
@@ -49,8 +49,7 @@ def integer_share(
 
 def _work(node: ir.Node, size_of: SizeOf) -> float:
     # Nothing tells how often a branch or a loop's body ran.
-    bodies = [x.value for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH]
-    if any(_uses_weights(inner) for body in bodies for inner in body.all_nodes()):
+    if any(_uses_weights(inner) for body in bodies(node) for inner in body.all_nodes()):
         raise _UnknownWorkError
     if not _uses_weights(node):
         return 0.0

@@ -61,7 +61,7 @@ class Rounding:
     integers: np.ndarray | None = None
     bias_shift: np.ndarray | None = None
 
-    def apply(self, layer: Layer, editor: Editor, paired: bool = False) -> None:
+    def apply(self, layer: Layer, editor: Editor, paired: bool) -> None:
         if self.integers is not None:
             if self.integers.shape != layer.weights.shape:
                 raise _misfit(name_of(layer.node))

@@ -15,7 +15,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from calib.backends.base import Backend, Program
 from calib.backends.check.trial import Trial, find_fault
 from calib.errors import CalibError
-from calib.graph.editing import name_of
+from calib.graph.editing import bodies, name_of
 from calib.graph.rules import Role, role
 from calib.graph.storage import read_onnx, write_onnx
 
@@ -50,8 +50,7 @@ def _steps(graph: ir.Graph) -> list[list[ir.Node]]:
     steps: list[list[ir.Node]] = []
     step_of: dict[ir.Value | None, list[ir.Node] | None] = dict.fromkeys(graph.inputs)
     for node in graph:
-        has_body = any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values())
-        if not has_body and not any(value in step_of for value in node.inputs):
+        if not bodies(node) and not any(value in step_of for value in node.inputs):
             continue
         follows = node.op_type in _ROUNDING or role(node) is Role.CLAMP
         step = step_of.get(node.inputs[0]) if follows else None

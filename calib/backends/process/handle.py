@@ -77,9 +77,8 @@ class ChildRunner(Runner):
 
 def call_in_child(backend: Backend, method: str, program: Program, **arguments: Any) -> Any:
     """Call `backend.method(program, **arguments)` in a child. Arguments and result go as JSON."""
-    return _ask_once(backend, program, {"do": "call", "method": method, "with": arguments})[
-        "result"
-    ]
+    request = {"do": "call", "method": method, "with": arguments}
+    return _ask_once(backend, program, request)["result"]
 
 
 def save_in_child(backend: Backend, program: Program, path: Path) -> None:

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from calib.backends.rewrites.builder import Builder
 from calib.backends.rewrites.rules import Rule
-from calib.backends.rewrites.values import UnsupportedError, array_of, attribute, subgraphs
+from calib.backends.rewrites.values import UnsupportedError, array_of, attribute
+from calib.graph.editing import bodies
 
 
 def expand(*operators: str) -> Rule:
@@ -44,7 +45,7 @@ def _write_all(
             branch = attribute(step, "then_branch" if condition else "else_branch")
             outputs = _write_all(build, branch, values, attributes)
         else:
-            for graph in subgraphs(step):
+            for graph in bodies(step):
                 # A Scan's or a Loop's body gets inputs of the same types as the node's own.
                 for inner, outer in zip(graph.inputs, inputs, strict=False):
                     inner.type = inner.type or (outer.type if outer else None)

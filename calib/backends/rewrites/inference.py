@@ -8,8 +8,8 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper, shape_inference
 
-from calib.backends.rewrites.values import array_of, attribute, operand, subgraphs
-from calib.graph.editing import name_of
+from calib.backends.rewrites.values import array_of, attribute, operand
+from calib.graph.editing import bodies, name_of
 
 _SHAPE_SIZED = 64  # Only tensors this small hold the shapes and axes that inference reads.
 # Integer weights must stay integers, and random numbers must be drawn at each run.
@@ -21,7 +21,7 @@ _INFERRED_AS = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
 def infer(node: ir.Node, opset: int) -> None:
     """Set the types and shapes of the outputs, as far as ONNX can tell them."""
     inputs = {name_of(value): value for value in node.inputs if value is not None}
-    if node.domain or subgraphs(node) or any(v.type is None for v in inputs.values()):
+    if node.domain or bodies(node) or any(v.type is None for v in inputs.values()):
         return
     types = {name: ir.serde.serialize_value(value).type for name, value in inputs.items()}
     data = {
@@ -50,7 +50,7 @@ def evaluate(node: ir.Node, opset: int) -> list[np.ndarray] | None:
     """The outputs' values, if they follow from constants and fixed shapes."""
     from onnx.reference import ReferenceEvaluator
 
-    if node.domain or subgraphs(node) or node.op_type.startswith(_NEVER_FOLDED):
+    if node.domain or bodies(node) or node.op_type.startswith(_NEVER_FOLDED):
         return None
     inputs = [value for value in node.inputs if value is not None]
     if node.op_type in ("Shape", "Size"):

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from calib.backends.rewrites.builder import Builder
 from calib.backends.rewrites.inference import evaluate, infer
-from calib.backends.rewrites.values import UnsupportedError, attribute, subgraphs
+from calib.backends.rewrites.values import UnsupportedError, attribute
 from calib.errors import BackendError
-from calib.graph.editing import Editor, name_of, operator
+from calib.graph.editing import Editor, bodies, name_of, operator
 
 Condition = Callable[[ir.Node], object]
 # The values that replace the node's outputs, or `None` if the node stays, changed or not.
@@ -91,7 +91,7 @@ class _Walk:
 
     def visit(self, node: ir.Node, origin: tuple[tuple[Rule, str], ...] = ()) -> None:
         """`origin` holds the rules that led to this node, which must not go round in a circle."""
-        for graph in subgraphs(node):
+        for graph in bodies(node):
             for inner in list(graph):
                 self.visit(inner, origin)
         if not origin and self._settle(node):
@@ -162,7 +162,7 @@ def _remove_unused(graph: ir.Graph) -> None:
     for node in reversed(graph):
         if not any(output.uses() or output.is_graph_output() for output in node.outputs):
             graph.remove(node, safe=True)
-        for subgraph in subgraphs(node):
+        for subgraph in bodies(node):
             _remove_unused(subgraph)
     for name, value in list(graph.initializers.items()):
         if not (value.uses() or value.is_graph_output() or value.is_graph_input()):

@@ -55,9 +55,5 @@ def length(value: ir.Value | None, axis: int) -> int:
     return size
 
 
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [each.value for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
-
-
 def is_not_float32(node: ir.Node) -> bool:
     return node.outputs[0].dtype != ir.DataType.FLOAT
