@@ -25,10 +25,10 @@ import calib
 from benchmarks.peers import Feed, Quantizer, integer_share, multiply_adds, peer_path, peers
 from benchmarks.reference import REFERENCES, argument_parser
 from benchmarks.scorecard import HEADER, Row, targets
-from calib.backends.base import Program
 from calib.backends.process import ChildRunner
 from calib.comparison.host import describe_cpu
 from calib.comparison.timing import time_side_by_side
+from calib.interface.base import Program
 from calib.signature import TensorSpec
 
 PRESETS = ("fast", "best")

@@ -15,12 +15,12 @@ import numpy as np
 
 import calib
 from benchmarks.reference import REFERENCES, argument_parser
-from calib.backends.base import Program
 from calib.backends.process import ChildRunner
 from calib.comparison.host import describe_cpu
 from calib.comparison.timing import time_side_by_side
 from calib.graph.session import Session
 from calib.graph.storage import read_onnx
+from calib.interface.base import Program
 from calib.metrics import Sqnr
 from calib.plan import pairs
 from calib.plan.schemes import weight_scales

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from calib.backends.base import Backend, Program, Runner
 from calib.backends.openvino import import_openvino
+from calib.interface.base import Backend, Program, Runner
 from calib.plan.placement import Placement
 
 PEAK_OPERATIONS = 2**33  # In one run of `Peak`.

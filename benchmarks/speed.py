@@ -22,11 +22,11 @@ import calib
 from benchmarks.peers import multiply_adds, peer_path, peers
 from benchmarks.reference import REFERENCES, argument_parser
 from benchmarks.rivals import PEAK_OPERATIONS, OpenVino, Peak
-from calib.backends.base import Backend, Runner
 from calib.backends.export import Export, export
 from calib.backends.process import ChildRunner
 from calib.comparison.host import describe_cpu
 from calib.comparison.timing import time_side_by_side
+from calib.interface.base import Backend, Runner
 from calib.metrics import Sqnr
 
 _CALIBRATION_BATCHES = 2  # Speed does not depend on how good the scales are.

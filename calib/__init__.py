@@ -7,10 +7,6 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from calib.analysis import *  # noqa: F403
-    from calib.backends import backend as backend
-    from calib.backends.base import Backend as Backend
-    from calib.backends.base import Program as Program
-    from calib.backends.base import Runner as Runner
     from calib.backends.quantized import QuantizedModel as QuantizedModel
     from calib.backends.quantized import quantize as quantize
     from calib.calibration import *  # noqa: F403
@@ -19,6 +15,10 @@ if TYPE_CHECKING:
     from calib.data import *  # noqa: F403
     from calib.errors import *  # noqa: F403
     from calib.graph import *  # noqa: F403
+    from calib.interface.base import Backend as Backend
+    from calib.interface.base import Program as Program
+    from calib.interface.base import Runner as Runner
+    from calib.interface.lookup import backend as backend
     from calib.plan.placement import Placement as Placement
     from calib.plan.schemes import QParams as QParams
     from calib.stats import TensorStatistics as TensorStatistics
@@ -33,8 +33,8 @@ _PUBLIC = {
     "calib.plan.placement": "Placement",
     "calib.plan.schemes": "QParams",
     "calib.calibration": "Calibration calibrate",
-    "calib.backends": "backend",
-    "calib.backends.base": "Backend Program Runner",
+    "calib.interface.lookup": "backend",
+    "calib.interface.base": "Backend Program Runner",
     "calib.backends.quantized": "QuantizedModel quantize",
     "calib.comparison": "Report Row compare",
     "calib.analysis": "LayerSensitivity Sensitivity Tuning inspect tune",

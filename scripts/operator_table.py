@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 import calib
-from calib.backends import BACKEND_NAMES
 from calib.graph.rules import RULES, Role
+from calib.interface.lookup import BACKEND_NAMES
 from calib.plan.placement import Placement
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"

@@ -8,16 +8,13 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from calib import backends
 from calib.analysis.halves import split
 from calib.analysis.search import Choice, cheapest_choice
 from calib.analysis.sensitivity import DEFAULT_SAMPLES, onnx_model
 from calib.analysis.tuning import Tuning
-from calib.backends.base import Backend
 from calib.backends.export import place
 from calib.backends.process import ChildRunner
 from calib.backends.process.handle import DEFAULT_TIMEOUT
-from calib.backends.targets import check_target
 from calib.calibration import Calibration
 from calib.comparison import options
 from calib.comparison.bench import Bench
@@ -31,6 +28,9 @@ from calib.comparison.scoring import Metric
 from calib.cpus import usable_cpus
 from calib.errors import BackendError, check_count
 from calib.graph import Model, ModelSource
+from calib.interface import lookup
+from calib.interface.base import Backend
+from calib.interface.lookup import check_target
 from calib.plan.fragile import fragile_tensors
 
 
@@ -68,7 +68,7 @@ def tune(
     options.check_timeout(timeout)
     check_count("threads", threads)
     check_count("batch_size", batch_size, optional=True)
-    chosen, loaded = backends.backend(backend), onnx_model(model, calibration)
+    chosen, loaded = lookup.backend(backend), onnx_model(model, calibration)
     check_target([chosen], target)
     if not chosen.can_be_simulated:
         chosen.require()

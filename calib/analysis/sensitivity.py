@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from calib import backends
-from calib.backends.base import Backend
-from calib.backends.targets import check_target
 from calib.calibration import Calibration
 from calib.calibration.native import NativeModel
 from calib.comparison.layers.measure import measure
@@ -14,6 +11,9 @@ from calib.comparison.layers.records import Sensitivity
 from calib.comparison.samples import draw_samples
 from calib.errors import OptionError
 from calib.graph import Model, ModelSource
+from calib.interface import lookup
+from calib.interface.base import Backend
+from calib.interface.lookup import check_target
 
 DEFAULT_SAMPLES = 16
 
@@ -38,7 +38,7 @@ def inspect(
         scheme: As for `quantize`, and so is `target`.
         limit: The most samples to draw; `None` for all.
     """
-    chosen, loaded = backends.backend(backend), onnx_model(model, calibration)
+    chosen, loaded = lookup.backend(backend), onnx_model(model, calibration)
     check_target([chosen], target)
     with draw_samples(data, loaded, calibration, limit) as samples:
         found, _ = measure(loaded, calibration, samples, chosen, scheme, target)

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from calib.backends.base import Program
 from calib.errors import ModelError
+from calib.interface.base import Program
 from calib.signature import Shape
 
 if TYPE_CHECKING:

@@ -9,7 +9,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from calib.backends.base import Backend, Program
 from calib.backends.check.values import probe_values
 from calib.calibration import Calibration
 from calib.calibration.native import NativeModel
@@ -20,6 +19,7 @@ from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.graph.rules import as_layer
 from calib.graph.storage import write_onnx
+from calib.interface.base import Backend, Program
 from calib.plan.pairs import limits_pairs
 from calib.plan.placement import Placement
 from calib.plan.qdq import write_qdq

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnxruntime
 
-from calib.backends.base import Backend, Program, Runner
 from calib.backends.targets import CPU_TARGETS, needs_paired_weights, require_exact_sums
 from calib.errors import BackendError
 from calib.files import data_file
+from calib.interface.base import Backend, Program, Runner
 from calib.plan.placement import Placement
 
 if TYPE_CHECKING:

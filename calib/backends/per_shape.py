@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from calib.backends.base import Program, Runner
 from calib.backends.buckets import Buckets, Shapes
 from calib.errors import BackendError
+from calib.interface.base import Program, Runner
 from calib.signature import TensorSpec
 
 Machine = Callable[[Sequence[np.ndarray]], list[np.ndarray]]

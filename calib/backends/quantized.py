@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from calib import backends
-from calib.backends.base import Backend, Runner
 from calib.backends.check import open_checked, save_checked
 from calib.backends.export import Export, export
 from calib.backends.process.handle import save_in_child
-from calib.backends.targets import check_target
 from calib.backends.tvm import TvmBackend
 from calib.calibration import Calibration
 from calib.errors import OptionError, check_count
 from calib.files import PathLike, atomic_write
 from calib.graph import ModelSource
+from calib.interface import lookup
+from calib.interface.base import Backend, Runner
+from calib.interface.lookup import check_target
 from calib.text import counted
 
 
@@ -97,7 +97,7 @@ def quantize(
             CPU, and a TVM library this machine's.
         shapes: For each input a shape or `(min, opt, max)`; by default those of the calibration.
     """
-    chosen = backends.backend(backend)
+    chosen = lookup.backend(backend)
     check_target([chosen], target)
     loaded = calibration.model_for(model)
     folder = Path(tempfile.mkdtemp(prefix="calib-"))

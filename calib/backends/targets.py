@@ -1,27 +1,17 @@
-"""The CPUs that a user can build for, and which backend is told of the choice."""
+"""The CPUs that a user can build for."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from calib.errors import BackendUnavailableError, OptionError
+from calib.errors import BackendUnavailableError
 
 if TYPE_CHECKING:
-    from calib.backends.base import Backend, Program
+    from calib.interface.base import Program
 
 _EXACT_SUMS = ("avx512-vnni", "avx-vnni", "arm-dot")  # These add 8-bit products in 32 bits.
 CPU_TARGETS = (*_EXACT_SUMS, "avx2", "portable")
-
-
-def check_target(backends: Sequence[Backend], target: str | None) -> None:
-    """Refuse a target that means nothing to any of these backends."""
-    if target is None or any(backend.knows(target) for backend in backends):
-        return
-    known = dict.fromkeys(name for backend in backends for name in backend.targets or ())
-    remedy = f"choose from {', '.join(known)}" if known else "leave it out"
-    names = " or ".join(dict.fromkeys(backend.name for backend in backends))
-    raise OptionError(f"unknown target {target!r} for {names}; {remedy}")
 
 
 def needs_paired_weights(target: str | None) -> bool:

@@ -8,7 +8,7 @@ import calib
 @click.command()
 def backends() -> None:
     """List the usable backends, and how to get the rest."""
-    from calib.backends import BACKENDS
+    from calib.interface.lookup import BACKENDS
     from calib.text import printable
 
     width = max(map(len, BACKENDS))

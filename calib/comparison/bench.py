@@ -13,8 +13,6 @@ from typing import Any
 import onnx_ir as ir
 
 from calib import progress
-from calib.backends import backend as make_backend
-from calib.backends.base import Backend, Program, Runner
 from calib.backends.export import Export, export
 from calib.backends.process import ChildRunner
 from calib.calibration import Calibration
@@ -30,6 +28,8 @@ from calib.data.spool import Spool
 from calib.errors import BackendError, BackendUnavailableError, CalibWarning
 from calib.graph import Model
 from calib.graph.storage import write_onnx
+from calib.interface.base import Backend, Program, Runner
+from calib.interface.lookup import backend as make_backend
 
 
 @dataclass

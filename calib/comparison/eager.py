@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from calib.backends.base import Runner
 from calib.errors import BackendError
 from calib.graph import torch_export
+from calib.interface.base import Runner
 from calib.signature import TensorSpec
 
 LABEL = "torch-eager"

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from calib.backends.base import Backend, Program, Runner
 from calib.backends.export import Export
 from calib.comparison import intervals
 from calib.comparison.records import EXACT_SQNR_DB, Row, row_name
@@ -14,6 +13,7 @@ from calib.comparison.samples import Samples
 from calib.comparison.scoring import Scores
 from calib.comparison.timing import Timing
 from calib.errors import BackendError, BackendUnavailableError, ModelError
+from calib.interface.base import Backend, Program, Runner
 
 
 @dataclass

@@ -9,8 +9,8 @@ from importlib import metadata
 
 import numpy as np
 
-from calib.backends.base import Backend
 from calib.cpus import usable_cpus
+from calib.interface.base import Backend
 
 # The extensions that decide how fast 8-bit arithmetic is.
 _INTEGER_FEATURES = ("avx2", "avx512bw", "avx512vnni", "avxvnni", "amxint8", "asimddp", "i8mm")

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from numbers import Real
 
-from calib.backends import BACKENDS, backend
-from calib.backends.base import Backend
 from calib.comparison import eager
 from calib.errors import BackendUnavailableError, CalibWarning, OptionError
+from calib.interface.base import Backend
+from calib.interface.lookup import BACKENDS, backend
 
 
 def choose_backends(asked: str | Backend | Sequence[str | Backend] | None) -> list[Backend]:

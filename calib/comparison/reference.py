@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from calib import progress
-from calib.backends.base import Runner
 from calib.comparison.classifier import find_classifier
 from calib.comparison.samples import Samples
 from calib.comparison.scoring import Metric, Scorer, Scores
 from calib.data import Batch
 from calib.data.spool import Spool
 from calib.errors import BackendError, ModelError
+from calib.interface.base import Runner
 
 
 class Reference:

@@ -7,9 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from calib.backends.base import Backend
 from calib.backends.process.handle import DEFAULT_TIMEOUT
-from calib.backends.targets import check_target
 from calib.calibration import Calibration
 from calib.comparison import host, options
 from calib.comparison.bench import Bench
@@ -22,6 +20,8 @@ from calib.comparison.scoring import Metric, metric_name
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
 from calib.cpus import usable_cpus
 from calib.errors import check_count
+from calib.interface.base import Backend
+from calib.interface.lookup import check_target
 
 
 def compare(

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from calib import progress
-from calib.backends.base import Runner
 from calib.backends.process import ChildRunner
 from calib.backends.process.idle import wait_until_idle
 from calib.errors import BackendError, CalibWarning
+from calib.interface.base import Runner
 
 WARMUP = 3
 ITERATIONS = 20

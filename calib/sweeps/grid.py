@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from calib import backends
-from calib.backends.base import Backend
 from calib.calibration.native import as_native
 from calib.calibrators import DEFAULT, Calibrator, as_calibrator
 from calib.comparison.options import choose_backends
 from calib.errors import OptionError, check_count
 from calib.graph import Model, torch_export
+from calib.interface import lookup
+from calib.interface.base import Backend
 from calib.plan.schemes import SCHEMES
 from calib.refine import Refine, Refinement, as_passes
 
@@ -96,7 +96,7 @@ def make_grid(models: Any, calibration_data: Any, data: Any, **axes: Any) -> Gri
         axis("refinements", _recovery),
         axis("calibrators", _method),
         axis("schemes", _scheme),
-        choose_backends([backends.backend(each) for each in listed["backends"]]),
+        choose_backends([lookup.backend(each) for each in listed["backends"]]),
     )
 
 

@@ -13,8 +13,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 
 import numpy as np
 
-from calib.backends.base import Backend
 from calib.calibrators import Calibrator
+from calib.interface.base import Backend
 from calib.refine import Refinement
 
 _PLAIN = (str, bytes, Number, np.generic, os.PathLike, type(None))

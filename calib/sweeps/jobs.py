@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from calib.backends.base import Backend, Runner
 from calib.calibration import Calibration
 from calib.calibration.calibrate import calibrate_recording
 from calib.calibrators import Calibrator, MinMax
@@ -26,6 +25,7 @@ from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
 from calib.cpus import usable_cpus
 from calib.data import Batch
 from calib.data.spool import read_batch, write_batch
+from calib.interface.base import Backend, Runner
 from calib.refine import Refinement
 from calib.refine.workspace import NOT_RESCALED, Measurements
 from calib.stats.collect import collect_batches, merged

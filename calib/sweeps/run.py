@@ -6,14 +6,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from calib import progress
-from calib.backends.base import Backend
 from calib.backends.process.handle import DEFAULT_TIMEOUT
-from calib.backends.targets import check_target
 from calib.calibrators import Calibrator
 from calib.comparison import options as checks
 from calib.comparison.scoring import Metric
 from calib.errors import check_count
 from calib.files import PathLike
+from calib.interface.base import Backend
+from calib.interface.lookup import check_target
 from calib.refine import Refine
 from calib.sweeps import records
 from calib.sweeps.dispatch import Dispatcher

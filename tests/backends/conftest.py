@@ -3,7 +3,7 @@ from contextlib import nullcontext
 import pytest
 
 import calib
-from calib.backends import BACKEND_NAMES
+from calib.interface.lookup import BACKEND_NAMES
 from tests.backends.tensorrt import double
 
 _MARKS = {"relay": (pytest.mark.slow, pytest.mark.relay_case)}

@@ -8,7 +8,7 @@ import pytest
 
 import calib
 from calib.backends import onnxruntime
-from calib.backends.targets import check_target
+from calib.interface.lookup import check_target
 from tests.backends.checks import one_layer, saved_run
 from tests.graphs import normal, parse, run, sqnr
 

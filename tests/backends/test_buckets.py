@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from calib.backends.base import Program
 from calib.backends.buckets import bucket_size
 from calib.backends.per_shape import PerShapeRunner
+from calib.interface.base import Program
 from calib.signature import ShapeRange, TensorSpec
 from tests.graphs import normal, parse, run
 

@@ -3,7 +3,7 @@ from importlib.metadata import version
 import pytest
 
 import calib
-from calib.backends import BACKEND_NAMES
+from calib.interface.lookup import BACKEND_NAMES
 
 
 @pytest.fixture

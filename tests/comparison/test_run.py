@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from calib.backends import backend
 from calib.backends.quantized import quantize
 from calib.comparison import Report
 from calib.data import as_loader
 from calib.errors import CalibWarning, DataError, OptionError
+from calib.interface.lookup import backend
 from tests.backends.process.faulty import Faulty, Missing
 from tests.comparison.models import (
     WEIGHTS,

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 import calib
-from calib.backends import backend
 from calib.calibrators import as_calibrator
 from calib.comparison.options import choose_backends
+from calib.interface.lookup import backend
 from calib.refine import as_passes
 
 KINDS = pytest.mark.parametrize(

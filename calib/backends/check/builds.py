@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from calib.backends.base import Backend, Program, Runner
 from calib.backends.check.trial import Trial, find_fault
 from calib.backends.per_shape import Machine, PerShapeRunner
 from calib.errors import BackendError, BackendUnavailableError, ModelError
+from calib.interface.base import Backend, Program, Runner
 
 
 def open_checked(backend: Backend, program: Program, threads: int | None) -> Runner:

@@ -12,12 +12,12 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from calib.backends.base import Backend, Program
 from calib.backends.check.trial import Trial, find_fault
 from calib.errors import CalibError
 from calib.graph.editing import bodies, name_of
 from calib.graph.rules import Role, role
 from calib.graph.storage import read_onnx, write_onnx
+from calib.interface.base import Backend, Program
 
 _ROUNDING = ("QuantizeLinear", "DequantizeLinear")
 

@@ -14,10 +14,10 @@ from functools import cached_property
 
 import numpy as np
 
-from calib.backends.base import Program
 from calib.backends.check.literal import Feed, activation_scales, rounds_nan, run_literally
 from calib.backends.per_shape import Machine
 from calib.errors import ModelError
+from calib.interface.base import Program
 
 Arrays = Sequence[np.ndarray]
 

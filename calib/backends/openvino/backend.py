@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from calib.backends.base import Backend, Program, Runner
 from calib.backends.openvino.library import compile_model, int8_weights_saturate
 from calib.backends.targets import CPU_TARGETS, needs_paired_weights, require_exact_sums
 from calib.errors import BackendError, OptionError
+from calib.interface.base import Backend, Program, Runner
 from calib.plan.placement import Placement
 
 _INT32 = np.iinfo(np.int32)

@@ -16,11 +16,11 @@ from pathlib import Path
 
 import numpy as np
 
-from calib.backends.base import Backend, Runner
 from calib.backends.check import open_checked, save_checked
 from calib.backends.process import wire
 from calib.backends.process.idle import wait_until_idle
 from calib.errors import CalibError, CalibWarning
+from calib.interface.base import Backend, Runner
 
 
 def serve(descriptor: int) -> None:

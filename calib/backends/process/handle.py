@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from calib.backends.base import Backend, Program, Runner
 from calib.backends.process import wire
 from calib.backends.process.connection import Connection
 from calib.data.conform import conform_inputs
 from calib.errors import BackendError
+from calib.interface.base import Backend, Program, Runner
 
 DEFAULT_TIMEOUT = 600.0
 

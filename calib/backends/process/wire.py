@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from calib.backends.base import Program
+from calib.interface.base import Program
 from calib.signature import ShapeRange, TensorSpec
 
 Header = dict[str, Any]

@@ -9,7 +9,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from calib.backends.base import Backend, Program, Runner
 from calib.backends.export import Export
 from calib.backends.process import ChildRunner, call_in_child
 from calib.backends.relay.culprits import source_of
@@ -19,6 +18,7 @@ from calib.calibration import Calibration
 from calib.errors import BackendUnavailableError, OptionError
 from calib.graph import Model
 from calib.graph.storage import write_onnx
+from calib.interface.base import Backend, Program, Runner
 from calib.plan.placement import Placement
 
 _ROUTES = ("qnn", "quantize")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm.contrib.graph_executor import GraphModule
 
-from calib.backends.base import Program
 from calib.backends.per_shape import Machine, PerShapeRunner
 from calib.backends.relay.library import explained
 from calib.backends.relay.threads import use_threads
+from calib.interface.base import Program
 from calib.signature import TensorSpec
 
 

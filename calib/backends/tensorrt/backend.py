@@ -7,7 +7,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from calib.backends.base import Backend, Program, Runner
 from calib.backends.export import Export
 from calib.backends.tensorrt import builder, calibrator, device, library
 from calib.backends.tensorrt.cache import check_version, format_cache, read_cache
@@ -23,6 +22,7 @@ from calib.calibration import Calibration
 from calib.errors import CalibWarning, OptionError
 from calib.graph import Model
 from calib.graph.storage import read_onnx, write_onnx
+from calib.interface.base import Backend, Program, Runner
 from calib.plan.placement import Placement
 
 ROUTES = ("explicit", "calibrator", *calibrator.ALGORITHMS)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from calib.backends.base import Backend
 from calib.backends.export import Export, export
 from calib.backends.tensorrt.cache import format_cache
 from calib.backends.tensorrt.feed import EvenBatches, SavedBatches
@@ -17,6 +16,7 @@ from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.graph.rules import as_layer
 from calib.graph.storage import write_onnx
+from calib.interface.base import Backend
 
 FLOAT_GRAPH, CACHE, BATCHES = "float.onnx", "scales.cache", "batches"
 _ANY_VERSION = "10.0"  # Serving and saving give the cache the header of the TensorRT that reads it.

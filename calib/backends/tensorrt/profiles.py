@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from calib.backends.base import Program
 from calib.backends.tensorrt.library import Library
 from calib.data.batch import batch_dimension
 from calib.errors import BackendError
+from calib.interface.base import Program
 from calib.signature import ShapeRange, TensorSpec
 
 

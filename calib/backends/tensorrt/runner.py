@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from calib.backends.base import Program, Runner
 from calib.backends.tensorrt.callbacks import Callbacks
 from calib.backends.tensorrt.device import Buffer, Stream
 from calib.backends.tensorrt.library import Library
@@ -15,6 +14,7 @@ from calib.data.conform import conform_inputs
 from calib.errors import BackendError, DataError
 from calib.graph.editing import name_of
 from calib.graph.storage import read_onnx
+from calib.interface.base import Program, Runner
 from calib.signature import TensorSpec
 
 

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 import numpy as np
 import onnx_ir as ir
 
-from calib.backends.base import Program, Runner
 from calib.backends.onnxruntime import OnnxRuntimeBackend
 from calib.backends.tensorrt.half import cast, to_half
 from calib.backends.tensorrt.precision import flag_exceptions
@@ -13,6 +12,7 @@ from calib.graph.editing import Editor, name_of, operator
 from calib.graph.precision import widen_to_float32
 from calib.graph.session import Session
 from calib.graph.storage import read_onnx
+from calib.interface.base import Program, Runner
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 

@@ -6,9 +6,9 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calib.backends.base import Backend, Program, Runner
 from calib.backends.targets import CPU_TARGETS
 from calib.errors import BackendUnavailableError, OptionError, how_to_install
+from calib.interface.base import Backend, Program, Runner
 from calib.plan.placement import Placement
 from calib.signature import TensorSpec
 

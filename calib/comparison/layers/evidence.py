@@ -6,13 +6,13 @@ import math
 import warnings
 from collections.abc import Sequence
 
-from calib.backends.base import Backend
 from calib.comparison.bench import Bench
 from calib.comparison.layers.measure import measure
 from calib.comparison.layers.records import Evidence
 from calib.comparison.records import Row
 from calib.errors import CalibWarning
 from calib.graph import Model
+from calib.interface.base import Backend
 
 
 def gather(

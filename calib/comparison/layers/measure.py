@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from calib import progress
-from calib.backends.base import Backend
 from calib.backends.export import place
 from calib.calibration import Calibration
 from calib.comparison.layers import probes
@@ -21,6 +20,7 @@ from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer, as_layer
 from calib.graph.session import Session
+from calib.interface.base import Backend
 from calib.metrics import Sqnr
 from calib.plan.share import integer_share
 from calib.stats.histogram import Histogram

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from calib.backends import backend
-from calib.backends.base import Backend, Runner
 from calib.errors import BackendUnavailableError, CalibWarning
+from calib.interface.base import Backend, Runner
+from calib.interface.lookup import backend
 
 
 class Faulty(Backend):

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 import pytest
 
-from calib.backends import backend
-from calib.backends.base import Program
 from calib.backends.process import ChildRunner
 from calib.errors import BackendError, BackendUnavailableError, CalibWarning, DataError
+from calib.interface.base import Program
+from calib.interface.lookup import backend
 from calib.signature import ShapeRange, TensorSpec
 from tests.backends.process.faulty import Faulty
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from calib.backends.base import Program
 from calib.backends.process import wire
+from calib.interface.base import Program
 from calib.signature import ShapeRange, TensorSpec
 
 

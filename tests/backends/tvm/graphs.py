@@ -7,8 +7,8 @@ import tvm
 from onnx import helper, numpy_helper
 from tvm import relax
 
-from calib.backends.base import Program
 from calib.backends.tvm import TvmBackend
+from calib.interface.base import Program
 from calib.signature import ShapeRange, TensorSpec
 
 SCALE = 1 / 32

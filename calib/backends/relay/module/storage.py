@@ -6,9 +6,9 @@ from typing import Any
 import tvm
 from tvm import relay
 
-from calib.backends.base import Program
 from calib.backends.relay.module import expressions
 from calib.files import data_file
+from calib.interface.base import Program
 
 
 def write_module(module: tvm.IRModule, path: Path) -> None:
