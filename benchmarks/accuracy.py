@@ -26,8 +26,8 @@ from benchmarks.peers import Feed, Quantizer, integer_share, multiply_adds, peer
 from benchmarks.reference import REFERENCES, argument_parser
 from benchmarks.scorecard import HEADER, Row, targets
 from calib.backends.process import ChildRunner
-from calib.comparison.host import describe_cpu
 from calib.comparison.timing import time_side_by_side
+from calib.cpus import describe_cpu
 from calib.interface.base import Program
 from calib.signature import TensorSpec
 

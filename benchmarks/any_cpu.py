@@ -16,8 +16,8 @@ import numpy as np
 import calib
 from benchmarks.reference import REFERENCES, argument_parser
 from calib.backends.process import ChildRunner
-from calib.comparison.host import describe_cpu
 from calib.comparison.timing import time_side_by_side
+from calib.cpus import describe_cpu
 from calib.graph.session import Session
 from calib.graph.storage import read_onnx
 from calib.interface.base import Program

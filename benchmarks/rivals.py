@@ -62,7 +62,7 @@ class Peak(_TimedOnly):
         from calib.backends.tvm.kernels import instructions, panels
         from calib.backends.tvm.kernels.program import Program as Writer
         from calib.backends.tvm.kernels.program import load
-        from calib.backends.tvm.threads import use_threads
+        from calib.backends.tvm_threads import use_threads
 
         cpu, writer = find_cpu(), Writer()
         dot = instructions.PAIRED_DOT if cpu.name == "avx2" else instructions.INTEGER_DOTS[cpu.name]

@@ -16,7 +16,7 @@ import calib
 from benchmarks.any_cpu import pieces, sqnr_db
 from benchmarks.reference import REFERENCES, argument_parser
 from calib.backends.process import ChildRunner
-from calib.comparison.host import describe_cpu
+from calib.cpus import describe_cpu
 from calib.graph.session import Session
 
 _FIRST = "onnxruntime"

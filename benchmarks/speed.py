@@ -24,8 +24,8 @@ from benchmarks.reference import REFERENCES, argument_parser
 from benchmarks.rivals import PEAK_OPERATIONS, OpenVino, Peak
 from calib.backends.export import Export, export
 from calib.backends.process import ChildRunner
-from calib.comparison.host import describe_cpu
 from calib.comparison.timing import time_side_by_side
+from calib.cpus import describe_cpu
 from calib.interface.base import Backend, Runner
 from calib.metrics import Sqnr
 

@@ -18,7 +18,7 @@ from calib.comparison.report import Report
 from calib.comparison.samples import draw_samples
 from calib.comparison.scoring import Metric, metric_name
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
-from calib.cpus import usable_cpus
+from calib.cpus import describe_cpu, usable_cpus
 from calib.errors import check_count
 from calib.interface.base import Backend
 from calib.interface.lookup import check_target
@@ -121,7 +121,7 @@ def compare(
         threads=int(threads),
         batch_size=samples.batch_size,
         shapes=samples.timed_shapes,
-        cpu=host.describe_cpu(),
+        cpu=describe_cpu(),
         versions=host.versions([bench.reference_backend, *chosen], torch=loaded.module is not None),
         reference=bench.reference_name,
         host=socket.gethostname(),

@@ -1,6 +1,5 @@
 """One pass of the data through the float model."""
 
-import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
@@ -9,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib import progress
+from calib.cpus import usable_cpus
 from calib.data import Recording
 from calib.errors import DataError
 from calib.graph import Model
@@ -75,7 +75,7 @@ def measure_batches(
     """
     most = samples_per_run(run, specs, recording)
     with (
-        ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads,
+        ThreadPoolExecutor(min(usable_cpus(), 8)) as threads,
         progress.task("Calibrating", recording.num_batches) as task,
     ):
         for number, batch in enumerate(recording, start=1):

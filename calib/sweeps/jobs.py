@@ -22,7 +22,7 @@ from calib.comparison.limits import Limits
 from calib.comparison.samples import Samples
 from calib.comparison.scoring import Metric, metric_name
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
-from calib.cpus import usable_cpus
+from calib.cpus import describe_cpu, usable_cpus
 from calib.data import Batch
 from calib.data.spool import read_batch, write_batch
 from calib.interface.base import Backend, Runner
@@ -186,4 +186,4 @@ def whereabouts(backends: Sequence[Backend] = ()) -> dict[str, Any]:
     """The machine and the software that this process runs on."""
     versions = host.versions(backends, torch=False)
     process = {"host": socket.gethostname(), "worker": os.getpid()}
-    return process | {"cpu": host.describe_cpu(), "versions": versions}
+    return process | {"cpu": describe_cpu(), "versions": versions}

@@ -9,16 +9,11 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-from calib.backends.processor import CPU_FEATURES
+from calib import cpus
 from calib.errors import BackendError, CalibError, OptionError
 
-_AVX2 = ("core-avx2", ("AVX2", "FMA3"))
-# Fastest first: LLVM's name for the oldest CPU of each kind, and what NumPy calls its features.
-_X86 = {
-    "avx512-vnni": ("cascadelake", ("AVX512_SKX", "AVX512VNNI")),
-    "avx2": _AVX2,
-    "avx-vnni": _AVX2,  # Relay's VNNI kernel is for 512 bits only.
-}
+# Fastest first: LLVM's name for the oldest CPU of each kind. Relay's VNNI is for 512 bits only.
+_X86 = {"avx512-vnni": "cascadelake", "avx2": "core-avx2", "avx-vnni": "core-avx2"}
 TARGETS = (*_X86, "portable")
 _VNNI_CPUS = {"cascadelake", "cooperlake", "icelake-client", "icelake-server", "tigerlake"}
 _VNNI_CPUS |= {"rocketlake", "sapphirerapids", "emeraldrapids", "graniterapids", "znver4", "znver5"}
@@ -62,7 +57,7 @@ def target_text(target: str | None) -> str:
     """The target as TVM spells it. It always has a triple: some builds default to another's."""
     name = next(filter(runs_here, TARGETS)) if target is None else target
     if name in _X86:
-        return f"llvm -mtriple={_triple('x86_64')} -mcpu={_X86[name][0]}"
+        return f"llvm -mtriple={_triple('x86_64')} -mcpu={_X86[name]}"
     text = "llvm" if name == "portable" else name
     if not is_llvm(text):
         raise OptionError(
@@ -78,16 +73,14 @@ def is_llvm(target: str) -> bool:
 def runs_here(target: str | None) -> bool:
     """False for an instruction set that this CPU is known to lack."""
     if target in _X86:
-        return all(map(CPU_FEATURES.get, _X86[target][1]))
+        return cpus.can_run("avx2" if target == "avx-vnni" else target)
     options = dict(re.findall(r"-(mtriple|mcpu|mattr)=(\S+)", target or ""))
     cpu, features = options.get("mcpu"), options.get("mattr", "")
-    if _family(options.get("mtriple", platform.machine())) != _family(platform.machine()):
+    if cpus.architecture(options.get("mtriple")) != cpus.architecture():
         return False
     if cpu in _VNNI_CPUS or "+avx512vnni" in features:
         return runs_here("avx512-vnni")
-    return CPU_FEATURES.get("AVX512_SKX", False) or not (
-        cpu in _AVX512_CPUS or "+avx512" in features
-    )
+    return "avx512skx" in cpus.features() or not (cpu in _AVX512_CPUS or "+avx512" in features)
 
 
 def is_x86(target: Any) -> bool:
@@ -118,8 +111,3 @@ def _cause(error: Exception) -> str:
 
 def _triple(machine: str) -> str:
     return f"{machine}-{'apple-darwin' if sys.platform == 'darwin' else 'linux-gnu'}"
-
-
-def _family(triple: str) -> str:
-    machine = triple.partition("-")[0].lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)

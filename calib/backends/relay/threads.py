@@ -5,7 +5,7 @@ import os
 
 import tvm
 
-from calib.backends.tvm import threads as pool
+from calib.backends import tvm_threads
 
 _ANY_CORE = 1  # An affinity mode in which OpenMP pins nothing.
 
@@ -13,7 +13,7 @@ _ANY_CORE = 1  # An affinity mode in which OpenMP pins nothing.
 def use_threads(threads: int | None) -> None:
     """Run this thread's next kernels on `threads` threads; by default, one per physical core."""
     if not _has_openmp():
-        pool.use_threads(threads)
+        tvm_threads.use_threads(threads)
         return
     # Such a build ignores the count, and takes the length of the list of CPUs for it.
     count = min(threads or 0, os.cpu_count() or 1)

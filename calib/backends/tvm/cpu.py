@@ -1,20 +1,18 @@
-"""The instruction sets that kernels can be built for, and which of them this machine has."""
+"""The instruction sets that kernels can be built for, as TVM targets."""
 
-import platform
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tvm.target import Target, codegen
 
-from calib.backends.processor import CPU_FEATURES
+from calib import cpus
 from calib.errors import OptionError
 
 
 class _InstructionSet(NamedTuple):
     architecture: str | None
     llvm: dict[str, object]  # The oldest CPU of its kind, so that a library runs on all later ones.
-    features: tuple[str, ...]  # As NumPy names them.
-    test: str  # The same question in C++.
+    test: str  # Asks in C++ whether the running CPU has it.
 
 
 def _supports(*features: str) -> str:
@@ -22,28 +20,22 @@ def _supports(*features: str) -> str:
 
 
 _AVX2 = _supports("avx2", "fma")
-# Fastest first.
 _SETS = {
     "avx512-vnni": _InstructionSet(
         "x86_64",
         {"mcpu": "x86-64-v4", "mattr": ["+avx512vnni"]},
-        ("AVX512_SKX", "AVX512VNNI"),
         _supports("avx512vnni", "avx512bw", "avx512dq", "avx512vl"),
     ),
     "avx-vnni": _InstructionSet(
         "x86_64",
         {"mcpu": "x86-64-v3", "mattr": ["+avxvnni"]},
-        ("AVX2", "FMA3"),
         f"{_AVX2} && has_avx_vnni()",
     ),
-    "avx2": _InstructionSet("x86_64", {"mcpu": "x86-64-v3"}, ("AVX2", "FMA3"), _AVX2),
-    "arm-dot": _InstructionSet(
-        "aarch64", {"mattr": ["+neon", "+dotprod"]}, ("ASIMDDP",), "has_arm_dot()"
-    ),
-    "portable": _InstructionSet(None, {}, (), "true"),
+    "avx2": _InstructionSet("x86_64", {"mcpu": "x86-64-v3"}, _AVX2),
+    "arm-dot": _InstructionSet("aarch64", {"mattr": ["+neon", "+dotprod"]}, "has_arm_dot()"),
+    "portable": _InstructionSet(None, {}, "true"),
 }
-NAMES = tuple(_SETS)
-_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+NAMES = tuple(cpus.INSTRUCTION_SETS)
 
 
 @dataclass(frozen=True)
@@ -55,7 +47,7 @@ class Cpu:
 
     @property
     def runs_here(self) -> bool:
-        return _host_has(self.name)
+        return cpus.can_run(self.name)
 
     @property
     def test(self) -> str:
@@ -74,21 +66,10 @@ class Cpu:
 
 def find_cpu(target: str | None = None) -> Cpu:
     """The instruction set of that name, or the fastest that this machine has."""
-    name = next(filter(_host_has, NAMES)) if target is None else target
+    name = next(filter(cpus.can_run, NAMES)) if target is None else target
     if name not in NAMES:
         raise OptionError(f"Unknown TVM target {name!r}. Choose from: {', '.join(NAMES)}.")
-    wanted, machine = _SETS[name], platform.machine().lower()
-    is_native = wanted.architecture in (None, _ARCHITECTURES.get(machine, machine))
+    wanted = _SETS[name]
+    is_native = wanted.architecture in (None, cpus.architecture())
     triple = codegen.llvm_get_system_triple() if is_native else f"{wanted.architecture}-linux-gnu"
     return Cpu(name, Target({"kind": "llvm", "mtriple": triple, **wanted.llvm}))
-
-
-def _host_has(name: str) -> bool:
-    has_features = all(map(CPU_FEATURES.get, _SETS[name].features))
-    # NumPy does not report this one, and LLVM only knows what a model should have.
-    return has_features and (name != "avx-vnni" or _host_model_has("avxvnni"))
-
-
-def _host_model_has(feature: str) -> bool:
-    model = Target({"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()})
-    return bool(codegen.llvm_cpu_has_features(feature, model))

@@ -14,7 +14,7 @@ from tvm.runtime.vm import VirtualMachine
 from calib.backends.per_shape import PerShapeRunner
 from calib.backends.tvm.cache import Cache
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm.threads import use_threads
+from calib.backends.tvm_threads import use_threads
 from calib.data.conform import conform_inputs
 from calib.errors import BackendError, BackendUnavailableError
 from calib.interface.base import Program, Runner

@@ -3,7 +3,7 @@ from tvm import tirx
 
 from calib.backends.tvm.cpu import NAMES, Cpu, find_cpu
 from calib.backends.tvm.kernels.program import cast, lanes_of
-from calib.backends.tvm.threads import use_threads
+from calib.backends.tvm_threads import use_threads
 from tests.backends.tvm.graphs import Graph
 
 

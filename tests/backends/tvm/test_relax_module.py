@@ -7,7 +7,7 @@ from tvm import relax
 
 import calib
 from calib.backends.tvm import TvmBackend
-from calib.backends.tvm.threads import use_threads
+from calib.backends.tvm_threads import use_threads
 from tests.backends.tvm.graphs import built
 from tests.graphs import normal, parse, small_resnet, sqnr
 
