@@ -1,0 +1,115 @@
+"""A format with its scales: the one place where numbers are rounded and restored."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from calib.formats.format import Format
+from calib.formats.pairs import smallest_paired_scales
+
+# The product of two scales must still be a normal float32.
+_SMALLEST_SCALE = 2.0**-60
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """Integers of a format, of which `q` stands for `(q - zero_point) * scale`.
+
+    Attributes:
+        format: The integers' type, and how the scales were chosen.
+        scale: A number, or a float32 array with one for each channel.
+        zero_point: The integer that stands for zero.
+        axis: The axis of the channels, if each has a scale.
+    """
+
+    format: Format
+    scale: Any
+    zero_point: int
+    axis: int | None = None
+
+    @staticmethod
+    def covering(format: Format, low: float, high: float) -> Encoding:
+        """The encoding that has one scale, and reaches from `low` to `high`."""
+        low, high = min(low, 0.0), max(high, 0.0)
+        if low == high:
+            high = 1.0  # Any scale holds a tensor of zeros; an ordinary one keeps biases precise.
+        least, most = format.levels
+        if format.symmetric:
+            step = max(max(-low, high) / (most - format.middle), _SMALLEST_SCALE)
+            return Encoding(format, float(np.float32(step)), format.middle)
+        step = max((high - low) / (most - least), _SMALLEST_SCALE)
+        return Encoding(format, float(np.float32(step)), least + round(-low / step))
+
+    @staticmethod
+    def of_weights(format: Format, weights: np.ndarray, axis: int) -> Encoding:
+        """The finest encoding that holds all these weights, whose outputs lie along `axis`."""
+        others = tuple(each for each in range(weights.ndim) if each != axis)
+        largest = np.maximum(weights.max(axis=others), -weights.min(axis=others)).astype(np.float64)
+        largest[largest == 0] = largest.max() or 1.0
+        steps = largest / (format.levels[1] - format.middle)
+        scales = np.maximum(steps, _SMALLEST_SCALE).astype(np.float32)
+        if format.paired:
+            scales = np.maximum(scales, smallest_paired_scales(weights, axis))
+        if format.per_channel:
+            return Encoding(format, scales, format.middle, axis)
+        return Encoding(format, float(scales.max()), format.middle)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the integers."""
+        return np.dtype(self.format.dtype)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The smallest and largest real number that it holds."""
+        least, most = self.format.levels
+        return (least - self.zero_point) * self.scale, (most - self.zero_point) * self.scale
+
+    def unsigned(self) -> Encoding:
+        """The same real numbers as unsigned integers, which x86 multiplies faster."""
+        zero_point = self.zero_point - self.format.levels[0]
+        return Encoding(self.format.unsigned(), self.scale, zero_point, self.axis)
+
+    def in_steps(self, values: np.ndarray) -> np.ndarray:
+        """The values in units of their scales."""
+        return values / self._scales_for(values)
+
+    def round(self, values: np.ndarray) -> np.ndarray:
+        """The nearest integers. Halves go to the even neighbour, as in ONNX."""
+        steps = np.rint(self.in_steps(values)) + self.zero_point
+        return steps.clip(*self.format.levels).astype(self.dtype)
+
+    def restore(self, integers: np.ndarray) -> np.ndarray:
+        """The float32 values that the integers stand for."""
+        return (integers.astype(np.float32) - self.zero_point) * self._scales_for(integers)
+
+    def _scales_for(self, values: np.ndarray) -> np.ndarray:
+        shape = [-1 if each == self.axis else 1 for each in range(values.ndim)]
+        return np.asarray(self.scale, np.float32).reshape(shape)
+
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        scales = np.asarray(self.scale, np.float64).tobytes()
+        return self.format.dtype, scales, self.zero_point, self.axis
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Encoding) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+
+class QParams(Encoding):
+    """An `Encoding` with one scale, given by the three values that runtimes ask for."""
+
+    def __init__(self, scale: float, zero_point: int, dtype: Any) -> None:
+        name = np.dtype(dtype).name
+        super().__init__(
+            Format(name, symmetric=zero_point == Format(name).middle), scale, zero_point
+        )
+
+    def __repr__(self) -> str:
+        return f"QParams(scale={self.scale}, zero_point={self.zero_point}, dtype={self.dtype!r})"

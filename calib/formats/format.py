@@ -1,0 +1,77 @@
+"""The ways to store a tensor, and the pairs of them that users name for a layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from calib.errors import OptionError
+
+SCHEMES = ("asymmetric", "symmetric")
+
+
+@dataclass(frozen=True)
+class Format:
+    """How one tensor is stored.
+
+    Attributes:
+        dtype: The name of the integer type.
+        per_channel: Whether each channel has a scale of its own, or one serves the whole tensor.
+        symmetric: Whether zero lies in the middle of the type, or wherever suits the values.
+        paired: Whether neighbouring weights are kept small enough for a CPU without VNNI.
+    """
+
+    dtype: str
+    per_channel: bool = False
+    symmetric: bool = True
+    paired: bool = False
+
+    @property
+    def levels(self) -> tuple[int, int]:
+        """The smallest and the largest integer."""
+        info = np.iinfo(self.dtype)
+        return int(info.min), int(info.max)
+
+    @property
+    def middle(self) -> int:
+        """The integer that stands for zero if the format is symmetric."""
+        return (sum(self.levels) + 1) // 2
+
+    def signed(self) -> Format:
+        """The same levels, counted from below zero."""
+        return replace(self, dtype=self.dtype.removeprefix("u"))
+
+    def unsigned(self) -> Format:
+        """The same levels, counted from zero."""
+        return replace(self, dtype=f"u{self.signed().dtype}")
+
+    def under(self, scheme: str) -> Format:
+        """What an activation's format becomes under a scheme."""
+        if scheme not in SCHEMES:
+            raise OptionError(f"unknown scheme {scheme!r}; choose from {', '.join(SCHEMES)}")
+        if scheme == "symmetric":
+            return replace(self.signed(), symmetric=True)
+        return replace(self.unsigned(), symmetric=False)
+
+
+INT8 = Format("int8")
+UINT8 = INT8.under("asymmetric")
+INT8_WEIGHTS = Format("int8", per_channel=True)
+PAIRED_WEIGHTS = replace(INT8_WEIGHTS, paired=True)
+
+
+@dataclass(frozen=True)
+class LayerFormat:
+    """The formats of a layer's weights and of its input. `None` leaves that tensor in float."""
+
+    name: str
+    weights: Format | None
+    input: Format | None
+
+    def __str__(self) -> str:
+        return self.name
+
+
+W8A8 = LayerFormat("w8a8", INT8_WEIGHTS, INT8)
+FLOAT = LayerFormat("float", None, None)
