@@ -22,8 +22,7 @@ ROWS = {
 def run(example, *arguments):
     """The example's output, and the top-1 and the top-5 of each row of its table."""
     command = [sys.executable, EXAMPLES / example, *arguments]
-    # On a busy machine, torch's spinning threads would slow it down many times over.
-    environment = {**os.environ, "OMP_WAIT_POLICY": "PASSIVE"}
+    environment = dict(os.environ)
     environment.pop("CALIB_RELAY_PYTHON", None)  # Relay's rows have tests of their own.
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -40,8 +40,9 @@ SLOW = NEED_RELAY | {
     "docs/tensorrt.md",
     "docs/tvm.md",
 }
+MARKS = ((pytest.mark.slow, SLOW), (pytest.mark.relay_case, NEED_RELAY))
 CASES = [
-    pytest.param(page, marks=[pytest.mark.slow] if page in SLOW else [])
+    pytest.param(page, marks=[mark for mark, pages in MARKS if page in pages])
     for page in PAGES
     if page not in exemptions.PAGES
     and any(block.language in ("python", "sh") for block in blocks(page))

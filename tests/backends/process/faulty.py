@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from calib.backends.process import idle
 from calib.errors import BackendUnavailableError, CalibWarning
 from calib.interface.base import Backend, Runner
 from calib.interface.lookup import backend
@@ -100,11 +101,12 @@ def chatter(outputs):
 
 def spin(outputs):
     def burn():
-        deadline = time.monotonic() + 0.4
+        deadline = time.monotonic() + 1
         while time.monotonic() < deadline:
             pass
         Path(os.environ["SPIN_MARKER"]).touch()
 
+    idle._WINDOW_SECONDS = 0.3  # Other tests may keep the thread from a core for a shorter while.
     threading.Thread(target=burn).start()
     return outputs
 

@@ -10,7 +10,7 @@ import calib
 from tests.backends.relay.module import networks
 from tests.backends.relay.module.networks import images
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.relay_case]
 
 ROOT = Path(__file__).parents[4]
 BRIEFLY = {"warmup": 0, "iterations": 1, "repetitions": 1, "threads": 1}

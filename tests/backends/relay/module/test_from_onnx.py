@@ -8,7 +8,7 @@ from calib.backends.relay.module import quantize_onnx
 from tests import graphs
 from tests.backends.relay.module.networks import input_scales, layer_types, noise, run, sqnr_db
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.relay_case]
 
 WEIGHTS = {"w": noise(8, 8), "v": noise(8, 8, seed=1), "b": noise(8, seed=2)}
 SHAPES = {"x": (2, 8)}

@@ -12,7 +12,7 @@ from calib.backends.relay.module import expressions
 from tests.backends.relay.module import networks
 from tests.backends.relay.module.networks import SHAPE, images, layer_types, run, sqnr_db
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.relay_case]
 
 
 def test_average_max_scales_end_up_in_the_module():

@@ -18,7 +18,7 @@ from calib.backends.relay.frontend import import_onnx
 from calib.backends.relay.preparation import prepare
 from tests.graphs import normal, parse, run, sqnr
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.relay_case]
 
 X = normal(2, 3, 6, 5, scale=2)
 CONSTANTS = {

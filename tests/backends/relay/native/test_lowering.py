@@ -7,7 +7,7 @@ from tvm import relay
 
 from tests.backends.relay.native.targets import EACH_TARGET, first_output
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.relay_case]
 
 
 @EACH_TARGET

@@ -10,7 +10,7 @@ from calib.backends.relay.expressions import calls, op_name
 from tests.backends.relay.native.targets import EACH_TARGET, first_output
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.relay_case]
 
 X = normal(2, 3, 12, 12)
 
