@@ -16,12 +16,12 @@ from calib.backends.targets import CPU_TARGETS, needs_paired_weights, require_ex
 from calib.errors import BackendError
 from calib.files import data_file
 from calib.interface.base import Backend, Program, Runner
+from calib.logs import quiet_session_options
 from calib.plan.placement import Placement
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-_FATAL_ONLY = 4
 _PROBE = """<ir_version: 7, opset_import: ["": 13]>
 probe (uint8[4, 64] a) => (int32[4, 16] c) { c = MatMulInteger(a, b) }"""
 
@@ -75,8 +75,7 @@ class OnnxRuntimeRunner(Runner):
     def __init__(self, program: Program, threads: int | None) -> None:
         super().__init__(program.inputs)
         self._program = program  # Its weights may be mapped.
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
+        options = quiet_session_options()
         options.intra_op_num_threads = threads or 0
         try:
             self._session = onnxruntime.InferenceSession(

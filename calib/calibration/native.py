@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from calib.calibrators import Range
 from calib.data import Recording
 from calib.errors import BackendUnavailableError
+from calib.interface import lookup
 from calib.signature import TensorSpec
 from calib.stats import TensorStatistics
 
@@ -52,6 +53,5 @@ def as_native(source: Any) -> NativeModel | None:
     mod, params = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
     if "tvm.relay" not in sys.modules or not isinstance(mod, sys.modules["tvm"].IRModule):
         return None
-    from calib.backends.relay.module.model import RelayModel
-
-    return RelayModel(mod, params)
+    relay: Any = lookup.backend("relay")
+    return relay.native_model(mod, params)

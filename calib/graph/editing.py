@@ -3,6 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+QDQ = ("QuantizeLinear", "DequantizeLinear")
+
 
 def name_of(item: ir.Node | ir.Value) -> str:
     """The name of a node or value of a normalised graph, where all have one."""

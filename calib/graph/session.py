@@ -11,8 +11,7 @@ import onnxruntime
 from calib.errors import ModelError
 from calib.graph.editing import name_of, prune
 from calib.graph.storage import write_onnx
-
-_FATAL_ONLY = 4  # Errors reach us as exceptions; logged too, they would be shown twice.
+from calib.logs import quiet_session_options
 
 
 class Session:
@@ -26,8 +25,7 @@ class Session:
         prune(probed.graph)
         self._inputs = [name_of(v) for v in probed.graph.inputs if not v.is_initializer()]
 
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
+        options = quiet_session_options()
         options.enable_mem_pattern = False  # It allocates a second time, after the first run.
         # Between runs the cores belong to NumPy.
         options.add_session_config_entry("session.force_spinning_stop", "1")

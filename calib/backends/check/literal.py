@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from calib.errors import ModelError
+from calib.logs import quiet_session_options
 
 Feed = Mapping[str, np.ndarray]
-
-_FATAL_ONLY = 4
 
 
 def run_literally(
@@ -18,8 +17,7 @@ def run_literally(
     """The graph's outputs, with some of its constants replaced."""
     import onnxruntime  # Late, since a build that comes checked from a cache does not need it.
 
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
+    options = quiet_session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")  # It runs only once.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # A build may be on.

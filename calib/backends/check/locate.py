@@ -14,12 +14,10 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calib.backends.check.trial import Trial, find_fault
 from calib.errors import CalibError
-from calib.graph.editing import bodies, name_of
+from calib.graph.editing import QDQ, bodies, name_of
 from calib.graph.rules import Role, role
 from calib.graph.storage import read_onnx, write_onnx
 from calib.interface.base import Backend, Program
-
-_ROUNDING = ("QuantizeLinear", "DequantizeLinear")
 
 
 def first_wrong_node(backend: Backend, program: Program) -> str | None:
@@ -41,7 +39,7 @@ def first_wrong_node(backend: Backend, program: Program) -> str | None:
     index = bisect_left(range(len(steps)), True, key=is_wrong)
     if index == len(steps):
         return None
-    named = [node for node in steps[index] if node.op_type not in _ROUNDING] or steps[index][:1]
+    named = [node for node in steps[index] if node.op_type not in QDQ] or steps[index][:1]
     return " or ".join(f"the {node.op_type} node {node.name!r}" for node in named)
 
 
@@ -52,7 +50,7 @@ def _steps(graph: ir.Graph) -> list[list[ir.Node]]:
     for node in graph:
         if not bodies(node) and not any(value in step_of for value in node.inputs):
             continue
-        follows = node.op_type in _ROUNDING or role(node) is Role.CLAMP
+        follows = node.op_type in QDQ or role(node) is Role.CLAMP
         step = step_of.get(node.inputs[0]) if follows else None
         if step is None:
             steps.append(step := [])

@@ -7,17 +7,16 @@ import onnx_ir as ir
 
 from calib.calibration import Calibration
 from calib.graph.editing import name_of, operator
-from calib.graph.rules import Role, role
+from calib.graph.rules import Role, is_random, role
 from calib.stats import TensorStatistics
 
 _VALUES = 1024
 _KEEP_VALUES = ("Cast", "Concat", "Expand", "Identity", "Slice", "Split")
-_RANDOM = ("Bernoulli", "Multinomial", "Random")
 
 
 def probe_values(graph: ir.Graph, calibration: Calibration) -> dict[str, list[float]] | None:
     """For each input, equally likely values. `None` where two runs need not agree, or for text."""
-    if any(node.op_type.startswith(_RANDOM) for node in graph.all_nodes()):
+    if any(map(is_random, graph.all_nodes())):
         return None
     if any(spec.dtype.kind in "OSU" for spec in calibration.inputs):
         return None

@@ -1,7 +1,7 @@
 """The backend for TVM's Relay. TVM itself is imported only when a model is built."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from calib.backends.relay.culprits import source_of
 from calib.backends.relay.interpreter import other_interpreter
 from calib.backends.relay.library import TARGETS, RelayError, has_relay, is_llvm, runs_here
 from calib.calibration import Calibration
+from calib.calibration.native import NativeModel
 from calib.errors import BackendUnavailableError, OptionError
 from calib.graph import Model
 from calib.graph.storage import write_onnx
@@ -116,6 +117,12 @@ class RelayBackend(Backend):
 
         _require_cpu(program)
         return RelayRunner(program, lambda fixed: saved_executor(path), None)
+
+    def native_model(self, mod: Any, params: Mapping[str, Any] | None) -> NativeModel:
+        """A user's own `(mod, params)`, as a model that can be calibrated and compared."""
+        from calib.backends.relay.module.model import RelayModel
+
+        return RelayModel(mod, params)
 
     def census(self, program: Program) -> dict[str, Any]:
         """The module's `float_nodes`, its `integer_share`, and its activations' `scales`."""

@@ -71,6 +71,10 @@ class Builder:
     def slice(self, x: ir.Value, axis: int, start: int, stop: int, step: int = 1) -> ir.Value:
         return self.Slice(x, [start], [stop], [axis], [step])
 
+    def stack(self, tensors: Sequence[ir.Value], axis: int) -> ir.Value:
+        slices = [self.Unsqueeze(each, [axis]) for each in tensors]
+        return self.Concat(*slices, axis=axis) if slices[1:] else slices[0]
+
     def size(self, x: ir.Value, axis: int) -> ir.Value:
         """The length of an axis, as an int64 scalar. It is constant if the length is fixed."""
         if x.shape is not None and isinstance(fixed := x.shape[axis], int):

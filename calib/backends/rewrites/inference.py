@@ -9,11 +9,10 @@ import onnx_ir as ir
 from onnx import numpy_helper, shape_inference
 
 from calib.backends.rewrites.values import array_of, attribute, operand
-from calib.graph.editing import bodies, name_of
+from calib.graph.editing import QDQ, bodies, name_of
+from calib.graph.rules import is_random
 
 _SHAPE_SIZED = 64  # Only tensors this small hold the shapes and axes that inference reads.
-# Integer weights must stay integers, and random numbers must be drawn at each run.
-_NEVER_FOLDED = ("DequantizeLinear", "QuantizeLinear", "Random", "Bernoulli", "Multinomial")
 # onnx 1.17 infers these only through their function bodies, which it cannot do for a lone node.
 _INFERRED_AS = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
 
@@ -50,7 +49,8 @@ def evaluate(node: ir.Node, opset: int) -> list[np.ndarray] | None:
     """The outputs' values, if they follow from constants and fixed shapes."""
     from onnx.reference import ReferenceEvaluator
 
-    if node.domain or bodies(node) or node.op_type.startswith(_NEVER_FOLDED):
+    # Integer weights must stay integers, and random numbers must be drawn at each run.
+    if node.domain or bodies(node) or node.op_type in QDQ or is_random(node):
         return None
     inputs = [value for value in node.inputs if value is not None]
     if node.op_type in ("Shape", "Size"):

@@ -12,7 +12,7 @@ from calib.backends.rewrites.pooling import (
 from calib.backends.rewrites.resize import resize_by_tables
 from calib.backends.rewrites.rules import apply_rules, differs, rewrites
 from calib.backends.rewrites.values import array_of, attribute, operand, rank
-from calib.graph.editing import input_at
+from calib.graph.editing import QDQ, input_at
 
 _NEWEST_QUANTIZER_OPSET = 27  # It has no kernel for a QuantizeLinear that is stamped later.
 _OWN_DOMAIN = "com.microsoft"
@@ -84,5 +84,5 @@ def use_known_quantizers(model: ir.Model) -> None:
         return
     model.opset_imports[_OWN_DOMAIN] = 1
     for node in model.graph.all_nodes():
-        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        if node.op_type in QDQ:
             node.domain = _OWN_DOMAIN

@@ -43,9 +43,9 @@ def unroll(node: ir.Node, build: Builder) -> list[ir.Value]:
         for index, backwards in enumerate(ways)
     ]
     sequences, *states = zip(*runs, strict=True)
-    y = _stack(build, list(sequences), 1)
+    y = build.stack(sequences, 1)
     y = build.Transpose(y, perm=[2, 0, 1, 3]) if is_batch_first else y
-    return [y, *(_stack(build, list(each), is_batch_first) for each in states)]
+    return [y, *(build.stack(each, is_batch_first) for each in states)]
 
 
 class _Direction:
@@ -80,7 +80,7 @@ class _Direction:
                 output = build.Where(is_due, output, 0)
             states = new
             outputs.append(output)
-        return [_stack(build, outputs[::order], 0), *states]
+        return [build.stack(outputs[::order], 0), *states]
 
     def _first_states(self, x: ir.Value) -> list[ir.Value]:
         build, axis = self._build, attribute(self._node, "layout", 0)
@@ -162,8 +162,3 @@ def _apply(build: Builder, name: str, values: dict[str, float], x: ir.Value) -> 
     if name == "ScaledTanh":
         return build.Mul(build.Tanh(build.Mul(x, values["beta"])), values["alpha"])
     return build.op(name, x, **values)
-
-
-def _stack(build: Builder, tensors: list[ir.Value], axis: int) -> ir.Value:
-    slices = [build.Unsqueeze(each, [axis]) for each in tensors]
-    return build.Concat(*slices, axis=axis) if slices[1:] else slices[0]

@@ -49,7 +49,7 @@ def _unrolled_loop(node: ir.Node, build: Builder) -> list[ir.Value]:
         rows.append(row)
     if not rows and len(node.outputs) > len(state):
         raise UnsupportedError("it runs no turn, so its outputs have no shape")
-    return [*filter(None, state), *(_stack(build, each, 0) for each in zip(*rows, strict=True))]
+    return [*filter(None, state), *(build.stack(each, 0) for each in zip(*rows, strict=True))]
 
 
 @rewrites("Scan")
@@ -75,7 +75,7 @@ def _unrolled_scan(node: ir.Node, build: Builder) -> list[ir.Value]:
         state = list(results[: len(state)])
         rows.append(results[len(state) :])
     stacks = [
-        _stack(build, [row[index] for row in (rows[::-1] if backwards else rows)], axis)
+        build.stack([row[index] for row in (rows[::-1] if backwards else rows)], axis)
         for index, (axis, backwards) in enumerate(courses("output"))
     ]
     return [*filter(None, state), *stacks]
@@ -108,10 +108,6 @@ def _inline(build: Builder, graph: ir.Graph, inputs: Sequence[ir.Value | None]) 
         for index in range(len(node.inputs)):
             node.replace_input_with(index, None)
     return [written.get(output, output) for output in copy.outputs]
-
-
-def _stack(build: Builder, rows: Sequence[ir.Value], axis: int) -> ir.Value:
-    return build.Concat(*(build.Unsqueeze(row, [axis]) for row in rows), axis=axis)
 
 
 def _check_turns(turns: int) -> None:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from calib.backends.rewrites.values import array_of
 from calib.backends.tensorrt.magnitudes import Magnitudes
 from calib.calibration import Calibration
-from calib.graph.editing import input_at, made_by, name_of, operator
+from calib.graph.editing import QDQ, input_at, made_by, name_of, operator
 from calib.graph.rules import as_layer
 
 _HEADROOM = 4  # Later data may exceed the calibration's by this factor.
@@ -172,7 +172,7 @@ def _with_their_rounding(nodes: set[ir.Node]) -> set[ir.Node]:
         if (node := pending.pop()) in closed:
             continue
         closed.add(node)
-        if operator(node) in ("QuantizeLinear", "DequantizeLinear"):
+        if operator(node) in QDQ:
             pending += node.outputs[0].consumers()
         rounding = (made_by(each, "QuantizeLinear", "DequantizeLinear") for each in node.inputs)
         pending += filter(None, rounding)

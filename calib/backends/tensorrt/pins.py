@@ -6,9 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from calib.backends.tensorrt.library import Library
-from calib.graph.editing import made_by, operator
-
-_ROUNDING = ("QuantizeLinear", "DequantizeLinear")
+from calib.graph.editing import QDQ, made_by, operator
 
 
 def pin_to_float32(
@@ -21,9 +19,9 @@ def pin_to_float32(
     producers = {tensor.name: layer for layer in layers for tensor in _outputs(layer)}
     results = {value.name for node in graph for value in node.outputs}
     for node in graph:
-        if node.name not in nodes or operator(node) in _ROUNDING:
+        if node.name not in nodes or operator(node) in QDQ:
             continue
-        is_int8 = any(made_by(value, *_ROUNDING) for value in node.inputs)
+        is_int8 = any(made_by(value, *QDQ) for value in node.inputs)
         for layer in _layers_of(node, producers, results):
             floats = [i for i, each in enumerate(_outputs(layer)) if each.dtype == trt.float32]
             for index in floats:

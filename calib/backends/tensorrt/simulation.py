@@ -1,31 +1,42 @@
 """The accuracy of a TensorRT program, where there is no GPU to run it on."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from calib.backends.onnxruntime import OnnxRuntimeBackend
+from calib.backends.tensorrt.graph import PLACEMENT
 from calib.backends.tensorrt.half import cast, to_half
 from calib.backends.tensorrt.precision import flag_exceptions
 from calib.graph.editing import Editor, name_of, operator
 from calib.graph.precision import widen_to_float32
 from calib.graph.session import Session
-from calib.graph.storage import read_onnx
-from calib.interface.base import Program, Runner
+from calib.graph.storage import read_onnx, write_onnx
+from calib.interface.base import Backend, Program, Runner
+from calib.plan.placement import Placement
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
-class Simulation(OnnxRuntimeBackend):
+class Simulation(Backend):
     """ONNX Runtime, made to compute just what the graph says.
 
     Left to itself it would compute FP16 in float32, quantize layers that were left in float, and
     use integer kernels that saturate on a CPU without VNNI.
     """
 
+    name = module = "onnxruntime"
+    builds_for_any_shape = True
+
+    def placement(self, target: str | None) -> Placement:
+        return PLACEMENT
+
     def open(self, program: Program, threads: int | None) -> Runner:
         return _Runner(program)
+
+    def save(self, program: Program, path: Path) -> None:
+        write_onnx(read_onnx(program.graph), path)
 
     def follows_graph(self, program: Program) -> bool:
         return False  # What FP16 loses belongs in the row's figures, and is no fault of a build.
