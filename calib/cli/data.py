@@ -32,7 +32,14 @@ _STEPS = (
     *("mean", "std", "channels", "layout", "dtype"),
 )
 _DECODING = ("skip_corrupt", "route", "workers")
-_IMAGE_OPTIONS = ("preset", "label_offset", *_STEPS, *_DECODING)
+IMAGE_OPTIONS = ("preset", "label_offset", *_STEPS, *_DECODING)
+CHOICES = {
+    "interpolation": click.Choice(["nearest", "bilinear", "bicubic", "lanczos"]),
+    "layout": click.Choice(["NCHW", "NHWC"]),
+    "channels": click.Choice(["RGB", "BGR"]),
+    "dtype": click.Choice(["float32", "float16", "uint8", "int8"]),
+    "route": click.Choice(["auto", "gpu", "cpu"]),
+}
 
 _reading_options = options.together(
     click.option(
@@ -82,7 +89,7 @@ _reading_options = options.together(
     ),
     click.option(
         "--interpolation",
-        type=click.Choice(["nearest", "bilinear", "bicubic", "lanczos"]),
+        type=CHOICES["interpolation"],
         help="Images: how to resize.  [default: bilinear]",
     ),
     click.option(
@@ -105,17 +112,17 @@ _reading_options = options.together(
     ),
     click.option(
         "--layout",
-        type=click.Choice(["NCHW", "NHWC"]),
+        type=CHOICES["layout"],
         help="Images: where the channels go.  [default: NCHW]",
     ),
     click.option(
         "--channels",
-        type=click.Choice(["RGB", "BGR"]),
+        type=CHOICES["channels"],
         help="Images: the order of the colours.  [default: RGB]",
     ),
     click.option(
         "--dtype",
-        type=click.Choice(["float32", "float16", "uint8", "int8"]),
+        type=CHOICES["dtype"],
         help="Images: the type of the samples. Integers are not normalised.  [default: float32]",
     ),
     click.option(
@@ -132,7 +139,7 @@ _reading_options = options.together(
     ),
     click.option(
         "--route",
-        type=click.Choice(["auto", "gpu", "cpu"]),
+        type=CHOICES["route"],
         help="Images: where to decode them.  [default: auto]",
     ),
     click.option(
@@ -152,14 +159,16 @@ class Reader:
     seed: int = 0
     _surveys: dict[str, Found] = field(default_factory=dict)
 
-    def check_applies(self, *sources: str | None) -> None:
-        """Refuse image options that would be ignored."""
+    def check_applies(
+        self, *sources: str | None, spell: Callable[[dict[str, Any]], str] = options.flags
+    ) -> None:
+        """Refuse image options that would be ignored. `spell` names them as the user did."""
         if self.image_options and all(
             _random(source) or not self._survey(source).kind.holds_images
             for source in filter(None, sources)
         ):
             raise OptionError(
-                f"{options.flags(self.image_options)}: only for a folder of images, TFRecords "
+                f"{spell(self.image_options)}: only for a folder of images, TFRecords "
                 "or an idx file. Arrays are fed to the model as they are."
             )
 
@@ -239,7 +248,7 @@ def reading_options(command: Callable[..., None]) -> Callable[..., None]:
     @_reading_options
     @functools.wraps(command)
     def with_reader(inputs: tuple[str | int, ...], seed: int, **others: Any) -> None:
-        image = {name: value for name in _IMAGE_OPTIONS if (value := others.pop(name)) is not None}
+        image = {name: value for name in IMAGE_OPTIONS if (value := others.pop(name)) is not None}
         command(reader=Reader(inputs, image, seed), **others)
 
     return with_reader

@@ -1,9 +1,15 @@
 import csv
 import json
 
+import click
+import numpy as np
 import pytest
 
+import calib
+from calib.cli.compare import evaluation_options
+from calib.cli.data import reading_options
 from calib.cli.sweep_file import read_sweep
+from calib.cli.sweep_keys import DATA_KEYS
 from tests.cli.conftest import contents
 
 SWEEP = """
@@ -15,6 +21,7 @@ refinements = "none"
 timed = false
 """
 ONE_MODEL = SWEEP + 'models = ["model.onnx"]\n'
+ON_IMAGES = 'models = ["model.onnx"]\ncalibration_data = "images"\ndata = "images"\n'
 
 
 def test_a_file_gives_a_table_files_and_a_store(cli, folder, monkeypatch):
@@ -59,6 +66,26 @@ def test_a_model_may_have_its_own_data_and_preprocessing(folder):
     assert max(batch[0].max() for batch in pool) == 1
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "resize = 6\ncrop = [4, 6]\nmean = [0.5, 0.25, 0]\nstd = [1, 1, 2]",
+        "resize = '6'\ncrop = '4x6'\nmean = '0.5,0.25,0'\nstd = '1,1,2'\nskip-corrupt = false",
+    ],
+)
+def test_image_keys_read_what_the_api_reads(folder, keys):
+    (folder / "s.toml").write_text(ON_IMAGES + keys)
+    [(_, pool, _)] = read_sweep(folder / "s.toml")["models"].values()
+    steps = calib.Preprocess(6, (4, 6), mean=(0.5, 0.25, 0), std=(1, 1, 2))
+    np.testing.assert_equal(list(pool), list(calib.image_folder("images", preprocess=steps)))
+
+
+def test_every_option_for_reading_data_is_a_key():
+    command = click.command()(evaluation_options(reading_options(lambda **options: None)))
+    names = {option.opts[0][2:].replace("-", "_") for option in command.params}
+    assert names - DATA_KEYS.keys() == {"seed"}  # It would be mistaken for `seeds`.
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_is_read(folder, encoding):
     text = SWEEP + "models = ['.\\model.onnx']\n"
@@ -81,7 +108,13 @@ def test_a_name_with_accents_is_found_however_it_is_stored(folder):
         (ONE_MODEL + "samples = [8.5]", "samples takes a whole number, not 8.5"),
         (ONE_MODEL + "threads = true", "threads takes a whole number"),
         (ONE_MODEL + "layout = 'CHW'", "layout: 'CHW' is not one of"),
-        (ONE_MODEL + "mean = [0.5]", "only for a folder of images"),
+        (ONE_MODEL + "mean = [0.5]", "s.toml: mean: only for a folder of images"),
+        (ONE_MODEL + "calibration_limit = 0", "calibration_limit must be"),
+        (ON_IMAGES + "crop = [8, 8, 8]", "`crop` must be"),
+        (ON_IMAGES + "crop = []", "`crop` must be"),
+        (ON_IMAGES + "crop = 'big'", "crop: expected whole numbers joined by x"),
+        (ON_IMAGES + "fill = 300", "`fill` must be"),
+        (ON_IMAGES + "mean = [true]", "mean takes a number, not True"),
         (ONE_MODEL + "metric = 'no.such:thing'", "metric: cannot import"),
         (ONE_MODEL + "samples = [8", "not valid TOML"),
         (ONE_MODEL + "seeds =\xa01", "The line is 'seeds =\\xa01'"),
