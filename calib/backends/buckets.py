@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from calib.backends.zeros import may_be_mask, with_zeros
 from calib.errors import ModelError
 from calib.interface.base import Program
 from calib.signature import Shape
@@ -110,20 +111,6 @@ def bucket_size(size: int) -> int:
     """The next of 1, 2, 4 ... 64, 96, 128, 192, 256, 384 ..."""
     power = 1 << (size - 1).bit_length()
     return power * 3 // 4 if _FINE_FROM < size <= power * 3 // 4 else power
-
-
-def with_zeros(array: np.ndarray, shape: Shape) -> np.ndarray:
-    return surround(array, np.zeros(shape, array.dtype))
-
-
-def surround(array: np.ndarray, padding: np.ndarray) -> np.ndarray:
-    padding[tuple(map(slice, array.shape))] = array
-    return padding
-
-
-def may_be_mask(array: np.ndarray) -> bool:
-    # The first few values settle it for most arrays, and this runs on every call.
-    return all(((part == 0) | (part == 1)).all() for part in (array.flat[:64], array))
 
 
 def _kind(array: np.ndarray) -> str:

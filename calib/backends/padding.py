@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from calib.backends.buckets import may_be_mask, surround, with_zeros
+from calib.backends.zeros import may_be_mask, surround, with_zeros
 from calib.errors import ModelError
 from calib.graph.editing import name_of, operator
 from calib.graph.session import Session
