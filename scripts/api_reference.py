@@ -1,6 +1,5 @@
 """Write docs/api.md from signatures and docstrings: python scripts/api_reference.py"""
 
-import dataclasses
 import inspect
 import re
 from collections.abc import Iterator
@@ -18,8 +17,8 @@ HEAD = """\
 manual does not describe may change."""
 # Members of public classes that only calib itself should use.
 INTERNAL = {
-    "Calibration": "adjustments float_only model_for",
-    "Model": "module onnx source",
+    "Calibration": "adjustments exported_inputs float_only model_for node_outputs",
+    "Model": "exported_inputs fixed_inputs module onnx original source with_inputs",
     "Preprocess": "changed grey normalise plan sample",
 }
 # Classes of which a plugin may rely only on the members that a section of extending.md lists.
@@ -30,6 +29,7 @@ FOR_PLUGINS = {
 }
 # Users construct these and their subclasses. Other classes come as results.
 CONSTRUCTED = (calib.Calibrator, calib.Preprocess, calib.refine.Refinement)
+TITLES = {"interface": "backends"}
 SECTION = re.compile(r"^(Args|Attributes):\n((?:    .*\n?)+)", re.MULTILINE)
 ENTRY = re.compile(r"^    (\S.*?): (.*(?:\n        .*)*)", re.MULTILINE)
 COLUMNS = {"Args": "Argument", "Attributes": "Attribute"}
@@ -39,7 +39,9 @@ def public_names() -> dict[str, list[str]]:
     """The dotted names by topic, in the order the data flows."""
     topics: dict[str, list[str]] = {}
     for module, names in calib._PUBLIC.items():
-        topics.setdefault(module.split(".")[1], []).extend(f"calib.{n}" for n in names.split())
+        package = module.split(".")[1]
+        title = TITLES.get(package, package)
+        topics.setdefault(title, []).extend(f"calib.{name}" for name in names.split())
     for module in calib._SUBMODULES:
         names = getattr(getattr(calib, module), "__all__", ["shown"])
         topics[f"calib.{module}"] = [f"calib.{module}.{name}" for name in names]
@@ -79,10 +81,12 @@ def description(thing: Any) -> str:
 
 def members(cls: type) -> Iterator[tuple[str, Any]]:
     """Its methods and properties, less those that a public base class describes."""
-    for name, member in vars(cls).items():
-        inherited = any(hasattr(base, name) for base in cls.__bases__)
-        if not is_public(cls, name) or inherited:
+    bases = [base for base in cls.__mro__[1:] if base.__module__.startswith("calib.")]
+    described = [base for base in bases if base.__name__ in (*calib.__all__, *calib.refine.__all__)]
+    for name in dict.fromkeys(name for each in (cls, *bases) for name in vars(each)):
+        if not is_public(cls, name) or any(hasattr(base, name) for base in described):
             continue
+        member = inspect.getattr_static(cls, name)
         if isinstance(member, property | cached_property):
             yield f"`{name}`", member
         elif isinstance(member, classmethod | staticmethod):
@@ -98,16 +102,14 @@ def is_public(cls: type, name: str) -> bool:
 def class_entry(dotted: str, cls: type) -> Iterator[str]:
     if issubclass(cls, CONSTRUCTED) and not inspect.isabstract(cls):
         yield call(dotted, cls)
-    yield description(cls)
     if section := FOR_PLUGINS.get(cls.__name__):
+        yield description(cls).partition("\n\n")[0]
         yield f"[Extending calib](extending.md#{section}) lists its members."
         return
-    if not issubclass(cls, CONSTRUCTED):
-        fields = getattr(cls, "_fields", ())
-        if dataclasses.is_dataclass(cls):
-            fields = [field.name for field in dataclasses.fields(cls)]
-        if shown := [f"`{name}`" for name in fields if is_public(cls, name)]:
-            yield f"Fields: {', '.join(shown)}."
+    yield description(cls)
+    fields = [f"`{name}`" for name in inspect.get_annotations(cls) if is_public(cls, name)]
+    if fields and not issubclass(cls, CONSTRUCTED):
+        yield f"Fields: {', '.join(fields)}."
     if rows := [(name, inspect.getdoc(member) or "") for name, member in members(cls)]:
         yield table("Member", rows)
 

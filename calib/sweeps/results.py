@@ -60,6 +60,7 @@ class SweepResults(Readable):
         (self.to_csv if Path(path).suffix.lower() == ".csv" else super().save)(path)
 
     def to_json(self, path: PathLike) -> None:
+        """Write the JSON that `load` reads, whatever the suffix."""
         write_json(path, FORMAT, FORMAT_VERSION, {"trials": self.records})
 
     def to_csv(self, path: PathLike) -> None:

@@ -1,5 +1,7 @@
 """Write the public surface to surface.txt: python -m tests.compatibility.surface
 
+It is what the manual shows: the names in the API reference, with the members that their entries
+there or a table headed "Of `calib.Class`" list, and the commands.
 Annotations are left out: they change no call, and each Python prints them in its own way.
 """
 
@@ -13,49 +15,62 @@ import calib
 from calib.cli import main
 
 PIN = Path(__file__).with_name("surface.txt")
+DOCS = Path(__file__).parents[2] / "docs"
+# The manual shows these by using them.
 PROTOCOLS = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__", "_repr_html_")
 
 
 def surface():
     """One line for each thing that users' code may rely on."""
-    return [*module_lines(calib), *command_lines("calib", main)]
+    reference = (DOCS / "api.md").read_text(encoding="utf-8")
+    entries = dict(re.findall(r"^### `(.+?)`\n(.*?)(?=^##|\Z)", reference, re.M | re.S))
+    errors = dict.fromkeys(re.findall(r"^\| `(calib\.\w+)\(", reference, re.M), "")
+    lines = [line for entry in sorted((entries | errors).items()) for line in entry_lines(*entry)]
+    return [*lines, *command_lines("calib", main)]
 
 
-def module_lines(module):
-    for name in public_names(module):
-        path, value = f"{module.__name__}.{name}", getattr(module, name)
-        if inspect.ismodule(value):
-            yield from module_lines(value)
-        elif inspect.isclass(value):
-            yield from class_lines(path, value)
-        else:
-            yield path + (parameters(value) if inspect.isfunction(value) else "")
+def entry_lines(path, entry):
+    value = calib
+    for name in path.split(".")[1:]:
+        value = getattr(value, name, None)
+    if inspect.isclass(value):
+        yield from class_lines(path, value, entry)
+    elif value is not None:  # What is gone has no line, and the test names it.
+        yield path + parameters(value)
 
 
-def public_names(module):
-    if module is calib:
-        return dir(calib)
-    if hasattr(module, "__all__"):
-        return sorted(module.__all__)
-    return [
-        name
-        for name, value in sorted(vars(module).items())
-        if not name.startswith("_") and getattr(value, "__module__", None) == module.__name__
-    ]
-
-
-def class_lines(path, cls):
-    own = [each for each in cls.__mro__ if each.__module__.startswith("calib.")]
-    constructed = any({"__init__", "__new__"} & vars(each).keys() for each in own)
-    yield f"class {path}{parameters(cls) if constructed else ''}"
-    for base in cls.__bases__:
-        if issubclass(base, Exception) or base.__name__ in (*calib.__all__, *calib.refine.__all__):
+def class_lines(path, cls, entry):
+    listed, keywords = names_in(entry + table("Of", path)), names_in(table("Keyword of", path))
+    if keywords:
+        yield f"class {path}{parameters(cls, only=keywords)}"
+    else:
+        is_constructed = f"`{path}(" in entry or "__init__" in listed
+        yield f"class {path}{parameters(cls) if is_constructed else ''}"
+    for base in cls.__bases__ if issubclass(cls, Exception) else cls.__mro__[1:]:
+        if issubclass(cls, Exception) or (inspect.isabstract(base) and is_public(base)):
             yield f"class {path} derives from {base.__name__}"
-    for name in sorted({name for each in own for name in members(each)}):
-        if not name.startswith("_") or name in PROTOCOLS:
-            member = getattr(cls, name, None)
-            callable_ = inspect.isfunction(member) or inspect.ismethod(member)
-            yield f"{path}.{name}{parameters(member) if callable_ else ''}"
+    own = [each for each in cls.__mro__ if each.__module__.startswith("calib.")]
+    present = {name for each in own for name in members(each)}
+    for name in sorted(present & {*listed, *PROTOCOLS} - {"__init__"}):
+        member = getattr(cls, name, None)
+        is_method = inspect.isfunction(member) or inspect.ismethod(member)
+        yield f"{path}.{name}{parameters(member) if is_method else ''}"
+
+
+def is_public(cls):
+    return cls.__name__ in (*calib.__all__, *calib.refine.__all__)
+
+
+def table(heading, path):
+    """The rows of the manual's tables whose first column is headed so."""
+    manual = "\n".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
+    return "".join(re.findall(rf"^\| {heading} `{path}` .*\n((?:\|.*\n)+)", manual, re.M))
+
+
+def names_in(text):
+    """The members in a list of fields, and in the first column of a table."""
+    lists = re.findall(r"^(?:Fields: .*|\| [^|]*)", text, re.M)
+    return set(re.findall(r"`(?:\w+\.)?(\w+)[`(]", " ".join(lists)))
 
 
 def members(cls):
@@ -63,10 +78,11 @@ def members(cls):
     return [*vars(cls), *inspect.get_annotations(cls), *assigned]
 
 
-def parameters(function):
+def parameters(function, only=None):
     plain = [
         each.replace(annotation=each.empty, default=shown(each.default))
         for each in inspect.signature(function).parameters.values()
+        if only is None or each.name in only
     ]
     return str(inspect.Signature(plain)).replace("Ellipsis", "...")
 

@@ -27,6 +27,6 @@ def test_nothing_public_is_taken_back():
 def test_nothing_becomes_public_by_accident():
     fail_if_any(
         set(surface()) - pinned(),
-        "These are new, and once released must stay. Make them private; "
-        f"or document them, {RECORD}.",
+        "The manual now shows these, so once released they must stay. Take them out of it "
+        f"(for docs/api.md, see INTERNAL in scripts/api_reference.py); or {RECORD}.",
     )
