@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+_FOLDER = "/tmp"  # Not TMPDIR if it can be helped: schedulers give each worker its own.
+
 
 class Cores:
     """A share of this machine's cores, held for a `with` block. A killed process holds nothing."""
@@ -40,8 +42,7 @@ class Cores:
 
 @contextmanager
 def _lock(name: str) -> Iterator[int]:
-    # Not TMPDIR if it can be helped: schedulers give each worker its own.
-    folder = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    folder = _FOLDER if os.access(_FOLDER, os.W_OK) else tempfile.gettempdir()
     path = Path(folder, f"calib-{os.getuid()}-{name}.lock")
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:

@@ -1,4 +1,8 @@
-"""What tells two trials apart where names do not: the user's own code, and backends' versions."""
+"""A digest of the user's own code, which tells two trials apart where names do not.
+
+`joblib.hash` and `dask.base.tokenize` cannot serve: they pickle an importable function by its name,
+so an edited metric would keep its digest, and a resumed sweep would give the old one's results.
+"""
 
 import hashlib
 import os
@@ -14,7 +18,6 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 import numpy as np
 
 from calib.calibrators import Calibrator
-from calib.interface.base import Backend
 from calib.refine import Refinement
 
 _PLAIN = (str, bytes, Number, np.generic, os.PathLike, type(None))
@@ -23,14 +26,6 @@ _PLAIN = (str, bytes, Number, np.generic, os.PathLike, type(None))
 def behaviour(*things: object) -> str:
     """A digest of the code and the settings of calibrators, passes and metrics."""
     return hashlib.sha256(repr(list(_parts(things, {}))).encode()).hexdigest()
-
-
-def installation(backend: Backend) -> dict[str, str] | None:
-    """Its versions here, or `None` if it cannot run here and is at best simulated."""
-    with suppress(Exception):  # The trial will give the reason.
-        backend.require()
-        return backend.versions()
-    return None
 
 
 def _parts(thing: object, seen: dict[int, object]) -> Iterator[object]:

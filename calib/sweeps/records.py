@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 import calib
 from calib.comparison.scoring import Metric
+from calib.interface.base import Backend
 from calib.sweeps.dispatch import Failure
 from calib.sweeps.grid import Trial
-from calib.sweeps.identity import behaviour, installation
+from calib.sweeps.identity import behaviour
 from calib.sweeps.jobs import Options
 from calib.sweeps.subjects import Subject
 from calib.sweeps.summary import AXES, Record
@@ -57,7 +59,7 @@ def keys(
     chosen: Mapping[Trial, Record], subjects: Mapping[str, Subject], options: Options
 ) -> dict[Trial, Record]:
     """All that decides each trial's result, the machine aside."""
-    metric, installed = behaviour(options.metric), cache(installation)
+    metric, installed = behaviour(options.metric), cache(_installation)
     code = cache(lambda method, recovery: behaviour(method.calibrator, recovery.passes))
     return {
         trial: {
@@ -76,6 +78,14 @@ def completed(chosen: Record, outcome: Mapping[str, Any] | Failure) -> Record:
         outcome = {"status": "failed", "reason": outcome.reason, **outcome.whereabouts}
     results = {name: outcome.get(name, chosen.get(name)) for name in _OUTCOME}
     return dict.fromkeys([*AXES, *results]) | chosen | results
+
+
+def _installation(backend: Backend) -> dict[str, str] | None:
+    """Its versions here, or `None` if it cannot run here and is at best simulated."""
+    with suppress(Exception):  # The trial will give the reason.
+        backend.require()
+        return backend.versions()
+    return None
 
 
 def _identity(metric: Metric | None) -> str | None:

@@ -146,6 +146,7 @@ calib.sweep(
 """
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes(job, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     onnx.save(small_resnet(), tmp_path / "m.onnx")

@@ -44,7 +44,9 @@ def test_a_broken_pool_ends_the_sweep_and_loses_nothing(job, tmp_path):
     assert len(calib.SweepResults.load(tmp_path / "trials")) == 1
 
 
-def test_nothing_else_runs_while_a_trial_is_timed(job, monkeypatch):
+def test_nothing_else_runs_while_a_trial_is_timed(job, monkeypatch, tmp_path):
+    # Other tests' sweeps must not queue for the cores while the barrier holds a share of them.
+    monkeypatch.setattr("calib.sweeps.cores._FOLDER", str(tmp_path))
     others, time, evaluate = [], Bench.time, Bench.evaluate
     busy, together = set(), threading.Barrier(2, timeout=60)
 
@@ -92,11 +94,14 @@ def running(*arguments, **environment):
 
 
 @pytest.fixture
-def cluster(tmp_path):
+def cluster(tmp_path, request):
     """Two workers with disks of their own, so that all they need must be sent to them."""
     from distributed import Client
 
-    file, disks = tmp_path / "scheduler.json", [tmp_path / name for name in "ab"]
+    file, disks = (
+        tmp_path / "scheduler.json",
+        [tmp_path / name for name in getattr(request, "param", "ab")],
+    )
     with ExitStack() as stack:
         scheduler = stack.enter_context(
             running("dask_scheduler", "--port", 0, "--scheduler-file", file)
@@ -109,14 +114,14 @@ def cluster(tmp_path):
             arguments = ("dask_worker", address, "--nthreads", 1, "--no-nanny")
             workers.append(stack.enter_context(running(*arguments, **environment)))
         with Client(address) as client:
-            client.wait_for_workers(2, timeout=60)
+            client.wait_for_workers(len(disks), timeout=60)
         yield SimpleNamespace(address=address, scheduler=scheduler, workers=workers, disks=disks)
 
 
 @pytest.mark.slow
 def test_a_cluster_gives_the_local_results(job, cluster, monkeypatch):
     monkeypatch.setattr(dispatch, "_DELIVERY_BYTES", 1000)
-    grid = GRID | {"calibrators": ["average-max", "entropy"], "timed": True}
+    grid = GRID | {"calibrators": ["average-max", "entropy"], "samples": 40, "timed": True}
     spread = calib.sweep(*job, **grid, scheduler=cluster.address)
     assert spread.exit_status == 0
     assert essence(spread) == essence(calib.sweep(*job, **grid | {"timed": False}))
@@ -137,6 +142,7 @@ def test_a_killed_worker_changes_nothing(job, cluster, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("cluster", ["a"], ids=["one worker"], indirect=True)
 def test_a_lost_scheduler_ends_the_sweep(job, cluster, monkeypatch):
     monkeypatch.setattr("calib.sweeps.store.Store.add", lambda *arguments: cluster.scheduler.kill())
     with pytest.raises(calib.BackendError, match="lost its workers"):
