@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -21,3 +22,8 @@ _LONGEST = ("test_real_models.py", "test_examples.py", "test_installed.py")
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no worker ends up running one of them alone."""
     items.sort(key=lambda item: item.path.name not in _LONGEST)
+
+
+def pytest_collection_finish():
+    """The frameworks are imported by now, and every full garbage collection would visit them."""
+    gc.freeze()

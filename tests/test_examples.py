@@ -32,6 +32,7 @@ def run(example, *arguments):
     return result.stdout, top1, top5
 
 
+@pytest.mark.slow
 def test_mnist():
     output, top1, _ = run("mnist.py")
     assert top1.keys() >= ROWS

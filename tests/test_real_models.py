@@ -43,13 +43,27 @@ def outputs_by_backend(model, calibration_batches, batches):
             yield backend, [runner(batch) for batch in batches]
 
 
+def drop_repeated_layers(graph):
+    """Keep two layers of each dense block. The rest differ only in width, and each needs a kernel.
+
+    In place of such a layer's features, those of the layer before are joined once more.
+    """
+    before, place = None, 0
+    for join in (node for node in graph.node if node.op_type == "Concat"):
+        place = place + 1 if before and join.input[0] == before.output[0] else 0
+        if place >= 2:
+            join.input[1] = before.input[1]
+        before = join
+
+
 def light_network(name):
     """The files hold one number for all weights, which would give every class the same score."""
     model = onnx.load(LIGHT / f"light_{name}.onnx")
     graph, random = model.graph, np.random.default_rng(0)
     arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     for node in [node for node in graph.node if node.op_type == "ConstantOfShape"]:
-        [weight], shape = node.output, arrays[node.input[0]]
+        # The hidden layers of the older classifiers would hold up to 100 million weights.
+        [weight], shape = node.output, [256 if n == 4096 else n for n in arrays[node.input[0]]]
         values = random.random(shape, np.float32)
         if len(shape) == 1:
             reader = next(each for each in graph.node if weight in each.input)
@@ -59,6 +73,8 @@ def light_network(name):
             values = (values - 0.5) * np.float32((24 * shape[0] / values.size) ** 0.5)
         graph.node.remove(node)
         graph.initializer.append(onnx.numpy_helper.from_array(values, weight))
+    if name == "densenet121":
+        drop_repeated_layers(graph)
     model.ir_version = 4  # Before 4, weights had to be inputs.
     if graph.node[-1].op_type == "Softmax":
         graph.node[-1].op_type = "Identity"  # Untrained logits would saturate it.
@@ -135,6 +151,7 @@ def test_detr_finds_the_person_in_an_image_of_a_new_size(exporter, monkeypatch):
     for name in ("_with_dynamo", "_with_torchscript"):
         monkeypatch.setattr(torch_export, name, chosen)
     module = DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
+    del module.model.decoder.layers[2:]  # They are alike, and each was trained to give the answer.
     seen, unseen = [portrait(160, 128), portrait(192, 160)], portrait(176, 144, mirrored=True)
     free = [
         TensorSpec("pixel_values", np.dtype("float32"), ("?", 3, "?", "?")),
