@@ -51,7 +51,7 @@ def _exported_again(calibration: Calibration, module: Any) -> Model:
     ]
     examples = {spec.name: np.ones(shape, spec.dtype) for spec, shape in inputs}
     try:
-        return load_module(module, [spec for spec, _ in inputs], examples)
+        return load_module(module, [spec for spec, _ in inputs], examples, any_values=True)
     except ModelError as error:
         raise _misfit(f"the module does not take the calibrated inputs ({error})") from error
 

@@ -1,26 +1,30 @@
 """A model in the form that calib works on."""
 
 import os
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
 
 from calib.errors import ModelError
 from calib.files import PathLike, atomic_write
-from calib.graph import storage, torch_export
+from calib.graph import storage, torch_export, torch_program
 from calib.graph.editing import name_of
 from calib.graph.identity import fingerprint
 from calib.graph.interface import default_inputs, settle_interface
 from calib.graph.normalise import normalise
+from calib.graph.relax import is_relax
+from calib.graph.relax.convention import Convention
 from calib.graph.torch_export import ExportedInput
+from calib.graph.torch_state import state_of
 from calib.signature import TensorSpec
 
-# A path, an `onnx.ModelProto`, a `torch.nn.Module` or a `Model`.
+# A path, an `onnx.ModelProto`, a torch module or `ExportedProgram`, a Relax module or a `Model`.
 ModelSource = Any
 
 _QUANTIZED_OPERATORS = (
@@ -43,6 +47,7 @@ class Model:
     source: ir.Model = field(repr=False)
     module: Any = field(default=None, repr=False)
     exported_inputs: tuple[ExportedInput, ...] = field(default=(), repr=False)  # Of the module.
+    convention: Convention | None = field(default=None, repr=False)  # Of a Relax module.
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -82,9 +87,9 @@ class Model:
 def load_model(
     source: ModelSource, example_inputs: Any = None, input_names: Sequence[str] | None = None
 ) -> Model:
-    """Load and normalise an ONNX path or proto, or export a `torch.nn.Module`.
+    """Load and normalise an ONNX path or proto, a torch model or a Relax module.
 
-    A module needs `example_inputs`: an array, a sequence of them or a dict by argument name.
+    A `torch.nn.Module` needs `example_inputs`: an array, a sequence of them or a dict by name.
     It is exported in eval mode and left unchanged.
     """
     if isinstance(source, Model):
@@ -92,6 +97,14 @@ def load_model(
     if torch_export.is_module(source):
         examples = torch_export.name_examples(source, example_inputs, input_names)
         return load_module(source, torch_export.signature(examples, {}), examples)
+    if torch_program.is_program(source):
+        name = "ExportedProgram"
+        return _exported_once(source, (), lambda: _normalised(name, torch_program.convert(source)))
+    if is_relax(source):
+        from calib.graph.relax.translate import translate
+
+        graph, convention = translate(source)
+        return replace(_normalised("Relax module", graph), convention=convention)
     if isinstance(source, onnx.ModelProto):
         name = source.graph.name or "model"
         graph = storage.from_proto(source, name, Path("model.onnx").absolute())
@@ -99,20 +112,50 @@ def load_model(
         name, graph = Path(source).name, storage.read_onnx(Path(source))
     else:
         raise ModelError(
-            "a model is an ONNX path, an onnx.ModelProto or a torch.nn.Module, "
-            f"not {type(source).__name__}"
+            "a model is an ONNX path, an onnx.ModelProto, a torch.nn.Module, an ExportedProgram "
+            f"or a Relax IRModule, not {type(source).__name__}"
         )
     return _normalised(name, graph)
 
 
 def load_module(
-    module: Any, inputs: Sequence[TensorSpec], examples: torch_export.Examples
+    module: Any,
+    inputs: Sequence[TensorSpec],
+    examples: torch_export.Examples,
+    *,
+    any_values: bool = False,
 ) -> Model:
-    """Export a module with the given signature."""
-    graph = torch_export.export(module, inputs, examples)
+    """Export a module with the given signature. With `any_values`, only examples' shapes count."""
+
+    def export() -> Model:
+        return _normalised(type(module).__name__, torch_export.export(module, inputs, examples))
+
     exported = tuple(ExportedInput(spec, examples[spec.name].shape) for spec in inputs)
-    model = _normalised(type(module).__name__, graph)
+    last = _EXPORTS.get(module)
+    if last and torch_export.was_traced(last.model.source) and not any_values:
+        del _EXPORTS[module]  # These examples may take another path through the module's code.
+    model = _exported_once(module, exported, export)
     return replace(model, module=module, exported_inputs=exported)
+
+
+class _Export(NamedTuple):
+    inputs: tuple[ExportedInput, ...]
+    state: object
+    model: Model  # Without the module, which it would keep alive.
+
+
+# The last export of each torch module or program, for as long as the user holds that.
+_EXPORTS: weakref.WeakKeyDictionary[Any, _Export] = weakref.WeakKeyDictionary()
+
+
+def _exported_once(
+    source: Any, inputs: tuple[ExportedInput, ...], export: Callable[[], Model]
+) -> Model:
+    last = _EXPORTS.get(source)
+    if last is None or last.inputs != inputs or last.state != state_of(source):
+        model = export()  # First, since running a module may fill its caches.
+        last = _EXPORTS[source] = _Export(inputs, state_of(source), model)
+    return last.model
 
 
 def _normalised(name: str, source: ir.Model) -> Model:

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import io
-import logging
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +14,12 @@ import onnx_ir as ir
 
 from calib.errors import ModelError
 from calib.graph.storage import root_cause
+from calib.logs import silenced
 from calib.signature import Shape, ShapeRange, TensorSpec
 
 Examples = Mapping[str, np.ndarray]
 
-_OPSET = 18  # The oldest that torch's current exporter writes.
+OPSET = 18  # The oldest that torch's current exporter writes.
 _TRACED = "calib.traced"  # A key in the metadata of what the TorchScript exporter made.
 
 
@@ -98,7 +98,7 @@ def export(
     arrays = [examples[name] for name in names]
     exporters = [_with_torchscript] if only_trace else [_with_dynamo, _with_torchscript]
     failures = []
-    with evaluating(module), _quiet(), torch.no_grad():
+    with evaluating(module), quiet(), torch.no_grad():
         # The exporter takes a size of 1 for a constant, so first try with more.
         for attempt in (list(map(_doubled, arrays, free)), arrays):
             tensors = tuple(torch.tensor(array, device=device) for array in attempt)
@@ -152,7 +152,7 @@ def _with_dynamo(module: Any, tensors: tuple, names: list[str], free: list[list[
         tensors,
         input_names=names,
         dynamic_shapes=(dynamic,),
-        opset_version=_OPSET,
+        opset_version=OPSET,
         dynamo=True,
         optimize=False,
         verbose=False,
@@ -197,14 +197,8 @@ def evaluating(module: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporters' advice is about calls that the user did not make."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)
+    with silenced("torch.onnx"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
