@@ -18,12 +18,12 @@ from benchmarks.reference import REFERENCES, argument_parser
 from calib.backends.process import ChildRunner
 from calib.comparison.timing import time_side_by_side
 from calib.cpus import describe_cpu
+from calib.formats import encoding
+from calib.formats.format import INT8_WEIGHTS
 from calib.graph.session import Session
 from calib.graph.storage import read_onnx
 from calib.interface.base import Program
 from calib.metrics import Sqnr
-from calib.plan import pairs
-from calib.plan.schemes import weight_scales
 
 _WHOLE, _BATCH = "whole int8", 8
 Batches = list[list[np.ndarray]]
@@ -32,19 +32,20 @@ Batches = list[list[np.ndarray]]
 def ways(model: calib.Model, batches: Batches) -> Iterator[tuple[str, str, Program]]:
     """The runtime, the way, and its program."""
     calibration = calib.calibrate(model, batches)
-    unpaired = replace(calibration.adjustments, paired_roundings={})
+    whole = {INT8_WEIGHTS: calibration.adjustments.rounded(INT8_WEIGHTS)}
+    unpaired = replace(calibration.adjustments, roundings=whole)
 
     def program(runtime: str, calibration: calib.Calibration, **options: str) -> Program:
         return calib.quantize(model, calibration, runtime, **options)._program
 
     def seven_bits(weights: np.ndarray, axis: int) -> np.ndarray:
-        return weight_scales(weights, axis) * np.float32(127 / 63.9)
+        return calib.Encoding.of_weights(INT8_WEIGHTS, weights, axis).scale * np.float32(127 / 63.9)
 
     for runtime in ("onnxruntime", "openvino"):
         yield runtime, _WHOLE, program(runtime, calibration, target="avx512-vnni")
         yield runtime, "limited pairs", program(runtime, calibration)
     yield "onnxruntime", "uint8", program("onnxruntime", replace(calibration, adjustments=unpaired))
-    with mock.patch.object(pairs, "weight_scales", seven_bits):
+    with mock.patch.object(encoding, "smallest_paired_scales", seven_bits):
         narrow = program("openvino", calib.calibrate(model, batches))
     yield "openvino", "7 bits", narrow
 

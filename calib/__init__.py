@@ -14,13 +14,16 @@ if TYPE_CHECKING:
     from calib.comparison import *  # noqa: F403
     from calib.data import *  # noqa: F403
     from calib.errors import *  # noqa: F403
+    from calib.formats import *  # noqa: F403
     from calib.graph import *  # noqa: F403
     from calib.interface.base import Backend as Backend
     from calib.interface.base import Program as Program
     from calib.interface.base import Runner as Runner
     from calib.interface.lookup import backend as backend
+    from calib.plan.decisions import PlannedLayer as PlannedLayer
+    from calib.plan.placement import Kernel as Kernel
     from calib.plan.placement import Placement as Placement
-    from calib.plan.schemes import QParams as QParams
+    from calib.plan.plan import Plan as Plan
     from calib.stats import TensorStatistics as TensorStatistics
     from calib.sweeps import *  # noqa: F403
 
@@ -30,8 +33,10 @@ _PUBLIC = {
     "calib.graph": "Model load_model",
     "calib.stats": "TensorStatistics",
     "calib.calibrators": "AverageMax Calibrator Entropy Global MSE MinMax MovingAverage Percentile",
-    "calib.plan.placement": "Placement",
-    "calib.plan.schemes": "QParams",
+    "calib.formats": "Encoding Format LayerFormat QParams",
+    "calib.plan.placement": "Kernel Placement",
+    "calib.plan.decisions": "PlannedLayer",
+    "calib.plan.plan": "Plan",
     "calib.calibration": "Calibration calibrate",
     "calib.interface.lookup": "backend",
     "calib.interface.base": "Backend Program Runner",

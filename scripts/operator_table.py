@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import Path
 
 import calib
-from calib.graph.rules import RULES, Role
+from calib.graph.operators import RULES, Role
 from calib.interface.lookup import BACKEND_NAMES
-from calib.plan.placement import Placement
+from calib.plan.placement import ATTENTION, Placement
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
 RESULTS = PAGE.parents[1] / "tests/operators/results.csv"
@@ -72,16 +72,18 @@ and networks, and fail if a case that `tests/operators/results.csv` calls right 
 def support(name: str, placement: Placement) -> str:
     if RULES[name].role is Role.CLAMP:
         return "fused"
-    if name not in placement.layers:
-        return "between" if name in placement.bridges else "float"
-    return f"INT8, up to {placement.spatial_axes}-D" if name.startswith("Conv") else "INT8"
+    row = placement.kernel(name)
+    if row is None or RULES[name].role is not Role.LAYER:
+        return "between" if row else "float"
+    return f"INT8, up to {row.spatial_axes}-D" if name.startswith("Conv") else "INT8"
 
 
 def placements_table() -> str:
     placements = [calib.backend(name).placement(None) for name in BACKEND_NAMES]
     rows = [["Operator", *(f"`{name}`" for name in BACKEND_NAMES)]]
-    rows += [[name, *(support(name, each) for each in placements)] for name in RULES]
-    attention = ("INT8" if each.attention else "float" for each in placements)
+    names = [name for name, rule in RULES.items() if rule.role]
+    rows += [[name, *(support(name, each) for each in placements)] for name in names]
+    attention = ("INT8" if each.kernel(ATTENTION) else "float" for each in placements)
     rows.append(["The two MatMuls of attention", *attention])
     return table(rows)
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from calib.analysis.halves import split
 from calib.analysis.search import Choice, cheapest_choice
-from calib.analysis.sensitivity import DEFAULT_SAMPLES, onnx_model
+from calib.analysis.sensitivity import DEFAULT_SAMPLES
 from calib.analysis.tuning import Tuning
-from calib.backends.export import place
 from calib.backends.process import ChildRunner
 from calib.backends.process.handle import DEFAULT_TIMEOUT
 from calib.calibration import Calibration
+from calib.calibration.planning import choose_backend, plan_for, require_integer_layers
 from calib.comparison import options
 from calib.comparison.bench import Bench
 from calib.comparison.figures import decibels, percent
@@ -27,11 +27,11 @@ from calib.comparison.samples import draw_samples
 from calib.comparison.scoring import Metric
 from calib.cpus import usable_cpus
 from calib.errors import BackendError, check_count
-from calib.graph import Model, ModelSource
-from calib.interface import lookup
+from calib.formats.format import FLOAT
+from calib.graph import ModelSource
 from calib.interface.base import Backend
-from calib.interface.lookup import check_target
-from calib.plan.fragile import fragile_tensors
+from calib.plan.decisions import Choice as FormatChoice
+from calib.plan.plan import Plan
 
 
 def tune(
@@ -39,7 +39,8 @@ def tune(
     calibration: Calibration,
     data: Any,
     *,
-    backend: str | Backend = "onnxruntime",
+    backend: str | Backend | None = None,
+    plan: Plan | None = None,
     max_drop: float | None = None,
     metric: Metric | None = None,
     min_sqnr_db: float | None = None,
@@ -58,7 +59,8 @@ def tune(
         model: The model that was calibrated.
         calibration: Its calibration. What it excludes stays excluded.
         data: Anything that `as_loader` takes, with or without labels; not the calibration data.
-        backend: The one that builds and runs every trial.
+        backend: The one that builds and runs every trial, as for `quantize`.
+        plan: The plan to start from; by default the calibration's own.
         max_drop: With `min_sqnr_db` and `metric`, the budget: it is the gate of `compare`. The
             other options are those of `compare` too.
     """
@@ -68,11 +70,12 @@ def tune(
     options.check_timeout(timeout)
     check_count("threads", threads)
     check_count("batch_size", batch_size, optional=True)
-    chosen, loaded = lookup.backend(backend), onnx_model(model, calibration)
-    check_target([chosen], target)
+    chosen, loaded = choose_backend(backend, plan, target), calibration.onnx_model(model)
+    plan = plan_for(calibration, loaded, chosen, scheme, target, plan)
+    require_integer_layers(plan, loaded)
+    scheme, target = plan.scheme, plan.target
     if not chosen.can_be_simulated:
         chosen.require()
-    place(chosen, loaded, calibration, scheme, target)  # Refuses what no trial could build.
 
     with ExitStack() as resources:
         samples = resources.enter_context(
@@ -82,12 +85,12 @@ def tune(
         all_shapes = {**samples.free_shapes, **(shapes or {})}
         bench = Bench(loaded, calibration, searched, all_shapes, int(threads), timeout, resources)
         judge = _Judge(bench, chosen, scheme, target, metric, limits)
-        found, _ = measure(loaded, calibration, searched, chosen, scheme, target, DEFAULT_SAMPLES)
+        found, _ = measure(loaded, calibration, searched, plan, chosen.label, DEFAULT_SAMPLES)
         layers = [layer for layer in found.layers if layer.float_reason is None]
 
         @cache
         def trial(choice: Choice) -> Row:
-            return judge(_keep_in_float(calibration, loaded, choice))
+            return judge(calibration.following(_keep_in_float(plan, choice), loaded))
 
         def is_enough(choice: Choice) -> bool:
             """A search for the least would otherwise use up the allowance for sampling error."""
@@ -97,13 +100,15 @@ def tune(
         before = trial(frozenset())
         choice = cheapest_choice(layers, is_enough)
         kept = choice or frozenset()
-        tuned = _keep_in_float(calibration, loaded, kept)
+        tuned_plan = _keep_in_float(plan, kept)
+        tuned = calibration.following(tuned_plan, loaded)
         verdict = None
         if choice is not None:
             unseen = replace(bench, samples=held_out)
             verdict = _Judge(unseen, chosen, scheme, target, metric, limits)(tuned)
         return Tuning(
             calibration=tuned,
+            plan=tuned_plan,
             layers=[layer for layer in layers if layer in kept],
             gate=judge.gate,
             before=before,
@@ -144,15 +149,10 @@ class _Judge:
         return self.gate.judge(entry.row)
 
 
-def _keep_in_float(calibration: Calibration, model: Model, choice: Choice) -> Calibration:
-    reasons = {layer.name: _reason(layer) for layer in sorted(choice, key=lambda x: x.name)}
-    fragile = fragile_tensors(model.onnx.graph, reasons) if reasons else ()
-    return replace(
-        calibration,
-        excluded=(*calibration.excluded, *reasons),
-        exclusion_reasons={**calibration.exclusion_reasons, **reasons},
-        float_only=tuple(dict.fromkeys((*calibration.float_only, *fragile))),
-    )
+def _keep_in_float(plan: Plan, choice: Choice) -> Plan:
+    layers = sorted(choice, key=lambda layer: layer.name)
+    kept = {layer.name: FormatChoice(FLOAT.name, _reason(layer)) for layer in layers}
+    return replace(plan, choices={**plan.choices, **kept})
 
 
 def _reason(layer: LayerSensitivity) -> str:

@@ -5,15 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from calib.calibration import Calibration
-from calib.calibration.native import NativeModel
+from calib.calibration.planning import choose_backend, plan_for
 from calib.comparison.layers.measure import measure
 from calib.comparison.layers.records import Sensitivity
 from calib.comparison.samples import draw_samples
-from calib.errors import OptionError
-from calib.graph import Model, ModelSource
-from calib.interface import lookup
+from calib.graph import ModelSource
 from calib.interface.base import Backend
-from calib.interface.lookup import check_target
+from calib.plan.plan import Plan
 
 DEFAULT_SAMPLES = 16
 
@@ -23,7 +21,8 @@ def inspect(
     calibration: Calibration,
     data: Any,
     *,
-    backend: str | Backend = "onnxruntime",
+    backend: str | Backend | None = None,
+    plan: Plan | None = None,
     scheme: str | None = None,
     target: str | None = None,
     limit: int | None = DEFAULT_SAMPLES,
@@ -34,19 +33,12 @@ def inspect(
         model: The model that was calibrated.
         calibration: Its calibration. Layers that it excludes are measured too.
         data: Anything that `as_loader` takes. Labels are not needed.
-        backend: Whose layers and grids to measure. It need not be installed.
-        scheme: As for `quantize`, and so is `target`.
+        backend: Whose plan to measure, as for `quantize`. It need not be installed.
+        plan: As for `quantize`, and so are `scheme` and `target`.
         limit: The most samples to draw; `None` for all.
     """
-    chosen, loaded = lookup.backend(backend), onnx_model(model, calibration)
-    check_target([chosen], target)
+    chosen, loaded = choose_backend(backend, plan, target), calibration.onnx_model(model)
+    plan = plan_for(calibration, loaded, chosen, scheme, target, plan)
     with draw_samples(data, loaded, calibration, limit) as samples:
-        found, _ = measure(loaded, calibration, samples, chosen, scheme, target)
+        found, _ = measure(loaded, calibration, samples, plan, chosen.label)
     return found
-
-
-def onnx_model(source: ModelSource, calibration: Calibration) -> Model:
-    model = calibration.model_for(source)
-    if isinstance(model, NativeModel):
-        raise OptionError(f"inspect and tune need an ONNX graph; {model.name} has none")
-    return model

@@ -11,6 +11,7 @@ from calib.comparison.gate import ESTIMATE, Gate
 from calib.comparison.layers.records import LayerSensitivity, Sensitivity, table
 from calib.comparison.records import Row
 from calib.files import PathLike, write_json
+from calib.plan.plan import Plan
 from calib.text import printable
 
 
@@ -19,6 +20,7 @@ class Tuning:
     """A calibration tuned to a budget, and the evidence. Check `passed` before using it."""
 
     calibration: Calibration  # With `layers` excluded.
+    plan: Plan = field(repr=False)  # Likewise.
     layers: list[LayerSensitivity]  # Those that the search keeps in float.
     gate: Gate
     before: Row  # The calibration as it came, on the searched half.
@@ -40,7 +42,7 @@ class Tuning:
 
     def save(self, path: PathLike) -> None:
         """Write the evidence as JSON. The calibration has a `save` of its own."""
-        evidence = {name: value for name, value in vars(self).items() if name != "calibration"}
+        evidence = {k: value for k, value in vars(self).items() if k not in ("calibration", "plan")}
         write_json(path, "calib-tuning", 1, {"passed": self.passed, **evidence})
 
     def _scores(self) -> Iterator[str]:

@@ -17,10 +17,11 @@ from calib.errors import BackendError
 from calib.files import data_file
 from calib.interface.base import Backend, Program, Runner
 from calib.logs import quiet_session_options
-from calib.plan.placement import Placement
 
 if TYPE_CHECKING:
     import onnx_ir as ir
+
+    from calib.plan.placement import Placement
 
 _PROBE = """<ir_version: 7, opset_import: ["": 13]>
 probe (uint8[4, 64] a) => (int32[4, 16] c) { c = MatMulInteger(a, b) }"""
@@ -35,17 +36,9 @@ class OnnxRuntimeBackend(Backend):
     builds_for_any_shape = True
 
     def placement(self, target: str | None) -> Placement:
-        return Placement(
-            spatial_axes=3,
-            bridges=Placement.bridges - {"ReduceMean"},
-            always_requantized=frozenset(
-                {"Conv", "Add", "AveragePool", "Concat", "GlobalAveragePool"}
-            ),
-            integer_bias=True,
-            row_bias=True,
-            paired_weights=needs_paired_weights(target),
-            unsigned_weights=needs_paired_weights(target),
-        )
+        from calib.backends import kernel_rows
+
+        return kernel_rows.onnxruntime(needs_paired_weights(target))
 
     def respell(self, model: ir.Model, excluded: Collection[str]) -> None:
         # Imported late: a child process that only runs the model starts faster without onnx-ir.

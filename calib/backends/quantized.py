@@ -10,14 +10,13 @@ from typing import Any, Literal
 from calib.backends.check import open_checked, save_checked
 from calib.backends.export import Export, export
 from calib.backends.process.handle import save_in_child
-from calib.backends.tvm import TvmBackend
 from calib.calibration import Calibration
-from calib.errors import OptionError, check_count
+from calib.calibration.planning import choose_backend
+from calib.errors import check_count
 from calib.files import PathLike, atomic_write
 from calib.graph import ModelSource
-from calib.interface import lookup
 from calib.interface.base import Backend, Runner
-from calib.interface.lookup import check_target
+from calib.plan.plan import Plan
 from calib.text import counted
 
 
@@ -25,6 +24,7 @@ class QuantizedModel:
     """Run it with `open`, or write it out with `save`. Get one from `quantize`.
 
     Attributes:
+        plan: The `Plan` that it follows. A Relay `(mod, params)` has none.
         scheme: How ranges were turned into scales and zero-points.
         float_ops: For each node that stayed float, why.
         integer_share: The share of the multiply-adds with weights that run in INT8, if known.
@@ -35,6 +35,7 @@ class QuantizedModel:
     ) -> None:
         self._fixed_inputs = fixed_inputs
         self._backend, self._program = backend, exported.program
+        self.plan = exported.plan
         self.scheme = exported.scheme
         self.float_ops = dict(exported.float_ops)
         self.integer_share = exported.integer_share
@@ -64,11 +65,6 @@ class QuantizedModel:
 
         Before them it is the Q/DQ graph in plain Relax operators; after, what `open` compiles.
         """
-        if not isinstance(self._backend, TvmBackend):
-            raise OptionError(
-                f"a model quantized for {self._backend.name} has no Relax module; "
-                'quantize it with backend="tvm"'
-            )
         return self._backend.relax_module(self._program, stage)
 
     def __str__(self) -> str:
@@ -80,8 +76,9 @@ class QuantizedModel:
 def quantize(
     model: ModelSource,
     calibration: Calibration,
-    backend: str | Backend = "onnxruntime",
+    backend: str | Backend | None = None,
     *,
+    plan: Plan | None = None,
     scheme: str | None = None,
     target: str | None = None,
     shapes: Mapping[str, Any] | None = None,
@@ -91,15 +88,15 @@ def quantize(
     Args:
         model: The model that was calibrated.
         calibration: From `calibrate` or `Calibration.load`.
-        backend: A name, or what `calib.backend` makes of one.
+        backend: A name, or what `calib.backend` makes of one. By default the plan's, or
+            `"onnxruntime"`.
+        plan: From `calibration.plan`, changed or not. It sets the scheme and the target.
         scheme: `"asymmetric"` or `"symmetric"`; by default the best that the backend can run.
         target: The one kind of CPU to build for. Without it, an ONNX or OpenVINO file suits any
             CPU, and a TVM library this machine's.
         shapes: For each input a shape or `(min, opt, max)`; by default those of the calibration.
     """
-    chosen = lookup.backend(backend)
-    check_target([chosen], target)
-    loaded = calibration.model_for(model)
+    chosen, loaded = choose_backend(backend, plan, target), calibration.model_for(model)
     folder = Path(tempfile.mkdtemp(prefix="calib-"))
     try:
         exported = export(
@@ -111,6 +108,7 @@ def quantize(
             scheme=scheme,
             target=target,
             shapes=shapes,
+            plan=plan,
         )
     except BaseException:
         shutil.rmtree(folder)

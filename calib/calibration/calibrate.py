@@ -9,7 +9,7 @@ from calib.calibration.defaults import feed_named_defaults
 from calib.calibration.native import NativeModel, as_native
 from calib.calibration.overrides import Override, calibrators_by_tensor
 from calib.calibration.result import Calibration
-from calib.calibration.scales import unmeasured_tensors
+from calib.calibration.scales import float_only_tensors
 from calib.calibrators import Calibrator, as_calibrator, choose_ranges
 from calib.data import Recording, record
 from calib.data.adapt import open_stream
@@ -18,7 +18,7 @@ from calib.errors import OptionError
 from calib.graph import Model, ModelSource, load_model, torch_export
 from calib.graph.model import load_module
 from calib.graph.selection import select_nodes
-from calib.plan.fragile import fragile_tensors
+from calib.interface import lookup
 from calib.refine import Refine, Refinement, as_passes
 from calib.refine.workspace import Measurements, Workspace
 from calib.signature import TensorSpec
@@ -70,12 +70,11 @@ def calibrate_recording(
     """`calibrate`, on data that is drawn already. What is in `measurements` is not run again."""
     excluded = select_nodes(model.onnx.graph, exclude)
     methods = calibrators_by_tensor(model.onnx.graph, overrides or {})
-    workspace = Workspace(model, recording, calibrator, methods, measurements)
+    placements = [lookup.backend(name).placement(None) for name in lookup.BACKEND_NAMES]
+    workspace = Workspace(model, recording, calibrator, methods, placements, measurements)
     for refinement in passes:
         refinement.refine(workspace)
     statistics = workspace.source_statistics
-    fragile = fragile_tensors(model.onnx.graph, excluded)
-    unmeasured = unmeasured_tensors(model.onnx.graph, workspace.ranges)
     return Calibration(
         method=repr(calibrator),
         samples=recording.num_samples,
@@ -85,7 +84,7 @@ def calibrate_recording(
         statistics=statistics,
         overridden=tuple(name for name in methods if name in statistics),
         excluded=excluded,
-        float_only=tuple(dict.fromkeys([*fragile, *unmeasured])),
+        float_only=float_only_tensors(model.onnx.graph, workspace.ranges, excluded),
         fingerprint=model.fingerprint,
         inputs=model.inputs,
         shapes=recording.shapes,

@@ -6,7 +6,6 @@ import json
 import zipfile
 import zlib
 from array import array
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,7 @@ from calib.errors import CalibrationError
 from calib.files import PathLike, atomic_write, note_inputs, parse_json
 from calib.files.archives import open_archive, read_array, read_member
 from calib.files.reading import LimitError
+from calib.formats.format import INT8_WEIGHTS, PAIRED_WEIGHTS
 from calib.graph.torch_export import ExportedInput
 from calib.refine.adjustments import Adjustments, Multiplier, Rounding, Scaling
 from calib.signature import ShapeRange, TensorSpec
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 FORMAT = "calib.calibration"
 VERSION = 2
 _MANIFEST = "calibration.json"
-_ROUNDINGS = ("roundings", "paired_roundings")
+_ROUNDINGS = {"roundings": INT8_WEIGHTS, "paired_roundings": PAIRED_WEIGHTS}
 _NEW_IN_VERSION_2: dict[str, Any] = {
     "paired_roundings": [],
     "node_outputs": {},
@@ -43,9 +43,7 @@ _DAMAGE = (
 
 def write(calibration: Calibration, path: PathLike) -> None:
     adjustments = calibration.adjustments
-    roundings: dict[str, Mapping[str, Rounding]] = {
-        kind: getattr(adjustments, kind) for kind in _ROUNDINGS
-    }
+    roundings = {kind: adjustments.rounded(format) for kind, format in _ROUNDINGS.items()}
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -190,8 +188,12 @@ def _adjustments(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Adjustme
             rescalings.append(Scaling(entry["node"], entry["input"], factors))
         else:
             rescalings.append(Multiplier(tuple(entry["layers"]), entry["output"], factors))
-    roundings = {kind: _roundings(archive, kind, manifest[kind]) for kind in _ROUNDINGS}
-    return Adjustments(tuple(rescalings), **roundings)
+    roundings = {
+        format: _roundings(archive, kind, manifest[kind])
+        for kind, format in _ROUNDINGS.items()
+        if manifest[kind]
+    }
+    return Adjustments(tuple(rescalings), roundings)
 
 
 def _roundings(

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from calib.calibrators import Calibrator, Global, Range, as_calibrator
 from calib.errors import OptionError
 from calib.graph.editing import name_of, sole_reader
-from calib.graph.rules import Role, role
+from calib.graph.operators import Role, role
 from calib.graph.selection import select_tensors
 
 Override = Calibrator | str | Range

@@ -9,17 +9,20 @@ from typing import Any
 
 import onnx_ir as ir
 
-from calib.calibration import file, fit
+from calib.calibration import file, fit, planning
 from calib.calibration.native import NativeModel
-from calib.calibration.scales import describe_scales
+from calib.calibration.scales import describe_scales, float_only_tensors
 from calib.calibrators import Calibrator, Range, as_calibrator, choose_ranges
 from calib.errors import CalibrationError, OptionError, nearest
 from calib.files import PathLike
+from calib.formats import Encoding, QParams
+from calib.formats.format import FLOAT, INT8, INT8_WEIGHTS
 from calib.graph import Model, ModelSource
+from calib.graph.editing import name_of
 from calib.graph.identity import fingerprint
-from calib.graph.rules import as_layer
 from calib.graph.torch_export import ExportedInput
-from calib.plan.schemes import QParams, activation_qparams
+from calib.interface.base import Backend
+from calib.plan.plan import Plan
 from calib.refine.adjustments import Adjustments
 from calib.signature import ShapeRange, TensorSpec
 from calib.stats import TensorStatistics
@@ -56,13 +59,47 @@ class Calibration:
         """Each excluded node, with the reason that `float_ops` gives for it."""
         return {name: self.exclusion_reasons.get(name, "it was excluded") for name in self.excluded}
 
+    @property
+    def stamp(self) -> str:
+        """Tells the model, as this calibration rescales it, from any other."""
+        digest = hashlib.sha256(self.fingerprint.encode())
+        for rescaling in self.adjustments.rescalings:
+            digest.update(rescaling.factors.tobytes())
+        return digest.hexdigest()
+
     def qparams(self, tensor: str, scheme: str = "asymmetric") -> QParams:
         """A tensor's scale, zero-point and integer type under a scheme."""
         if tensor not in self.ranges:
             raise OptionError(
                 f"no range for a tensor {tensor!r}; the nearest are {nearest(tensor, self.ranges)}"
             )
-        return activation_qparams(*self.ranges[tensor], scheme)
+        encoding = Encoding.covering(INT8.under(scheme), *self.ranges[tensor])
+        return QParams(encoding.scale, encoding.zero_point, encoding.dtype)
+
+    def plan(
+        self,
+        model: ModelSource,
+        backend: str | Backend = "onnxruntime",
+        *,
+        scheme: str | None = None,
+        target: str | None = None,
+    ) -> Plan:
+        """Decide each layer's format on a backend, which need not be installed.
+
+        `scheme` and `target` are as for `quantize`, which takes the result.
+        """
+        chosen = planning.choose_backend(backend, None, target)
+        return planning.plan_for(self, self.onnx_model(model), chosen, scheme, target)
+
+    def following(self, plan: Plan, model: Model) -> Calibration:
+        """The calibration that keeps in float just what the plan was told to."""
+        reasons = {name: x.reason for name, x in plan.choices.items() if x.format == FLOAT.name}
+        if reasons == self.exclusions:
+            return self
+        float_only = float_only_tensors(model.onnx.graph, self.ranges, reasons)
+        return replace(
+            self, excluded=tuple(reasons), exclusion_reasons=reasons, float_only=float_only
+        )
 
     def scales(self, model: ModelSource, scheme: str = "asymmetric") -> dict[str, Any]:
         """The scales and zero-points of activations and weights, as plain data for `json.dump`.
@@ -88,22 +125,26 @@ class Calibration:
         With `rounded`, every layer that is not excluded also has its refined weights and bias.
         That is the model for a tool that rounds weights by itself.
         """
-        loaded = self.model_for(model)
-        if isinstance(loaded, NativeModel):
-            raise OptionError(f"{loaded.name} has no ONNX graph, and is never adjusted")
+        loaded = self.onnx_model(model)
         if not self.adjustments.rescalings and not (rounded and self.adjustments.roundings):
             return loaded
-        copy = loaded.onnx.clone()
-        self.adjustments.rescale(copy.graph)
+        copy = planning.rescaled(self, loaded)
         if rounded:
-            nodes = [node for node in copy.graph if node.name not in self.excluded]
-            self.adjustments.round(copy.graph, filter(None, map(as_layer, nodes)))
+            names = (name_of(node) for node in copy.graph if node.name not in self.excluded)
+            self.adjustments.round(copy.graph, dict.fromkeys(names, INT8_WEIGHTS))
         mark_adjusted(copy, self)
         return Model(loaded.name, copy.metadata_props[_STAMPED_MODEL], copy, copy)
 
     def model_for(self, source: ModelSource) -> Model | NativeModel:
         """Load a model, and refuse it unless it is the one that was calibrated."""
         return fit.model_for(self, source)
+
+    def onnx_model(self, source: ModelSource) -> Model:
+        """The same, for work that needs an ONNX graph."""
+        model = self.model_for(source)
+        if isinstance(model, NativeModel):
+            raise OptionError(f"{model.name} has no ONNX graph to plan, adjust, inspect or tune")
+        return model
 
     def save(self, path: PathLike) -> None:
         """Write the calibration. An earlier file is replaced only by a whole one."""
@@ -122,7 +163,7 @@ class Calibration:
 
 def mark_adjusted(model: ir.Model, calibration: Calibration) -> None:
     """Note in a finished model that the calibration's scales describe it."""
-    model.metadata_props[_STAMP] = _stamp(calibration)
+    model.metadata_props[_STAMP] = calibration.stamp
     model.metadata_props[_STAMPED_MODEL] = fingerprint(model)
 
 
@@ -130,11 +171,4 @@ def is_adjusted(model: Model, calibration: Calibration) -> bool:
     """Whether the model came from `calibration.adjusted`, and was not edited since."""
     marks = model.source.metadata_props
     is_unchanged = marks.get(_STAMPED_MODEL, model.fingerprint) == model.fingerprint
-    return is_unchanged and marks.get(_STAMP) == _stamp(calibration)
-
-
-def _stamp(calibration: Calibration) -> str:
-    digest = hashlib.sha256(calibration.fingerprint.encode())
-    for rescaling in calibration.adjustments.rescalings:
-        digest.update(rescaling.factors.tobytes())
-    return digest.hexdigest()
+    return is_unchanged and marks.get(_STAMP) == calibration.stamp

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,10 +10,12 @@ import onnx_ir as ir
 
 import calib
 from calib.calibrators import Range
+from calib.formats import Encoding
+from calib.formats.format import INT8_WEIGHTS
 from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer, as_layer, varying_values
-from calib.plan.schemes import QParams, weight_scales
+from calib.plan.fragile import fragile_tensors
 
 if TYPE_CHECKING:
     from calib.calibration.result import Calibration
@@ -21,14 +23,14 @@ if TYPE_CHECKING:
 FORMAT, VERSION = "calib-scales", 1
 
 
-def activation_grids(calibration: Calibration, graph: ir.Graph, scheme: str) -> dict[str, QParams]:
-    """The grids of the float32 tensors that have a range and were always finite."""
+def usable_ranges(calibration: Calibration, graph: ir.Graph) -> dict[str, Range]:
+    """Those of the float32 tensors that were always finite."""
     values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
     infinite = {name for name, tensor in calibration.statistics.items() if tensor.has_infinity}
     withheld = infinite.union(unmeasured_tensors(graph, calibration.ranges))
     return {
-        name: calibration.qparams(name, scheme)
-        for name in calibration.ranges
+        name: ends
+        for name, ends in calibration.ranges.items()
         if name in values
         and name not in withheld
         and values[name].dtype in (None, ir.DataType.FLOAT)
@@ -40,6 +42,14 @@ def unmeasured_tensors(graph: ir.Graph, ranges: Mapping[str, Range]) -> list[str
     zeros = [name for name, (low, high) in ranges.items() if low == high == 0]
     varying = {value.name for value in varying_values(graph)} if zeros else set()
     return [name for name in zeros if name in varying]
+
+
+def float_only_tensors(
+    graph: ir.Graph, ranges: Mapping[str, Range], excluded: Collection[str]
+) -> tuple[str, ...]:
+    """Those that get no scale where a backend is handed scales, and places them by itself."""
+    fragile = fragile_tensors(graph, excluded)
+    return tuple(dict.fromkeys([*fragile, *unmeasured_tensors(graph, ranges)]))
 
 
 def describe_scales(calibration: Calibration, adjusted: Model, scheme: str) -> dict[str, Any]:
@@ -59,8 +69,8 @@ def describe_scales(calibration: Calibration, adjusted: Model, scheme: str) -> d
         "scheme": scheme,
         "excluded": list(calibration.excluded),
         "activations": {
-            name: _activation(grid, *calibration.ranges[name])
-            for name, grid in activation_grids(calibration, graph, scheme).items()
+            name: _activation(calibration.qparams(name, scheme), *ends)
+            for name, ends in usable_ranges(calibration, graph).items()
         },
         "weights": {
             name_of(layer.node): _weights(layer)
@@ -74,11 +84,11 @@ def _can_be_rounded(layer: Layer) -> bool:
     return layer.weights.dtype == np.float32 and bool(np.isfinite(layer.weights).all())
 
 
-def _activation(grid: QParams, low: float, high: float) -> dict[str, Any]:
+def _activation(encoding: Encoding, low: float, high: float) -> dict[str, Any]:
     return {
-        "scale": grid.scale,
-        "zero_point": grid.zero_point,
-        "dtype": grid.dtype.name,
+        "scale": encoding.scale,
+        "zero_point": encoding.zero_point,
+        "dtype": encoding.dtype.name,
         "range": [float(low), float(high)],
     }
 
@@ -90,7 +100,7 @@ def _weights(layer: Layer) -> dict[str, Any]:
         "tensor": name_of(tensor),
         "input": name_of(layer.input),
         "axis": layer.channel_axis,
-        "scales": weight_scales(layer.weights, layer.channel_axis).tolist(),
+        "scales": layer.encoding(INT8_WEIGHTS).scale.tolist(),
         "zero_point": 0,
         "dtype": "int8",
     }

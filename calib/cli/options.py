@@ -53,6 +53,11 @@ def _override(text: str) -> tuple[str, str | tuple[float, ...]]:
     return name, choice if choice[0].isalpha() else values.numbers(choice)
 
 
+def _layer_format(text: str) -> tuple[str, str]:
+    pattern, _, name = text.rpartition("=")
+    return pattern or "*", name
+
+
 model = click.argument("model_path", metavar="MODEL", type=PATH)
 
 calibration = click.option(
@@ -69,6 +74,16 @@ backend = click.option(
     show_default=True,
     metavar="NAME",
     help="One of those that `calib backends` lists.",
+)
+
+formats = click.option(
+    "--format",
+    "formats",
+    multiple=True,
+    type=_layer_format,
+    callback=lambda ctx, option, pairs: dict(pairs),
+    metavar="[LAYERS=]FORMAT",
+    help="A format for layers by name, glob or operator type, as in 'stem*=float'. Repeatable.",
 )
 
 json = click.option("--json", "json_path", type=PATH, help="Also write the report here.")

@@ -12,9 +12,10 @@ import onnx_ir as ir
 
 from calib.errors import ModelError
 from calib.graph.editing import Editor, constant, name_of, operator, read_by
+from calib.graph.operators import Role, role
 from calib.graph.opsets import defined_in, opset_of
 from calib.graph.probe import Arrays, is_numpy_tensor, loads, made_up_inputs, run_part
-from calib.graph.rules import Role, is_random, role
+from calib.graph.rules import is_random
 
 _TOLERANCE = 5e-3  # Far above float32's rounding, and below one step of an 8-bit scale.
 _HALF_TOLERANCE = 5e-2

@@ -13,10 +13,10 @@ from calib.errors import ModelError
 from calib.graph.changes import Changes
 from calib.graph.editing import name_of
 from calib.graph.interface import settle_interface
+from calib.graph.operators import Role, role
 from calib.graph.opsets import OLDEST_OPSET, OPSET, converted, opset_of, stamp_oldest_versions
 from calib.graph.precision import has_half_precision, widen_to_float32
 from calib.graph.probe import loads
-from calib.graph.rules import Role, role
 from calib.graph.simplify import simplified
 from calib.graph.storage import root_cause
 

@@ -1,56 +1,14 @@
-"""What calib knows about operators: the one table, and the questions asked of it."""
+"""The questions that are asked of a graph's nodes, answered from the table of operators."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
 
 import numpy as np
 import onnx_ir as ir
 
+from calib.formats import Encoding, Format
 from calib.graph.editing import bodies, constant, input_at, operator, sole_reader
-
-
-class Role(Enum):
-    LAYER = auto()  # Multiplies input 0 by the weights in input 1.
-    CLAMP = auto()  # Bounds its input, so it folds into the operator before it.
-    MOVE = auto()  # Only rearranges values, so input and output share a scale.
-    SELECT = auto()  # Picks among values in a way that commutes with rounding: a shared scale too.
-    COMBINE = auto()  # Computes new values, which need a scale of their own.
-
-
-@dataclass(frozen=True)
-class Rule:
-    role: Role
-    channel_axis: Callable[[ir.Node], int] = lambda node: 0  # Of the weights' output channels.
-
-
-RULES = {
-    "Conv": Rule(Role.LAYER),
-    "ConvTranspose": Rule(Role.LAYER, lambda node: 1),
-    "Gemm": Rule(Role.LAYER, lambda node: 0 if node.attributes.get_int("transB", 0) else 1),
-    "MatMul": Rule(Role.LAYER, lambda node: 1),
-    "Clip": Rule(Role.CLAMP),
-    "Relu": Rule(Role.CLAMP),
-    "Flatten": Rule(Role.MOVE),
-    "Reshape": Rule(Role.MOVE),
-    "Squeeze": Rule(Role.MOVE),
-    "Transpose": Rule(Role.MOVE),
-    "Unsqueeze": Rule(Role.MOVE),
-    "MaxPool": Rule(Role.SELECT),
-    "Add": Rule(Role.COMBINE),
-    "AveragePool": Rule(Role.COMBINE),
-    "Concat": Rule(Role.COMBINE),
-    "GlobalAveragePool": Rule(Role.COMBINE),
-    "ReduceMean": Rule(Role.COMBINE),
-}
-_RANDOM = ("Bernoulli", "Multinomial", "Random")
-_SHAPE_READERS = ("Shape", "Size")
-
-
-def role(node: ir.Node) -> Role | None:
-    rule = RULES.get(operator(node))
-    return rule.role if rule else None
+from calib.graph.operators import Role, Trait, has, role, rule_of
 
 
 @dataclass(frozen=True)
@@ -68,6 +26,20 @@ class Layer:
         return int(self.weights.shape[self.channel_axis])
 
     @property
+    def spatial_axes(self) -> int:
+        """How many axes follow the channels, in its input and output."""
+        return self.weights.ndim - 2
+
+    @property
+    def groups(self) -> int:
+        return self.node.attributes.get_int("group", 1)
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether each channel is made of one channel of the input, and of no other's."""
+        return self.groups == self.channels > 1 and self.weights.shape[1] == 1
+
+    @property
     def output(self) -> ir.Value:
         return self.node.outputs[0]
 
@@ -80,12 +52,9 @@ class Layer:
         shapes = [array.shape for array in map(constant, reader.inputs) if array is not None]
         return reader if shapes == [(self.channels,)] else None
 
-    def multiply_adds(self, size_of: Callable[[ir.Value], float]) -> float:
-        """The work of one run, given the number of values in a tensor."""
-        # Each value on the side of the weights' axis 0 meets one slice of them.
-        if self.node.op_type == "ConvTranspose":
-            return size_of(self.input) * self.weights[0].size
-        return size_of(self.output) * self.weights.size / self.channels
+    def encoding(self, format: Format) -> Encoding:
+        """Of its weights."""
+        return Encoding.of_weights(format, self.weights, self.channel_axis)
 
 
 def as_layer(node: ir.Node) -> Layer | None:
@@ -97,7 +66,7 @@ def as_layer(node: ir.Node) -> Layer | None:
         return None
     if node.op_type == "MatMul" and weights.ndim != 2:
         return None
-    return Layer(node, data, weights, RULES[node.op_type].channel_axis(node), input_at(node, 2))
+    return Layer(node, data, weights, rule_of(node).channel_axis(node), input_at(node, 2))
 
 
 def clamp_bounds(node: ir.Node) -> tuple[float, float] | None:
@@ -129,14 +98,14 @@ def is_random(node: ir.Node) -> bool:
     if operator(node) == "Dropout" and (training := input_at(node, 2)):
         mode = ir.convenience.get_const_tensor(training)
         return mode is not None and bool(mode.numpy().any())
-    return operator(node).startswith(_RANDOM)
+    return has(node, Trait.RANDOM)
 
 
 def varying_values(graph: ir.Graph) -> set[ir.Value]:
     """The tensors that depend on the values of the inputs, and not just on their shapes."""
     varying = set(graph.inputs)
     for node in graph.all_nodes():
-        reads_values = operator(node) not in _SHAPE_READERS and not varying.isdisjoint(node.inputs)
+        reads_values = not has(node, Trait.READS_SHAPE) and not varying.isdisjoint(node.inputs)
         if reads_values or is_random(node) or bodies(node):
             varying.update(node.outputs, *(body.inputs for body in bodies(node)))
     return varying

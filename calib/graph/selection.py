@@ -1,6 +1,6 @@
 """Finding the nodes and tensors that a user means."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 import onnx_ir as ir
@@ -11,16 +11,19 @@ from calib.graph.editing import name_of
 
 def select_nodes(graph: ir.Graph, patterns: str | Iterable[str]) -> tuple[str, ...]:
     """The nodes that have one of these names or operator types, or match one as a glob."""
-    selected: dict[str, None] = {}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        # An exact name wins, since names such as `block[0]` look like globs.
-        nodes = [node for node in graph if pattern in (node.name, node.op_type)]
-        nodes = nodes or [node for node in graph if fnmatchcase(name_of(node), pattern)]
-        if not nodes:
-            known = {text for node in graph for text in (name_of(node), node.op_type)}
-            raise _no_match(pattern, "node", known)
-        selected.update(dict.fromkeys(map(name_of, nodes)))
-    return tuple(selected)
+    operators = {name_of(node): node.op_type for node in graph}
+    wanted = [patterns] if isinstance(patterns, str) else patterns
+    return tuple(dict.fromkeys(name for x in wanted for name in select(x, operators, "node")))
+
+
+def select(pattern: str, operators: Mapping[str, str], kind: str) -> list[str]:
+    """The same for one pattern, given the operator of each node."""
+    # An exact name wins, since names such as `block[0]` look like globs.
+    names = [name for name, operator in operators.items() if pattern in (name, operator)]
+    names = names or [name for name in operators if fnmatchcase(name, str(pattern))]
+    if not names:
+        raise _no_match(str(pattern), kind, {*operators, *operators.values()})
+    return names
 
 
 def select_tensors(graph: ir.Graph, pattern: str) -> list[ir.Value]:

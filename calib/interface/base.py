@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import numpy as np
 
 from calib.data.conform import conform_inputs, refuse_fixed_inputs
-from calib.errors import BackendUnavailableError, how_to_install
+from calib.errors import BackendUnavailableError, OptionError, how_to_install
 from calib.signature import Shape, ShapeRange, TensorSpec
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ class Backend(ABC):
 
     @abstractmethod
     def placement(self, target: str | None) -> Placement:
-        """Where this backend wants its Q/DQ pairs."""
+        """The kernels that this backend has, from which its plans are made."""
 
     def respell(self, model: ir.Model, excluded: Collection[str]) -> None:  # noqa: B027
         """Change what the runtime would get wrong, in the graph that is about to be written."""
@@ -161,6 +161,12 @@ class Backend(ABC):
     def check_mark(self, program: Program) -> Path | None:
         """The file in the backend's cache that says that the build for the usual shapes passed."""
         return None
+
+    def relax_module(self, program: Program, stage: str) -> Any:
+        """For a backend that compiles through Relax, the module before or after its passes."""
+        raise OptionError(
+            f'a model quantized for {self.name} has no Relax module; quantize it with backend="tvm"'
+        )
 
     def stand_in(self) -> Backend | None:
         """What runs the programs for a simulated row, if plain ONNX Runtime would not be true."""

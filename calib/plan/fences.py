@@ -5,7 +5,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from calib.graph.editing import Editor, constant, made_by, operator
-from calib.graph.rules import Role, role
+from calib.graph.operators import Role, role
 
 
 def fence_float_nodes(graph: ir.Graph, excluded: Collection[str]) -> None:

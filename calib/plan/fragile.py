@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from calib.graph.attention import MASKING
 from calib.graph.editing import constant, made_by, name_of, operator
-from calib.graph.rules import Role, as_layer, role
+from calib.graph.operators import Role, role
+from calib.graph.rules import as_layer
 
 
 def fragile_tensors(graph: ir.Graph, excluded: Collection[str]) -> tuple[str, ...]:

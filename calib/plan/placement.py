@@ -1,40 +1,94 @@
-"""What a backend can run in 8 bits, as data."""
+"""What a backend can run in integers, as data."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from calib.formats.format import INT8, W8A8, Format, LayerFormat
+from calib.graph.operators import Role, operators_in
+from calib.graph.rules import Layer
+
+LAYERS = frozenset({"Conv", "Gemm", "MatMul"})
+BRIDGES = operators_in(Role.MOVE, Role.SELECT, Role.COMBINE)
+ATTENTION = "Attention"  # In a row, the two MatMuls around a Softmax.
+Bias = Literal["float", "int32", "row"]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One row of a `Placement`: the backend runs this operator in this format.
+
+    Attributes:
+        operator: Its name in ONNX, or `"Attention"` for the two MatMuls around a Softmax.
+        format: The formats of its weights and input.
+        weights: How the kernel stores the weights, if not as `format` says.
+        where: Which layers it takes, if not all.
+        spatial_axes: The most that a convolution may have.
+        bias: `"int32"` at the product of the two scales, `"float"`, or a float `"row"`.
+        rounds_output: It can only write integers, so every reader sees the rounded value.
+        fused: The kernel before it does its work, so nothing is rounded between the two.
+    """
+
+    operator: str
+    format: LayerFormat = W8A8
+    weights: Format | None = None
+    where: Callable[[Layer], bool] | None = None
+    spatial_axes: int = 2
+    bias: Bias = "float"
+    rounds_output: bool = False
+    fused: bool = False
+
+    @property
+    def weight_format(self) -> Format | None:
+        return self.weights or self.format.weights
+
+    def takes(self, layer: Layer) -> bool:
+        fits = layer.node.op_type == self.operator and layer.spatial_axes <= self.spatial_axes
+        return fits and (self.where is None or self.where(layer))
+
+
+def kernels(operators: Iterable[str], **settings: Any) -> tuple[Kernel, ...]:
+    """One row for each operator, all alike."""
+    return tuple(Kernel(name, **settings) for name in sorted(operators))
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A backend's rules for where Q/DQ pairs go and how they are written."""
+    """A backend's kernels, and how its Q/DQ file is written."""
 
-    # Weighted operators that have an integer kernel, and the most spatial axes it handles.
-    layers: frozenset[str] = frozenset({"Conv", "Gemm", "MatMul"})
+    # The short way to write rows for `w8a8`.
+    layers: frozenset[str] = LAYERS
     spatial_axes: int = 2
-    # Unweighted operators that run in 8 bits when they stand between integer layers.
-    bridges: frozenset[str] = frozenset(
-        {"Add", "AveragePool", "Concat", "GlobalAveragePool", "ReduceMean"}
-        | {"Flatten", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-    )
-    # Operators whose kernel can only write 8 bits, so that every reader sees the rounded value.
-    always_requantized: frozenset[str] = frozenset()
-    # Whether a layer adds the skip connection itself, with no Q/DQ between it and the Add.
-    fuses_residual: bool = False
-    # Whether the backend itself moves rounding up through a MaxPool or a reshape.
-    propagates_grids: bool = False
-    # Whether biases are int32, at the product of the input's scale and the weight's.
+    bridges: frozenset[str] = BRIDGES  # Run in 8 bits when they stand between integer layers.
+    per_tensor_weights: frozenset[str] = frozenset()
     integer_bias: bool = False
-    # Whether a MatMul of fixed shape gets its bias as a row. ONNX Runtime would join a vector
-    # with it into a float Gemm.
-    row_bias: bool = False
+    # Rows written in full. They come first, and for each format the first row that fits is used.
+    kernels: tuple[Kernel, ...] = ()
     # Whether activations are int8, which needs the symmetric scheme, and not uint8.
     signed_activations: bool = False
     # Whether weights stay float in the file, behind a Q/DQ pair of their own.
     float_weights: bool = False
-    # Operators whose weights get one scale, and not one for each channel.
-    per_tensor_weights: frozenset[str] = frozenset()
-    # Whether the two MatMuls around a Softmax get Q/DQ on both of their inputs.
-    attention: bool = False
-    # Whether neighbouring weights are kept small enough for a CPU without VNNI; see pairs.py.
-    paired_weights: bool = False
-    # Whether the runtime also takes uint8 weights, on a slower kernel that needs no such limit.
-    unsigned_weights: bool = False
+
+    @cached_property
+    def rows(self) -> tuple[Kernel, ...]:
+        bias = "int32" if self.integer_bias else "float"
+        layers = (
+            replace(row, weights=INT8) if row.operator in self.per_tensor_weights else row
+            for row in kernels(self.layers, spatial_axes=self.spatial_axes, bias=bias)
+        )
+        return (*self.kernels, *layers, *kernels(self.bridges))
+
+    def kernel(self, operator: str) -> Kernel | None:
+        """The first row of an operator."""
+        return next((row for row in self.rows if row.operator == operator), None)
+
+    def kernels_for(self, layer: Layer) -> dict[str, Kernel]:
+        """The row that would run the layer, by the name of each format that it can have."""
+        found: dict[str, Kernel] = {}
+        for row in self.rows:
+            if row.takes(layer):
+                found.setdefault(row.format.name, row)
+        return found

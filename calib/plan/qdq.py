@@ -1,41 +1,31 @@
-"""The one writer of Q/DQ models."""
+"""The one writer of Q/DQ models. It decides nothing."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from calib.graph.attention import Attention
+from calib.formats import Encoding
 from calib.graph.editing import Editor, constant, made_by, name_of, operator
-from calib.graph.rules import Layer
-from calib.plan.pairs import is_unsigned
-from calib.plan.placement import Placement
-from calib.plan.schemes import QParams, make_room_for_bias, round_weights
-from calib.plan.sites import Sites
+from calib.graph.rules import Layer, as_layer
+from calib.plan.decisions import Decisions, PlannedLayer
+from calib.plan.outline import AttentionSteps
+from calib.plan.sites import Site
 
 
-def write_qdq(model: ir.Model, sites: Sites, placement: Placement) -> None:
-    """Turn the model in which `sites` were found into its Q/DQ form."""
+def write_qdq(model: ir.Model, decisions: Decisions, float_weights: bool = False) -> None:
+    """Turn the model that was planned for into its Q/DQ form."""
     editor = Editor(model.graph)
-    for layer in sites.layers:
-        scales = sites.weight_scales[layer.node]
-        _write_weights(editor, layer, scales, sites.grids[layer.input], placement)
-        if placement.row_bias:
-            _write_row_bias(editor, layer)
-    grids, integer = dict(sites.grids), sites.readers
-    for attention in sites.attentions:
-        _scale_queries_first(editor, attention, grids)
-    for value, grid in grids.items():
-        stored = value in sites.stored
-        uses = [use for use in value.uses() if stored or use.node in integer]
-        rounded = _write_pair(
-            editor, value, grid if placement.signed_activations else grid.unsigned()
-        )
-        for node, index in uses:
-            node.replace_input_with(index, rounded)
-        if stored and value.is_graph_output():
-            editor.replace_output(value, rounded)
+    nodes = {name_of(node): node for node in model.graph}
+    for name, planned in decisions.layers.items():
+        if planned.kernel and (layer := as_layer(nodes[name])):
+            _write_layer(editor, layer, planned, float_weights)
+    sites = list(decisions.sites)
+    for attention in decisions.attentions:
+        sites += _scale_queries_first(editor, attention, nodes, sites)
+    _write_sites(editor, sites)
     model.graph.sort()
     RemoveUnusedNodesPass()(model)
 
@@ -49,57 +39,56 @@ def remove_rounding(model: ir.Model) -> None:
     RemoveUnusedNodesPass()(model)
 
 
-def _write_pair(editor: Editor, value: ir.Value, grid: QParams) -> ir.Value:
-    name = name_of(value)
-    scale, zero_point = np.array(grid.scale, np.float32), np.array(grid.zero_point, grid.dtype)
-    rounded = _write_nodes(editor, name, value, scale, zero_point)
-    rounded.dtype, rounded.shape = ir.DataType.FLOAT, value.shape
-    return rounded
+def _write_sites(editor: Editor, sites: Iterable[Site]) -> None:
+    values = ir.convenience.create_value_mapping(editor.graph, include_subgraphs=False)
+    for site in sites:
+        value, for_all = values[site.tensor], site.readers is None
+        uses = [use for use in value.uses() if for_all or use.node.name in (site.readers or ())]
+        rounded = _write_nodes(editor, site.tensor, value, site.encoding)
+        rounded.dtype, rounded.shape = ir.DataType.FLOAT, value.shape
+        for node, index in uses:
+            node.replace_input_with(index, rounded)
+        if for_all:
+            values[site.tensor] = rounded
+            if value.is_graph_output():
+                editor.replace_output(value, rounded)
 
 
-def _write_weights(
-    editor: Editor, layer: Layer, scales: np.ndarray, input_grid: QParams, placement: Placement
-) -> None:
-    """Each layer gets its own copy: shared weights may be read along different axes."""
-    node, axis, bias = layer.node, layer.channel_axis, constant(layer.bias)
-    if node.op_type in placement.per_tensor_weights:
-        scales = np.array(scales.max())
-    if placement.integer_bias and bias is not None:
-        scales = make_room_for_bias(scales, bias, input_grid.scale)
-        steps = scales * np.float32(input_grid.scale)
-        integers = np.rint(bias.astype(np.float64) / steps).astype(np.int32)
-        zeros = np.zeros_like(integers)
+def _write_layer(editor: Editor, layer: Layer, planned: PlannedLayer, float_weights: bool) -> None:
+    """Each layer gets its own copy of the weights: shared ones may be read along different axes."""
+    node, bias = layer.node, constant(layer.bias)
+    if planned.bias and bias is not None:
+        integers = planned.bias.round(bias.astype(np.float64))
         node.replace_input_with(
-            2, _write_nodes(editor, f"{node.name}_bias", integers, steps, zeros)
+            2, _write_nodes(editor, f"{node.name}_bias", integers, planned.bias)
         )
-
-    source: ir.Value | np.ndarray | None = node.inputs[1]
-    zero_points: np.ndarray = np.zeros(scales.shape, np.int8)
-    if not placement.float_weights:
-        source = round_weights(layer.weights, scales, axis)
-        if is_unsigned(layer, placement):
-            source, zero_points = (x.view(np.uint8) ^ np.uint8(128) for x in (source, zero_points))
-    assert source is not None
-    weights = _write_nodes(editor, f"{node.name}_weight", source, scales, zero_points, axis)
-    node.replace_input_with(1, weights)
+    if encoding := planned.weights:
+        source = node.inputs[1] if float_weights else encoding.round(layer.weights)
+        assert source is not None
+        node.replace_input_with(1, _write_nodes(editor, f"{node.name}_weight", source, encoding))
+    if planned.kernel and planned.kernel.bias == "row":
+        _write_row_bias(editor, layer)
 
 
 def _scale_queries_first(
-    editor: Editor, attention: Attention, grids: dict[ir.Value, QParams]
-) -> None:
+    editor: Editor, attention: AttentionSteps, nodes: Mapping[str, ir.Node], sites: list[Site]
+) -> list[Site]:
     """Fused attention allows nothing but a mask between the scores and the Softmax."""
-    queries, scaling = attention.scores.inputs[0], attention.scaling
-    if scaling is None or queries is None:
-        return
-    factor = editor.constant(f"{scaling.name}_factor", np.array(attention.factor, np.float32))
+    scores = nodes[attention.scores]
+    if attention.scaling is None or (queries := scores.inputs[0]) is None:
+        return []
+    factor = editor.constant(f"{attention.scaling}_factor", np.array(attention.factor, np.float32))
     scaled = editor.node("Mul", f"{queries.name}_scaled", [queries, factor])
-    step = float(np.float32(grids[queries].scale * attention.factor))
-    grids[scaled] = replace(grids[queries], scale=step)
-    attention.scores.replace_input_with(0, scaled)
-    scaling.outputs[0].replace_all_uses_with(attention.scores.outputs[0])
+    scores.replace_input_with(0, scaled)
+    nodes[attention.scaling].outputs[0].replace_all_uses_with(scores.outputs[0])
+    encoding = next(site.encoding for site in sites if site.tensor == queries.name)
+    step = float(np.float32(encoding.scale * attention.factor))
+    return [Site(name_of(scaled), replace(encoding, scale=step), (attention.scores,))]
 
 
 def _write_row_bias(editor: Editor, layer: Layer) -> None:
+    """ONNX Runtime joins a MatMul of fixed shape and a vector after it into a float Gemm."""
+
     def fixed(value: ir.Value) -> bool:
         return value.shape is not None and value.shape.is_static()
 
@@ -116,22 +105,19 @@ def _write_row_bias(editor: Editor, layer: Layer) -> None:
 
 
 def _write_nodes(
-    editor: Editor,
-    name: str,
-    source: ir.Value | np.ndarray,
-    scale: np.ndarray,
-    zero_point: np.ndarray,
-    axis: int = 0,
+    editor: Editor, name: str, source: ir.Value | np.ndarray, encoding: Encoding
 ) -> ir.Value:
     """Q then DQ for a float value; DQ alone for an array of integers."""
-    grid = [
+    scale = np.array(encoding.scale, np.float32)
+    zero_point = np.full(scale.shape, encoding.zero_point, encoding.dtype)
+    settings = [
         editor.constant(f"{name}_scale", scale),
         editor.constant(f"{name}_zero_point", zero_point),
     ]
     # Always written where it matters, since TensorRT's default is not ONNX's.
-    attributes = {"axis": axis} if scale.ndim else {}
+    axis = {} if encoding.axis is None else {"axis": encoding.axis}
     if isinstance(source, ir.Value):
-        integers = editor.node("QuantizeLinear", f"{name}_quantized", [source, *grid], **attributes)
+        integers = editor.node("QuantizeLinear", f"{name}_quantized", [source, *settings], **axis)
     else:
         integers = editor.constant(f"{name}_quantized", source)
-    return editor.node("DequantizeLinear", f"{name}_rounded", [integers, *grid], **attributes)
+    return editor.node("DequantizeLinear", f"{name}_rounded", [integers, *settings], **axis)

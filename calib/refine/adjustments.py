@@ -1,17 +1,15 @@
 """What refinement changes in a model, as plain data that a file can hold and any backend apply."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from calib.errors import CalibrationError
+from calib.formats import Format
 from calib.graph.editing import Editor, constant, input_at, name_of
 from calib.graph.rules import Layer, as_layer
-from calib.plan.pairs import layer_scales, limits_pairs
-from calib.plan.placement import Placement
-from calib.refine.matrices import along_outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,12 +59,12 @@ class Rounding:
     integers: np.ndarray | None = None
     bias_shift: np.ndarray | None = None
 
-    def apply(self, layer: Layer, editor: Editor, paired: bool) -> None:
+    def apply(self, layer: Layer, editor: Editor, format: Format) -> None:
         if self.integers is not None:
             if self.integers.shape != layer.weights.shape:
                 raise _misfit(name_of(layer.node))
-            scales = layer_scales(layer, paired)
-            _set_constant(editor, layer.node, 1, self.integers * along_outputs(layer, scales))
+            encoding = layer.encoding(format.signed())
+            _set_constant(editor, layer.node, 1, encoding.restore(self.integers))
         if self.bias_shift is not None:
             slot = bias_slot(layer)
             if slot is None or len(self.bias_shift) != layer.channels:
@@ -77,12 +75,13 @@ class Rounding:
 
 @dataclass(frozen=True, eq=False)
 class Adjustments:
-    """Rescalings leave the float model's outputs as they were. Roundings are by layer name."""
+    """Rescalings leave the float model's outputs as they were.
+
+    Roundings are by the format of the weights, in its signed form, and then by the layer's name.
+    """
 
     rescalings: tuple[Scaling | Multiplier, ...] = ()
-    roundings: Mapping[str, Rounding] = field(default_factory=dict)
-    # The same for the backends that limit pairs of weights, and so have other scales.
-    paired_roundings: Mapping[str, Rounding] = field(default_factory=dict)
+    roundings: Mapping[Format, Mapping[str, Rounding]] = field(default_factory=dict)
 
     def rescale(self, graph: ir.Graph) -> None:
         if self.rescalings:
@@ -91,23 +90,17 @@ class Adjustments:
                 rescaling.apply(nodes, editor)
             graph.sort()
 
-    def round(
-        self, graph: ir.Graph, layers: Iterable[Layer], placement: Placement | None = None
-    ) -> list[Layer]:
-        """Prepare the layers of a rescaled graph that will run in INT8, and return them anew."""
-        editor, rounded = Editor(graph), []
-        for layer in layers:
-            self.round_as(name_of(layer.node), layer, editor, placement)
-            rounded.append(as_layer(layer.node) or layer)
-        return rounded
+    def rounded(self, format: Format) -> Mapping[str, Rounding]:
+        """The roundings that were made for a format. One for other scales would add error."""
+        return self.roundings.get(format.signed(), {})
 
-    def round_as(
-        self, name: str, layer: Layer, editor: Editor, placement: Placement | None = None
-    ) -> None:
-        """Apply the rounding that was made for these scales. One for others would add error."""
-        paired = placement is not None and limits_pairs(layer, placement)
-        if rounding := (self.paired_roundings if paired else self.roundings).get(name):
-            rounding.apply(layer, editor, paired)
+    def round(self, graph: ir.Graph, formats: Mapping[str, Format]) -> None:
+        """Prepare layers of a rescaled graph, by name, for the formats of their weights."""
+        editor = Editor(graph)
+        for layer in [x for x in map(as_layer, graph) if x and x.node.name in formats]:
+            name = name_of(layer.node)
+            if rounding := self.rounded(formats[name]).get(name):
+                rounding.apply(layer, editor, formats[name])
 
 
 def bias_slot(layer: Layer) -> tuple[ir.Node, int] | None:

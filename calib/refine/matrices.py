@@ -22,27 +22,18 @@ def is_product(layer: Layer) -> bool:
     )
 
 
-def spatial_axes(layer: Layer) -> int:
-    """How many axes follow the channels, in the layer's input and output."""
-    return layer.weights.ndim - 2
-
-
-def groups(layer: Layer) -> int:
-    return layer.node.attributes.get_int("group", 1)
-
-
 def window_size(layer: Layer) -> int:
     return math.prod(layer.weights.shape[2:])
 
 
 def input_channels(layer: Layer) -> int:
-    return groups(layer) * layer.weights.shape[1 - layer.channel_axis]
+    return layer.groups * layer.weights.shape[1 - layer.channel_axis]
 
 
 def as_matrices(layer: Layer, weights: np.ndarray) -> np.ndarray:
     """An array shaped like the layer's weights, as [groups, outputs, terms]."""
     outputs_first = weights.T if layer.channel_axis else weights
-    return outputs_first.reshape(groups(layer), layer.channels // groups(layer), -1)
+    return outputs_first.reshape(layer.groups, layer.channels // layer.groups, -1)
 
 
 def from_matrices(layer: Layer, matrices: np.ndarray) -> np.ndarray:
@@ -52,14 +43,14 @@ def from_matrices(layer: Layer, matrices: np.ndarray) -> np.ndarray:
 
 def by_term(layer: Layer, by_channel: np.ndarray) -> np.ndarray:
     """One value for each input channel, as [groups, 1, terms]."""
-    return by_channel.repeat(window_size(layer)).reshape(groups(layer), 1, -1)
+    return by_channel.repeat(window_size(layer)).reshape(layer.groups, 1, -1)
 
 
 def along_inputs(layer: Layer, by_channel: np.ndarray) -> np.ndarray:
     """One value for each input channel, shaped to multiply the weights."""
     if layer.channel_axis:
         return by_channel[:, None]
-    rows = by_channel.reshape(groups(layer), -1, *[1] * spatial_axes(layer))
+    rows = by_channel.reshape(layer.groups, -1, *[1] * layer.spatial_axes)
     return rows if len(rows) == 1 else rows.repeat(layer.channels // len(rows), axis=0)
 
 
@@ -71,28 +62,28 @@ def along_outputs(layer: Layer, by_channel: np.ndarray) -> np.ndarray:
 def patches(layer: Layer, x: np.ndarray, most: int, random: np.random.Generator) -> np.ndarray:
     """What the weights meet in an input, at up to `most` places: [groups, rows, terms]."""
     windows = _windows(layer, x)
-    places = windows.shape[: 1 + spatial_axes(layer)]
+    places = windows.shape[: 1 + layer.spatial_axes]
     count = math.prod(places)
     chosen = np.arange(count) if count <= most else np.sort(random.choice(count, most, False))
     rows = windows[np.unravel_index(chosen, places)]
-    return rows.reshape(len(chosen), groups(layer), -1).swapaxes(0, 1)
+    return rows.reshape(len(chosen), layer.groups, -1).swapaxes(0, 1)
 
 
 def patch_sum(layer: Layer, x: np.ndarray) -> tuple[np.ndarray, int]:
     """The sum of all patches, as [groups, 1, terms], and their number."""
-    if not spatial_axes(layer):
+    if not layer.spatial_axes:
         rows = x.reshape(-1, x.shape[-1])
         return rows.sum(axis=0, dtype=np.float64).reshape(1, 1, -1), len(rows)
     windows = _windows(layer, x.sum(axis=0, keepdims=True))[0]
-    places = windows.shape[: spatial_axes(layer)]
+    places = windows.shape[: layer.spatial_axes]
     for _ in places:
         windows = windows.sum(axis=0)
-    return windows.astype(np.float64).reshape(groups(layer), 1, -1), len(x) * math.prod(places)
+    return windows.astype(np.float64).reshape(layer.groups, 1, -1), len(x) * math.prod(places)
 
 
 def _windows(layer: Layer, x: np.ndarray) -> np.ndarray:
     """A view of [samples, *places, channels, *window]."""
-    rank, attributes = spatial_axes(layer), layer.node.attributes
+    rank, attributes = layer.spatial_axes, layer.node.attributes
     if not rank:
         return x.reshape(-1, x.shape[-1])
     strides = attributes.get_ints("strides", [1] * rank)

@@ -3,7 +3,6 @@
 from calib.calibrators import AverageMax
 from calib.graph.editing import name_of, operator, sole_reader
 from calib.graph.rules import arrives_in_float, as_layer, clamp_bounds
-from calib.refine import matrices
 from calib.refine.base import Refinement
 from calib.refine.workspace import Workspace
 
@@ -43,7 +42,7 @@ def _keep_recurring_extremes(workspace: Workspace) -> None:
         value, name = layer.input, name_of(layer.input)
         is_inner = value.producer() is not None and arrives_in_float(value)
         is_free = name in ranges and name not in workspace.overridden
-        if is_inner and is_free and not matrices.spatial_axes(layer):
+        if is_inner and is_free and not layer.spatial_axes:
             (low, high), (least, most) = (
                 ranges[name],
                 AverageMax().range(workspace.statistics[name]),

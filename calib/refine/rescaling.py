@@ -6,7 +6,6 @@ import onnx_ir as ir
 
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer, arrives_in_float, as_layer
-from calib.refine import matrices
 from calib.refine.base import Refinement
 from calib.refine.gains import choose_gains
 from calib.refine.streams import Stream, find_stream
@@ -40,7 +39,7 @@ class Smoothing(Refinement):
                 _fold(workspace, stream)
         dense: dict[ir.Value, list[Layer]] = {}
         for layer in workspace.layers:
-            if not matrices.spatial_axes(layer) and layer.input not in folded:
+            if not layer.spatial_axes and layer.input not in folded:
                 dense.setdefault(layer.input, []).append(layer)
         for value, layers in dense.items():
             # A Mul after a layer or a pooling would part operators that run in 8 bits together.

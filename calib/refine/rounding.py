@@ -12,9 +12,9 @@ import numpy as np
 from scipy.linalg import blas
 
 from calib import progress
+from calib.formats.pairs import LARGEST_PAIR, paired_terms
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer
-from calib.plan.pairs import LARGEST_PAIR, layer_scales, paired_terms
 from calib.refine import matrices
 from calib.refine.adjustments import Rounding, bias_slot
 from calib.refine.base import Refinement
@@ -24,8 +24,9 @@ from calib.refine.workspace import Workspace
 _BYTES_AT_ONCE = 2**30  # Of covariances. A model that needs more takes several runs of the data.
 _MOST_TERMS = 8192  # Beyond this, a factorisation takes too much time and memory.
 _ROWS = 32768  # Patches for each layer, from all the data.
-# The covariance calls an error free wherever the data happened not to vary. So a share of the mean
-# variance is added to its diagonal: a fixed one, and one that grows when patches are few.
+# Where the data happened not to vary, the covariance says that a weight's error does no harm, and
+# the method would pile errors up there. Adding to the diagonal makes every error cost something:
+# a fixed share of the mean variance, and a further share that grows when there are few patches.
 _DAMPING, _DAMPING_WHEN_SCARCE = 0.01, 0.05
 _BLOCK = 64
 _STEM_CHANNELS = 4  # As many as a colour image with transparency has.
@@ -111,7 +112,7 @@ class _Covariance:
 def _within_memory(workspace: Workspace, wanted: Iterable[Layer]) -> Iterator[list[_Covariance]]:
     sharing: dict[object, list[Layer]] = {}
     for layer in wanted:
-        key = layer.node if matrices.spatial_axes(layer) else (layer.input, not bias_slot(layer))
+        key = layer.node if layer.spatial_axes else (layer.input, not bias_slot(layer))
         sharing.setdefault(key, []).append(layer)
     held: list[_Covariance] = []
     size = 0
@@ -136,15 +137,16 @@ def _round_layers(workspace: Workspace, covariance: _Covariance) -> None:
     order, factor = factorised
     places = np.argsort(order)
     for layer in covariance.layers:
-        for roundings, paired in workspace.roundings_of(layer):
-            scales = layer_scales(layer, paired)
-            steps = layer.weights / matrices.along_outputs(layer, scales)
-            steps = matrices.as_matrices(layer, steps).swapaxes(1, 2).take(order, axis=1)
-            pairs = zip(*(places[side] for side in paired_terms(layer)), strict=True)
-            rounded = compensate(steps, factor, pairs if paired else None).take(places, axis=1)
+        for format, roundings in workspace.roundings_of(layer):
+            encoding = layer.encoding(format)
+            steps = matrices.as_matrices(layer, encoding.in_steps(layer.weights))
+            steps = steps.swapaxes(1, 2).take(order, axis=1)
+            sides = paired_terms(layer.weights, layer.channel_axis)
+            pairs = zip(*(places[side] for side in sides), strict=True) if format.paired else None
+            rounded = compensate(steps, factor, pairs).take(places, axis=1)
             integers, shift = matrices.from_matrices(layer, rounded.swapaxes(1, 2)), None
             if covariance.has_bias:
-                shift = bias_shift(layer, integers, scales, covariance.mean_patch)
+                shift = bias_shift(layer, encoding.restore(integers), covariance.mean_patch)
             roundings[name_of(layer.node)] = Rounding(integers, shift)
 
 

@@ -7,14 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.graph.editing import constant, input_at, name_of, operator
+from calib.graph.operators import Trait, has
 from calib.graph.rules import Layer, as_layer
 from calib.refine import matrices
 from calib.refine.adjustments import Scaling
 
-# For these, f(gain * x) = gain * f(x) in each channel.
-_ELEMENTWISE = ("Relu", "LeakyRelu", "Identity")
-_POOLING = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
-_RESHAPING = ("Flatten", "Reshape", "Squeeze")
 _MASK = 1e30  # A constant this large stands for infinity, and a gain would make it so.
 
 
@@ -41,7 +38,7 @@ class Stream:
 def find_stream(layer: Layer) -> Stream | None:
     """The stream that a layer reads, unless some of it comes from or goes to anything else."""
     stream = Stream(matrices.input_channels(layer))
-    pending = [(layer.input, matrices.spatial_axes(layer))]
+    pending = [(layer.input, layer.spatial_axes)]
     while pending:
         value, axes = pending.pop()
         if value in stream.tensors and stream.tensors[value] == axes:
@@ -67,14 +64,14 @@ def _follow_down(
 ) -> list[tuple[ir.Value, int]] | None:
     """The tensors that a reader adds to the stream. Each is checked when it is followed back up."""
     if layer := as_layer(node):
-        fits = matrices.is_product(layer) and matrices.spatial_axes(layer) == axes
+        fits = matrices.is_product(layer) and layer.spatial_axes == axes
         stream.readers.append(layer)
         return [] if index == 0 and fits else None
     if operator(node) == "Shape":
         return []
-    if operator(node) in _RESHAPING:
+    if has(node, Trait.RESHAPES):
         return [(node.outputs[0], 0)]
-    passes_on = operator(node) in (*_ELEMENTWISE, *_POOLING, "Add")
+    passes_on = has(node, Trait.KEEPS_GAIN) or operator(node) == "Add"
     return [(node.outputs[0], axes)] if passes_on else None
 
 
@@ -85,7 +82,7 @@ def _follow_up(stream: Stream, node: ir.Node, axes: int) -> list[tuple[ir.Value,
         return None
     if layer := as_layer(node):
         stream.writers.append(layer)
-        fits = (layer.channels, matrices.spatial_axes(layer)) == (stream.channels, axes)
+        fits = (layer.channels, layer.spatial_axes) == (stream.channels, axes)
         return [] if fits and matrices.is_product(layer) and _take(stream, node, [2], 0) else None
     if kind == "LayerNormalization" and axes == 0:
         return [] if _take(stream, node, [1, 2], 0) else None
@@ -98,14 +95,14 @@ def _follow_up(stream: Stream, node: ir.Node, axes: int) -> list[tuple[ir.Value,
         if kind == "Mul":
             return [] if len(fixed) == 1 else None
         return [(value, axes) for value in node.inputs if value and constant(value) is None]
-    if kind in _RESHAPING and axes == 0 and source.shape is not None:
+    if has(node, Trait.RESHAPES) and axes == 0 and source.shape is not None:
         sizes, result = tuple(source.shape)[1:], node.outputs[0].shape
         only_channels = sizes[:1] == (stream.channels,) and set(sizes[1:]) <= {1}
         keeps_them = result is not None and tuple(result)[-1:] == (stream.channels,)
         return [(source, len(sizes) - 1)] if only_channels and keeps_them else None
-    if kind in _POOLING:
+    if has(node, Trait.POOLS):
         return [(source, axes)] if len(source.shape or ()) == axes + 2 else None
-    return [(source, axes)] if kind in _ELEMENTWISE else None
+    return [(source, axes)] if has(node, Trait.KEEPS_GAIN) else None
 
 
 def _take(stream: Stream, node: ir.Node, inputs: list[int], axes: int) -> bool:

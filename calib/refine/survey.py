@@ -24,7 +24,7 @@ class Survey:
     def of(cls, layer: Layer, x: np.ndarray, turn: int) -> "Survey":
         """The survey of one batch. An odd sample goes to each half in `turn`."""
         channels = matrices.input_channels(layer)
-        if matrices.spatial_axes(layer):
+        if layer.spatial_axes:
             maps = x.reshape(len(x), channels, -1)
         else:
             maps = x.reshape(len(np.atleast_2d(x)), -1, channels).swapaxes(1, 2)

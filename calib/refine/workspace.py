@@ -15,11 +15,13 @@ from calib.data import Recording
 from calib.data.batch import batch_dimension
 from calib.data.rebatch import fit_batch
 from calib.errors import OptionError
+from calib.formats import Format
+from calib.formats.format import INT8_WEIGHTS
 from calib.graph import Model
 from calib.graph.editing import Editor, name_of, operator
 from calib.graph.rules import Layer, as_layer
 from calib.graph.session import Session
-from calib.plan.pairs import has_pairs
+from calib.plan.placement import Placement
 from calib.refine import matrices
 from calib.refine.adjustments import Adjustments, Multiplier, Rounding, Scaling
 from calib.refine.streams import Stream
@@ -40,7 +42,6 @@ class Workspace:
     Attributes:
         graph: The model's graph, rescaled as far as passes have come. Only read it.
         roundings: How each layer is to be rounded, by node name.
-        paired_roundings: Likewise where pairs of weights are limited, for layers that have pairs.
         overridden: The tensors whose ranges the user chose, which must be left alone.
     """
 
@@ -50,6 +51,7 @@ class Workspace:
         recording: Recording,
         calibrator: Calibrator,
         overrides: Mapping[str, Calibrator],
+        placements: Sequence[Placement],
         measurements: Measurements | None = None,
     ) -> None:
         self._measurements = {} if measurements is None else measurements
@@ -58,7 +60,8 @@ class Workspace:
         self._rescaled = model.onnx.clone()
         self.graph = self._rescaled.graph
         self.roundings: dict[str, Rounding] = {}
-        self.paired_roundings: dict[str, Rounding] = {}
+        self._roundings = {INT8_WEIGHTS: self.roundings}
+        self._placements = placements
         self.overridden = frozenset(overrides)
         self._nodes, self._editor = {name_of(node): node for node in self.graph}, Editor(self.graph)
         self._rescalings: list[Scaling | Multiplier] = []
@@ -93,14 +96,15 @@ class Workspace:
 
     @property
     def adjustments(self) -> Adjustments:
-        roundings = dict(self.roundings), dict(self.paired_roundings)
-        return Adjustments(tuple(self._rescalings), *roundings)
+        roundings = {format: dict(each) for format, each in self._roundings.items() if each}
+        return Adjustments(tuple(self._rescalings), roundings)
 
-    def roundings_of(self, layer: Layer) -> Iterator[tuple[dict[str, Rounding], bool]]:
-        """For each set of scales that the layer may get: where its rounding goes, and `paired`."""
-        yield self.roundings, False
-        if has_pairs(layer):
-            yield self.paired_roundings, True
+    def roundings_of(self, layer: Layer) -> Iterator[tuple[Format, dict[str, Rounding]]]:
+        """Each format that a backend may give the layer's weights, and where its rounding goes."""
+        rows = (row for each in self._placements for row in each.kernels_for(layer).values())
+        formats = (format.signed() for row in rows if (format := row.weight_format))
+        for format in dict.fromkeys([INT8_WEIGHTS, *formats]):
+            yield format, self._roundings.setdefault(format, {})
 
     def run(
         self, tensors: Sequence[str], activity: str, samples: int | None = None

@@ -13,10 +13,10 @@ from calib.calibration.native import as_native
 from calib.calibrators import DEFAULT, Calibrator, as_calibrator
 from calib.comparison.options import choose_backends
 from calib.errors import OptionError, check_count
+from calib.formats.format import SCHEMES
 from calib.graph import Model, torch_export
 from calib.interface import lookup
 from calib.interface.base import Backend
-from calib.plan.schemes import SCHEMES
 from calib.refine import Refine, Refinement, as_passes
 
 _Item = TypeVar("_Item")

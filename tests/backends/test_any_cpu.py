@@ -8,6 +8,7 @@ import pytest
 
 import calib
 from calib.backends import onnxruntime
+from calib.formats.format import INT8_WEIGHTS
 from calib.interface.lookup import check_target
 from tests.backends.checks import one_layer, saved_run
 from tests.graphs import normal, parse, run, sqnr
@@ -112,7 +113,8 @@ def test_refinement_gains_as_much_on_limited_pairs():
 def test_a_calibration_refined_only_for_whole_weights_keeps_them():
     """Version 1 files are such."""
     calibration, x = calib.calibrate(TWO_CONVS, IMAGES[:64], refine="best"), IMAGES[64:]
-    old = replace(calibration, adjustments=replace(calibration.adjustments, paired_roundings={}))
+    roundings = {INT8_WEIGHTS: calibration.adjustments.rounded(INT8_WEIGHTS)}
+    old = replace(calibration, adjustments=replace(calibration.adjustments, roundings=roundings))
     whole = calib.quantize(TWO_CONVS, calibration, target="avx512-vnni")
     [got] = saved_run(calib.quantize(TWO_CONVS, old), "onnxruntime", x)
     assert sqnr(run(whole._program.graph, x)[0], got) > 55

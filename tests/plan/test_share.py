@@ -3,8 +3,7 @@ import onnx
 import pytest
 
 import calib
-from calib.graph.rules import as_layer
-from calib.plan.share import integer_share
+from calib.plan.share import multiply_adds
 from tests.graphs import normal, parse
 
 X = normal(5, 4, 64)
@@ -24,8 +23,8 @@ def share_beside(nodes, **weights):
         proto.opset_import.append(onnx.helper.make_opsetid(domain, 1))
     model = calib.load_model(proto)
     statistics = calib.calibrate(model, [X], calibrator="min-max", refine="none").statistics
-    head = [as_layer(node) for node in model.onnx.graph if node.name == "head"]
-    return integer_share(model.onnx.graph, head, statistics)
+    work = multiply_adds(model.onnx.graph, statistics)
+    return work and work["head"] / sum(work.values())
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,25 @@
-"""Placement on its own: every tensor gets a made-up grid, told apart by its scale."""
+"""Placement on its own: every tensor gets a made-up range, told apart by its scale."""
 
-import numpy as np
 import onnx_ir as ir
 
 import calib
-from calib.plan.placement import Placement
-from calib.plan.schemes import QParams
-from calib.plan.sites import find_sites
+from calib.plan.decisions import Choice, decide
+from calib.plan.outline import outline_of
 from tests.graphs import parse, small_resnet
 
-FUSING = Placement(fuses_residual=True)
+FUSING = calib.backend("tvm").placement(None)
 STORING = calib.backend("onnxruntime").placement(None)
 
 
 def place(source, placement, zero_point=0, kept_float=()):
-    """The rounded tensors, each with the tensor whose grid it uses, and the float nodes."""
+    """The rounded tensors, each with the tensor whose scale it uses, and the float nodes."""
     graph = calib.load_model(source).onnx.graph
     values = ir.convenience.create_value_mapping(graph)
     names = [name for name, value in values.items() if value.const_value is None]
-    grids = {n: QParams(i + 1, zero_point, np.dtype(np.uint8)) for i, n in enumerate(names)}
-    sites = find_sites(graph, grids, placement, dict.fromkeys(kept_float, "excluded"))
-    owners = {value.name: names[grid.scale - 1] for value, grid in sites.grids.items()}
-    return owners, sites.float_ops
+    ranges = {n: (-zero_point * i, (255 - zero_point) * i) for i, n in enumerate(names, 1)}
+    choices = dict.fromkeys(kept_float, Choice("float", "excluded"))
+    found = decide(outline_of(graph, ranges, placement), "asymmetric", choices)
+    return {x.tensor: names[int(x.encoding.scale) - 1] for x in found.sites}, found.float_ops
 
 
 def test_a_residual_network_is_integer_throughout():

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import calib
+from calib.formats.format import INT8_WEIGHTS
 from tests.graphs import normal, parse, small_resnet
 from tests.refine.models import uneven_resnet, uneven_transformer
 
@@ -83,8 +84,8 @@ def test_padding_does_not_move_a_bias():
     free, fixed = (
         calib.calibrate(small_resnet(batch), x, refine="bias-correction") for batch in "N4"
     )
-    for name, rounding in free.adjustments.roundings.items():
-        shift = fixed.adjustments.roundings[name].bias_shift
+    for name, rounding in free.adjustments.roundings[INT8_WEIGHTS].items():
+        shift = fixed.adjustments.roundings[INT8_WEIGHTS][name].bias_shift
         np.testing.assert_allclose(shift, rounding.bias_shift, atol=1e-6)
 
 
@@ -96,4 +97,4 @@ def test_a_vector_as_long_as_the_fixed_batch_is_not_taken_for_samples():
         }""",
         w=(8, 4),
     )
-    assert calib.calibrate(model, normal(11, 8), refine="best").adjustments.roundings
+    assert calib.calibrate(model, normal(11, 8), refine="best").adjustments.roundings[INT8_WEIGHTS]

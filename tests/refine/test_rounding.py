@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import calib
+from calib.formats.format import INT8_WEIGHTS
 from calib.graph.rules import as_layer
-from calib.plan.schemes import round_weights, weight_scales
 from calib.refine import matrices, rounding
 from tests.backends.checks import one_layer
 from tests.graphs import normal, parse, run, sqnr
@@ -11,8 +11,8 @@ from tests.refine.models import adjusted_output, correlated
 
 WEIGHTS, X = normal(96, 16), correlated(512, 96)
 GEMM = parse("(float[N, 96] x) => (float[N, 16] y) { [layer] y = Gemm(x, w) }", w=WEIGHTS)
-SCALES = weight_scales(WEIGHTS, 1)
-NEAREST = round_weights(WEIGHTS, SCALES, 1) * SCALES
+ENCODING = calib.Encoding.of_weights(INT8_WEIGHTS, WEIGHTS, 1)
+SCALES, NEAREST = ENCODING.scale, ENCODING.restore(ENCODING.round(WEIGHTS))
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,9 @@ def test_patches_times_matrices_is_the_layer(op, x, w, attributes):
 def test_bias_correction_is_the_mean_error_of_the_nearest_weights():
     refined = calib.calibrate(GEMM, X[:64], refine="bias-correction")
     wanted = (X[:64] @ (WEIGHTS - NEAREST)).mean(axis=0)
-    np.testing.assert_allclose(refined.adjustments.roundings["layer"].bias_shift, wanted, atol=1e-5)
+    np.testing.assert_allclose(
+        refined.adjustments.roundings[INT8_WEIGHTS]["layer"].bias_shift, wanted, atol=1e-5
+    )
 
 
 def test_compensated_rounding_beats_the_nearest_on_unseen_data(tmp_path):
@@ -58,9 +60,9 @@ def test_compensated_rounding_beats_the_nearest_on_unseen_data(tmp_path):
 def test_any_tool_that_rounds_the_refined_weights_gets_the_same_integers():
     refined = calib.calibrate(GEMM, X, refine="compensated-rounding")
     weights = as_layer(refined.adjusted(GEMM, rounded=True).onnx.graph[-1]).weights
-    again = round_weights(weights, weight_scales(weights, 1), 1)
-    assert (again == refined.adjustments.roundings["layer"].integers).all()
-    assert (again != round_weights(WEIGHTS, SCALES, 1)).any()
+    again = calib.Encoding.of_weights(INT8_WEIGHTS, weights, 1).round(weights)
+    assert (again == refined.adjustments.roundings[INT8_WEIGHTS]["layer"].integers).all()
+    assert (again != ENCODING.round(WEIGHTS)).any()
 
 
 def test_several_runs_of_the_data_round_as_one_does(monkeypatch):
@@ -69,9 +71,13 @@ def test_several_runs_of_the_data_round_as_one_does(monkeypatch):
         w=WEIGHTS,
         v=(16, 4),
     )
-    once = calib.calibrate(model, X, refine="compensated-rounding").adjustments.roundings
+    once = calib.calibrate(model, X, refine="compensated-rounding").adjustments.roundings[
+        INT8_WEIGHTS
+    ]
     monkeypatch.setattr(rounding, "_BYTES_AT_ONCE", 1)
-    twice = calib.calibrate(model, X, refine="compensated-rounding").adjustments.roundings
+    twice = calib.calibrate(model, X, refine="compensated-rounding").adjustments.roundings[
+        INT8_WEIGHTS
+    ]
     assert len(once) == 2
     assert all((once[name].integers == twice[name].integers).all() for name in once)
 

@@ -15,7 +15,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from calib.backends.check.trial import Trial, find_fault
 from calib.errors import CalibError
 from calib.graph.editing import QDQ, bodies, name_of
-from calib.graph.rules import Role, role
+from calib.graph.operators import Role, role
 from calib.graph.storage import read_onnx, write_onnx
 from calib.interface.base import Backend, Program
 

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from calib.calibration import Calibration
 from calib.graph.editing import name_of, operator
-from calib.graph.rules import Role, is_random, role
+from calib.graph.operators import Role, role
+from calib.graph.rules import is_random
 from calib.stats import TensorStatistics
 
 _VALUES = 1024

@@ -3,7 +3,7 @@
 import tempfile
 import threading
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from calib.backends.openvino.library import compile_model, int8_weights_saturate
 from calib.backends.targets import CPU_TARGETS, needs_paired_weights, require_exact_sums
 from calib.errors import BackendError, OptionError
 from calib.interface.base import Backend, Program, Runner
-from calib.plan.placement import Placement
+
+if TYPE_CHECKING:
+    from calib.plan.placement import Placement
 
 _INT32 = np.iinfo(np.int32)
 
@@ -25,9 +27,10 @@ class OpenVinoBackend(Backend):
     targets = CPU_TARGETS
     builds_for_any_shape = True
 
-    def placement(self, target: str | None) -> Placement:
-        paired = needs_paired_weights(target)
-        return Placement(spatial_axes=3, integer_bias=True, paired_weights=paired)
+    def placement(self, target: str | None) -> "Placement":
+        from calib.backends import kernel_rows
+
+        return kernel_rows.openvino(needs_paired_weights(target))
 
     def open(self, program: Program, threads: int | None) -> Runner:
         require_exact_sums(program, int8_weights_saturate)

@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from calib.backends import kernel_rows
 from calib.backends.export import Export
 from calib.backends.process import ChildRunner, call_in_child
 from calib.backends.relay.culprits import source_of
@@ -63,7 +64,7 @@ class RelayBackend(Backend):
             return {}
 
     def placement(self, target: str | None) -> Placement:
-        return Placement(fuses_residual=True)
+        return kernel_rows.relay()
 
     def knows(self, target: str) -> bool:
         return super().knows(target) or is_llvm(target)

@@ -7,12 +7,12 @@ from typing import Any
 
 import onnx_ir as ir
 
+from calib.backends import kernel_rows
 from calib.backends.export import Export
 from calib.backends.tensorrt import builder, calibrator, device, library
 from calib.backends.tensorrt.cache import check_version, format_cache, read_cache
 from calib.backends.tensorrt.feed import SavedBatches
 from calib.backends.tensorrt.float_export import BATCHES, CACHE, FLOAT_GRAPH, add_data, add_scales
-from calib.backends.tensorrt.graph import PLACEMENT
 from calib.backends.tensorrt.misreads import check_for_version, respell
 from calib.backends.tensorrt.precision import allow_half, flag_exceptions
 from calib.backends.tensorrt.profiles import engine_shapes
@@ -96,7 +96,7 @@ class TensorRTBackend(Backend):
         return {installed.name: installed.trt.__version__} if installed else {}
 
     def placement(self, target: str | None) -> Placement:
-        return PLACEMENT
+        return kernel_rows.tensorrt()
 
     def stand_in(self) -> Backend:
         return Simulation()

@@ -15,7 +15,8 @@ from calib.errors import CalibrationError
 from calib.files import PathLike
 from calib.graph import Model, ModelSource, load_model
 from calib.graph.editing import name_of, operator
-from calib.graph.rules import Role, as_layer, clamp_bounds, role
+from calib.graph.operators import Role, role
+from calib.graph.rules import as_layer, clamp_bounds
 from calib.plan.fragile import fragile_tensors
 from calib.signature import ShapeRange, TensorSpec
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from calib.backends.rewrites.values import array_of
 from calib.calibration import Calibration
 from calib.graph.editing import made_by, operator
-from calib.graph.rules import Role, role
+from calib.graph.operators import Role, role
 
 
 class Magnitudes:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from calib.backends.tensorrt.graph import PLACEMENT
+from calib.backends import kernel_rows
 from calib.backends.tensorrt.half import cast, to_half
 from calib.backends.tensorrt.precision import flag_exceptions
 from calib.graph.editing import Editor, name_of, operator
@@ -30,7 +30,7 @@ class Simulation(Backend):
     builds_for_any_shape = True
 
     def placement(self, target: str | None) -> Placement:
-        return PLACEMENT
+        return kernel_rows.tensorrt()
 
     def open(self, program: Program, threads: int | None) -> Runner:
         return _Runner(program)

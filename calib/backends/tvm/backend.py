@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from calib.backends.targets import CPU_TARGETS
 from calib.errors import BackendUnavailableError, OptionError, how_to_install
 from calib.interface.base import Backend, Program, Runner
-from calib.plan.placement import Placement
 from calib.signature import TensorSpec
 
 if TYPE_CHECKING:
     from calib.backends.tvm.cpu import Cpu
+    from calib.plan.placement import Placement
 
 
 class TvmBackend(Backend):
@@ -53,8 +53,10 @@ class TvmBackend(Backend):
                 " run pip install apache-tvm-ffi==0.1.14.post1"
             )
 
-    def placement(self, target: str | None) -> Placement:
-        return Placement(fuses_residual=True, attention=self.int8_attention)
+    def placement(self, target: str | None) -> "Placement":
+        from calib.backends import kernel_rows
+
+        return kernel_rows.tvm(self.int8_attention)
 
     def open(self, program: Program, threads: int | None) -> Runner:
         self.require()

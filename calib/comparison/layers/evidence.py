@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Sequence
 
+from calib.calibration.planning import plan_for
 from calib.comparison.bench import Bench
 from calib.comparison.layers.measure import measure
 from calib.comparison.layers.records import Evidence
@@ -28,9 +29,8 @@ def gather(
     backend = next(each for each in backends if each.label == row.backend)
     samples = bench.samples.in_smallest_batches()
     try:
-        found, tensors = measure(
-            bench.model, bench.calibration, samples, backend, row.scheme, target, enough
-        )
+        plan = plan_for(bench.calibration, bench.model, backend, row.scheme, target)
+        found, tensors = measure(bench.model, bench.calibration, samples, plan, row.backend, enough)
     except Exception as error:  # The rows may have taken hours, and are sound without this.
         reason = str(error) or type(error).__name__
         warnings.warn(f"the layers could not be measured: {reason}", CalibWarning, stacklevel=3)

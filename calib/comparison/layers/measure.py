@@ -8,21 +8,22 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from calib import progress
-from calib.backends.export import place
 from calib.calibration import Calibration
+from calib.calibration.planning import require_integer_layers, rescaled
 from calib.comparison.layers import probes
 from calib.comparison.layers.records import Distribution, LayerSensitivity, Sensitivity, worst_first
 from calib.comparison.records import bounded
 from calib.comparison.samples import Samples
 from calib.data import Batch
 from calib.errors import ModelError
+from calib.formats.format import FLOAT
 from calib.graph import Model
 from calib.graph.editing import name_of
+from calib.graph.operators import rule_of
 from calib.graph.rules import Layer, as_layer
 from calib.graph.session import Session
-from calib.interface.base import Backend
 from calib.metrics import Sqnr
-from calib.plan.share import integer_share
+from calib.plan.plan import Plan
 from calib.stats.histogram import Histogram
 
 _WORST_TENSORS = 6
@@ -33,25 +34,28 @@ def measure(
     model: Model,
     calibration: Calibration,
     samples: Samples,
-    backend: Backend,
-    scheme: str | None,
-    target: str | None,
+    plan: Plan,
+    label: str,
     enough: int | None = None,
 ) -> tuple[Sensitivity, list[Distribution]]:
     """Run the samples, or as many batches as hold `enough`, through the two probe graphs.
 
     Gives every layer's errors, and the inputs of the worst layers that run in INT8.
     """
-    placed = place(backend, model, replace(calibration, excluded=()), scheme, target)
-    twinned, twins = probes.with_twins(placed, calibration.adjustments)
-    layers = list(filter(None, map(as_layer, placed.model.graph)))
+    floats = rescaled(calibration, model)
+    # Layers that were told to stay float are measured too, to show what they would lose.
+    unkept = {name: x for name, x in plan.choices.items() if x.format != FLOAT.name}
+    widest = replace(plan, choices=unkept)
+    require_integer_layers(widest, model)
+    twinned, twins = probes.with_twins(floats, widest, calibration.adjustments)
+    layers = list(filter(None, map(as_layer, floats.graph)))
     tallies = [_Tally(layer, twins.get(name_of(layer.node))) for layer in layers]
     names = list(dict.fromkeys(name for tally in tallies for name in tally.tensors))
     outputs, seen = [spec.name for spec in model.outputs], 0
     with (
         # Unoptimised, so that Q/DQ means what it says on every CPU.
         Session(twinned, names, optimise=False) as look_inside,
-        Session(probes.with_error_inputs(placed.model, list(twins)), outputs) as run,
+        Session(probes.with_error_inputs(floats, list(twins)), outputs) as run,
         _open_reference(model, outputs) as reference,
         progress.task("Inspecting layers", min(samples.count, enough or samples.count)) as task,
     ):
@@ -62,12 +66,11 @@ def measure(
             task.advance(batch.samples)
             if enough is not None and seen >= enough:
                 break
-    # Other operators, such as an LSTM, work with weights too.
-    layers_share = integer_share(placed.model.graph, layers, calibration.statistics) or 1.0
-    work = sum(tally.multiply_adds for tally in tallies) / layers_share
-    reasons = {**placed.sites.float_ops, **calibration.exclusions}
-    records = [tally.record(work, reasons) for tally in tallies]
-    found = Sensitivity(model.name, backend.label, placed.scheme, seen, records)
+    work = sum(tally.multiply_adds for tally in tallies)
+    if plan.work:  # Other operators, such as an LSTM, work with weights too.
+        work *= sum(plan.work.values()) / (sum(plan.work[name] for name in plan.layers) or 1)
+    records = [tally.record(work, plan.float_ops) for tally in tallies]
+    found = Sensitivity(model.name, label, plan.scheme, seen, records)
     return found, _worst_inputs(tallies, records)
 
 
@@ -132,11 +135,14 @@ class _Tally:
         return [*floats, self.twin.result] if self.twin else floats
 
     def add_own(self, x: np.ndarray, exact: np.ndarray, rounded: np.ndarray | None = None) -> None:
-        sizes = {self.layer.input: x.size, self.layer.output: exact.size}
-        self.multiply_adds += self.layer.multiply_adds(sizes.__getitem__)
+        if formula := rule_of(self.layer.node).multiply_adds:
+            self.multiply_adds += formula(
+                self.layer.node, lambda value: x.size if value is self.layer.input else exact.size
+            )
         if self.twin and rounded is not None:
             self.own.update(rounded, exact)
-            (low, high), half_step = self.twin.grid.limits, self.twin.grid.scale / 2
+        if encoding := self.twin and self.twin.input:
+            (low, high), half_step = encoding.limits, encoding.scale / 2
             self.clipped += int(np.count_nonzero((x < low - half_step) | (x > high + half_step)))
             self.inputs += x.size
             self.histogram += Histogram.of(x[np.isfinite(x)])
@@ -153,9 +159,9 @@ class _Tally:
 
     def distribution(self) -> Distribution | None:
         lower, upper, counts = self.histogram.bins()
-        if self.twin is None or not counts.size:
+        if self.twin is None or self.twin.input is None or not counts.size:
             return None
-        low, high = map(float, self.twin.grid.limits)
+        low, high = map(float, self.twin.input.limits)
         span = [min(float(lower[0]), low), max(float(upper[-1]), high)]
         # The count below each new edge, with values spread evenly inside the old bins.
         above = np.cumsum(counts)

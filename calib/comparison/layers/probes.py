@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from calib.backends.export import Placed
+from calib.formats import Encoding
 from calib.graph.editing import Editor, name_of
 from calib.graph.rules import Layer, as_layer
+from calib.plan.decisions import Decisions
+from calib.plan.plan import Plan
 from calib.plan.qdq import write_qdq
-from calib.plan.schemes import QParams
-from calib.plan.sites import Sites
+from calib.plan.sites import Site
 from calib.refine.adjustments import Adjustments
 
 NO_ERROR = np.zeros((), np.float32)
@@ -24,10 +25,10 @@ NO_ERROR = np.zeros((), np.float32)
 
 @dataclass(frozen=True)
 class Twin:
-    """Where a layer's INT8 result is found, and the grid that its input is rounded onto."""
+    """Where a layer's quantized result is found, and how its input is rounded."""
 
     result: str
-    grid: QParams
+    input: Encoding | None
 
 
 def result_of(layer: Layer) -> ir.Value:
@@ -35,26 +36,27 @@ def result_of(layer: Layer) -> ir.Value:
     return (layer.bias_add or layer.node).outputs[0]
 
 
-def with_twins(placed: Placed, adjustments: Adjustments) -> tuple[ir.Model, dict[str, Twin]]:
-    """A copy of the float model that also runs each integer layer in INT8, on its float input."""
-    model = placed.model.clone()
-    editor, sites, twins = Editor(model.graph), Sites(), {}
-    grids = {name_of(layer.node): placed.sites.grids[layer.input] for layer in placed.sites.layers}
-    scales = {name_of(node): each for node, each in placed.sites.weight_scales.items()}
-    for layer in _layers(model, list(grids)):
-        name = name_of(layer.node)
-        node = _copy(editor, layer.node, layer.node.inputs)
-        last = node
+def with_twins(
+    source: ir.Model, plan: Plan, adjustments: Adjustments
+) -> tuple[ir.Model, dict[str, Twin]]:
+    """A copy of the float model that also runs each layer as planned, on its float input."""
+    model, planned = source.clone(), {name: x for name, x in plan.layers.items() if x.kernel}
+    editor, copies, twins = Editor(model.graph), Decisions({}, [], [], {}), {}
+    for layer, (name, settings) in zip(_layers(model, list(planned)), planned.items(), strict=True):
+        last = node = _copy(editor, layer.node, layer.node.inputs)
         if add := layer.bias_add:
             operands = [node.outputs[0] if x is layer.output else x for x in add.inputs]
             last = _copy(editor, add, operands)
         model.graph.outputs.append(last.outputs[0])
-        sites.weight_scales[node] = scales[name]
-        adjustments.round_as(name, _layer(node), editor, placed.placement)
-        sites.layers.append(_layer(node))
-        sites.grids[layer.input] = grids[name]
-        twins[name] = Twin(name_of(last.outputs[0]), grids[name])
-    write_qdq(model, sites, replace(placed.placement, row_bias=False, float_weights=False))
+        if settings.weights and (
+            rounding := adjustments.rounded(settings.weights.format).get(name)
+        ):
+            rounding.apply(_layer(node), editor, settings.weights.format)
+        copies.layers[name_of(node)] = replace(settings, name=name_of(node))
+        if settings.input:
+            copies.sites.append(Site(name_of(layer.input), settings.input, (name_of(node),)))
+        twins[name] = Twin(name_of(last.outputs[0]), settings.input)
+    write_qdq(model, copies)
     return model, twins
 
 

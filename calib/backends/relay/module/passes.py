@@ -16,7 +16,8 @@ from calib.backends.relay.module import boundaries, expressions
 from calib.backends.relay.module.expressions import name_of
 from calib.calibrators import Range
 from calib.errors import ModelError, nearest
-from calib.plan.schemes import activation_qparams
+from calib.formats import Encoding
+from calib.formats.format import INT8
 
 _SITE = "relay.op.annotation.simulated_quantize"
 _ANNOTATIONS = (_SITE, "annotation.cast_hint", "annotation.stop_fusion")
@@ -98,7 +99,7 @@ class Annotated:
 
 def threshold(limits: Range) -> float:
     """The largest magnitude on the symmetric grid that covers a range."""
-    return activation_qparams(*limits, "symmetric").limits[1]
+    return Encoding.covering(INT8, *limits).limits[1]
 
 
 def _without_rounding(function: relay.Function, layers: Collection[str | None]) -> relay.Function:

@@ -1,0 +1,163 @@
+"""From a calibration to the plan for one backend, and from a plan to its Q/DQ model."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from calib.calibration.scales import usable_ranges
+from calib.errors import BackendError, CalibError, CalibWarning, ModelError, OptionError
+from calib.formats.format import FLOAT, INT8_WEIGHTS, PAIRED_WEIGHTS
+from calib.graph import Model
+from calib.interface import lookup
+from calib.interface.base import Backend
+from calib.plan.decisions import Choice
+from calib.plan.outline import outline_of
+from calib.plan.placement import Kernel, Placement
+from calib.plan.plan import Plan
+from calib.plan.qdq import write_qdq
+from calib.plan.share import multiply_adds
+from calib.refine.adjustments import Adjustments
+
+if TYPE_CHECKING:
+    from calib.calibration.result import Calibration
+
+
+def plan_for(
+    calibration: Calibration,
+    model: Model,
+    backend: Backend,
+    scheme: str | None,
+    target: str | None,
+    given: Plan | None = None,
+) -> Plan:
+    """The calibration's own plan, or the given one if it was made for all of this."""
+    if given is not None:
+        _check_plan(given, calibration, backend, scheme, target)
+        return given
+    scheme, target = scheme or backend.schemes[0], backend.own_target(target)
+    if scheme not in backend.schemes:
+        raise OptionError(
+            f"{backend.name} cannot run the scheme {scheme!r}; "
+            f"choose from {', '.join(backend.schemes)}"
+        )
+    graph = rescaled(calibration, model).graph
+    placement = _fitted(placement_of(backend, target), calibration.adjustments)
+    return Plan(
+        backend=backend.name,
+        scheme=scheme,
+        target=target,
+        calibration_id=_identity(calibration),
+        outline=outline_of(graph, usable_ranges(calibration, graph), placement),
+        choices={name: Choice(FLOAT.name, why) for name, why in calibration.exclusions.items()},
+        work=multiply_adds(graph, calibration.statistics),
+    )
+
+
+def choose_backend(backend: str | Backend | None, plan: Plan | None, target: str | None) -> Backend:
+    """The backend that a caller's options mean."""
+    if not isinstance(plan, Plan | None):
+        raise OptionError(f"plan is what calibration.plan gives, not {type(plan).__name__}")
+    default = plan.backend if plan else "onnxruntime"
+    chosen = lookup.backend(default if backend is None else backend)
+    lookup.check_target([chosen], target)
+    return chosen
+
+
+def require_integer_layers(plan: Plan, model: Model) -> None:
+    layers = list(plan.layers.values())
+    if any(layer.kernel for layer in layers):
+        return
+    reasons = "; ".join(f"{layer.name!r}: {layer.reason}" for layer in layers[:3])
+    cause = f"every layer stays float ({reasons})"
+    cause = cause if layers else "no Conv, Gemm or MatMul has constant weights"
+    raise ModelError(f"{model.name} has nothing to quantize: {cause}")
+
+
+def _check_plan(
+    plan: Plan, calibration: Calibration, backend: Backend, scheme: str | None, target: str | None
+) -> None:
+    """Refuse a plan that was made for anything else."""
+    asked = {"backend": backend.name, "scheme": scheme, "target": backend.own_target(target)}
+    for setting, value in asked.items():
+        if value not in (None, planned := getattr(plan, setting)):
+            raise OptionError(f"the plan is for the {setting} {planned!r}, not {value!r}")
+    if plan.calibration_id != _identity(calibration):
+        raise OptionError("the plan was made from another calibration; plan again with this one")
+    placement = _fitted(placement_of(backend, plan.target), calibration.adjustments)
+    if _kernels(placement) != _kernels(plan.outline.placement):
+        raise OptionError(
+            f"the plan is for {backend.name} with other options; give the backend that it was "
+            "made for"
+        )
+
+
+def _kernels(placement: Placement) -> list[Kernel]:
+    """A plugin may make its conditions anew each time, and functions do not compare."""
+    return [replace(row, where=None) for row in placement.rows]
+
+
+def quantized_graph(calibration: Calibration, model: Model, plan: Plan) -> ir.Model:
+    """The Q/DQ model that the plan describes."""
+    _warn_if_refinement_is_lost(plan, calibration.adjustments)
+    quantized = rescaled(calibration, model)
+    formats = {name: layer.weights.format for name, layer in plan.layers.items() if layer.weights}
+    calibration.adjustments.round(quantized.graph, formats)
+    write_qdq(quantized, plan.decisions, plan.outline.placement.float_weights)
+    return quantized
+
+
+def rescaled(calibration: Calibration, model: Model) -> ir.Model:
+    """A copy of the float model, with the tensors that the calibration's ranges describe."""
+    copy = model.onnx.clone()
+    calibration.adjustments.rescale(copy.graph)
+    return copy
+
+
+def placement_of(backend: Backend, target: str | None) -> Placement:
+    """This runs in the parent, where a plugin's fault must still cost only its own rows."""
+    try:
+        placement = backend.placement(target)
+    except CalibError:
+        raise
+    except Exception as error:
+        raise BackendError(f"{backend.name} gave no placement: {error!r}") from error
+    if not isinstance(placement, Placement):
+        raise BackendError(f"{backend.name} gave {placement!r} as its placement")
+    return placement
+
+
+def _identity(calibration: Calibration) -> str:
+    ranges = sorted((name, *map(float, ends)) for name, ends in calibration.ranges.items())
+    return hashlib.sha256(f"{calibration.stamp}{ranges}".encode()).hexdigest()
+
+
+def _fitted(placement: Placement, adjustments: Adjustments) -> Placement:
+    """A version 1 file was refined for whole weights alone, which only uint8 keeps on any CPU."""
+    unsigned = INT8_WEIGHTS.unsigned()
+    if not _lacks_paired(adjustments) or all(x.weights != unsigned for x in placement.rows):
+        return placement
+    rows = (
+        replace(x, weights=unsigned) if x.weights == PAIRED_WEIGHTS else x
+        for x in placement.kernels
+    )
+    return replace(placement, kernels=tuple(rows))
+
+
+def _lacks_paired(adjustments: Adjustments) -> bool:
+    return bool(adjustments.rounded(INT8_WEIGHTS)) and not adjustments.rounded(PAIRED_WEIGHTS)
+
+
+def _warn_if_refinement_is_lost(plan: Plan, adjustments: Adjustments) -> None:
+    paired = {name for name, x in plan.layers.items() if x.weights and x.weights.format.paired}
+    if _lacks_paired(adjustments) and not paired.isdisjoint(adjustments.rounded(INT8_WEIGHTS)):
+        warnings.warn(
+            "this calibration's refined weights and biases suit only a CPU with VNNI, and are left "
+            "out; calibrate again, or give a target with VNNI",
+            CalibWarning,
+            stacklevel=5,
+        )

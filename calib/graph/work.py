@@ -1,0 +1,48 @@
+"""Formulas for the multiply-adds that one run of a node takes."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+SizeOf = Callable[[ir.Value | None], float]  # The number of values in a tensor.
+Formula = Callable[[ir.Node, SizeOf], float]
+
+
+class UnknownWorkError(Exception):
+    """A node works with weights, and how much cannot be told."""
+
+
+def dims(value: ir.Value | None) -> list[int | None]:
+    """Empty if even the rank is unknown."""
+    shape = value and (value.shape if value.const_value is None else value.const_value.shape)
+    return [size if isinstance(size, int) else None for size in shape or ()]
+
+
+def product(sizes: Sequence[int | None]) -> int:
+    if not sizes or None in sizes:
+        raise UnknownWorkError
+    return math.prod(size or 0 for size in sizes)
+
+
+def convolution(node: ir.Node, size_of: SizeOf) -> float:
+    """Each value on the side of the weights' axis 0 meets one slice of them."""
+    side = node.inputs[0] if node.op_type == "ConvTranspose" else node.outputs[0]
+    return size_of(side) * product(dims(node.inputs[1])[1:])
+
+
+def matrix_product(node: ir.Node, size_of: SizeOf) -> float:
+    """Each result sums over the axis that the two sides share."""
+    left, right = map(dims, node.inputs[:2])
+    shared = [
+        *(left[:1] if node.attributes.get_int("transA", 0) else left[-1:]),
+        *(right[-1:] if node.attributes.get_int("transB", 0) else right[-2:][:1]),
+    ]
+    return size_of(node.outputs[0]) * product([size for size in shared if size is not None][:1])
+
+
+def recurrence(node: ir.Node, size_of: SizeOf) -> float:
+    """Each step of each sequence meets all the input weights and all the recurrent ones."""
+    weights, recurrent = map(dims, node.inputs[1:3])
+    steps = size_of(node.inputs[0]) / product(weights[-1:])
+    return steps * (product(weights) + product(recurrent))

@@ -1,0 +1,129 @@
+"""How a model runs on one backend, and why."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from calib.errors import OptionError
+from calib.formats import Encoding
+from calib.formats.format import FLOAT
+from calib.graph.selection import select
+from calib.plan.decisions import Choice, Decisions, PlannedLayer, decide, obstacle_to
+from calib.plan.outline import Outline
+from calib.text import aligned
+
+Formats = str | Mapping[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Each layer's format and each tensor's encoding on one backend. See `Calibration.plan`.
+
+    It is plain data, and holds neither the model nor its weights.
+
+    Attributes:
+        backend: The name of the backend that it is for.
+        scheme: How ranges became scales and zero-points.
+        target: The kind of CPU that it is for, if only one.
+    """
+
+    backend: str
+    scheme: str
+    target: str | None
+    calibration_id: str = field(repr=False)
+    outline: Outline = field(repr=False)
+    choices: Mapping[str, Choice] = field(repr=False)  # For the nodes that differ from the default.
+    # Each node's multiply-adds with weights, if they can be told.
+    work: Mapping[str, float] | None = field(repr=False)
+
+    @cached_property
+    def decisions(self) -> Decisions:
+        return decide(self.outline, self.scheme, self.choices)
+
+    @property
+    def layers(self) -> dict[str, PlannedLayer]:
+        """Each layer's `format` and its `reason`, by the node's name."""
+        return dict(self.decisions.layers)
+
+    @property
+    def formats(self) -> dict[str, str]:
+        """The name of each layer's format."""
+        return {name: layer.format for name, layer in self.decisions.layers.items()}
+
+    @property
+    def encodings(self) -> dict[str, Encoding]:
+        """The `Encoding` of each activation that is rounded, by the tensor's name."""
+        return {site.tensor: site.encoding for site in self.decisions.sites}
+
+    @property
+    def float_ops(self) -> dict[str, str]:
+        """For each node that stays float, layer or not, why."""
+        return dict(self.decisions.float_ops)
+
+    @property
+    def integer_share(self) -> float | None:
+        """The share of the multiply-adds with weights that run in integers, if it is known."""
+        if self.work is None:
+            return None
+        integer = [name for name, layer in self.decisions.layers.items() if layer.input]
+        return math.fsum(self.work[name] for name in integer) / math.fsum(self.work.values())
+
+    def with_formats(self, formats: Formats) -> Plan:
+        """The plan with other formats for some layers, such as `{"stem*": "float"}`.
+
+        A key is a layer's name, a glob or an operator type, and later keys win. A layer that is
+        named must be able to take the format; of those that a pattern matches, at least one must.
+        One name of a format stands for `{"*": name}`.
+        """
+        wanted = {"*": formats} if isinstance(formats, str) else formats
+        if not isinstance(wanted, Mapping):
+            raise OptionError(f"formats is a name or a dict from layers to names, not {formats!r}")
+        choices = dict(self.choices)
+        for pattern, format in wanted.items():
+            reason = f"it was asked for, by {pattern!r}"
+            choices |= dict.fromkeys(self._able(pattern, format), Choice(format, reason))
+        return replace(self, choices=choices)
+
+    def _able(self, pattern: str, format: str) -> list[str]:
+        """The layers that a pattern means, and that can take the format."""
+        rows = self.outline.placement.rows
+        known = [*dict.fromkeys(row.format.name for row in rows), FLOAT.name]
+        if format not in known:
+            raise OptionError(
+                f"{self.backend} has no format {format!r}; choose from {', '.join(known)}"
+            )
+        operators = {name: self.outline.steps[name].operator for name in self.outline.layers}
+        names = select(pattern, operators, "layer")
+        obstacles = {name: obstacle_to(self.outline, name, format, {}) for name in names}
+        if able := [name for name in names if not obstacles[name]]:
+            return able
+        raise OptionError(
+            f"layer {names[0]!r} cannot be {format} on {self.backend}: {obstacles[names[0]]}"
+        )
+
+    def summary(self) -> str:
+        """How many layers have each format, and their share of the work."""
+        parts = []
+        for format, count in Counter(self.formats.values()).most_common():
+            names = [name for name, each in self.formats.items() if each == format]
+            work = "" if self.work is None else f" ({self._share(names)} of the work)"
+            parts.append(f"{count} {format}{work}")
+        return ", ".join(parts)
+
+    def _share(self, layers: list[str]) -> str:
+        if self.work is None:
+            return "-"
+        return f"{sum(self.work[name] for name in layers) / sum(self.work.values()):.1%}"
+
+    def __str__(self) -> str:
+        rows = [("Layer", "Operator", "Format", "Work", "Why")]
+        rows += [
+            (name, layer.operator, layer.format, self._share([name]), layer.reason)
+            for name, layer in self.decisions.layers.items()
+        ]
+        subject = ", ".join(filter(None, (self.backend, self.target, self.scheme)))
+        return "\n".join([f"{subject}: {self.summary()}", "", *aligned(rows, (0, 1, 2, 4), 1)])
