@@ -14,6 +14,7 @@ import onnx_ir as ir
 from calib.backends.zeros import may_be_mask, surround, with_zeros
 from calib.errors import ModelError
 from calib.graph.editing import name_of, operator
+from calib.graph.operators import Trait, has
 from calib.graph.session import Session
 from calib.signature import Shape
 
@@ -76,7 +77,7 @@ def is_steered_by_values(graph: ir.Graph) -> bool:
         reads = not varying.isdisjoint(node.inputs)
         if reads and operator(node) in _STEERED:
             return True
-        if operator(node) in ("If", "Loop") or (reads and operator(node) not in ("Shape", "Size")):
+        if operator(node) in ("If", "Loop") or (reads and not has(node, Trait.READS_SHAPE)):
             varying.update(node.outputs)
     return False
 

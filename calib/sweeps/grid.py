@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +15,8 @@ from calib.comparison.options import choose_backends
 from calib.errors import OptionError, check_count
 from calib.formats.format import SCHEMES
 from calib.graph import Model, torch_export
+from calib.graph.relax import is_relax
+from calib.graph.torch_program import is_program
 from calib.interface import lookup
 from calib.interface.base import Backend
 from calib.refine import Refine, Refinement, as_passes
@@ -122,7 +124,7 @@ def _repeated(names: Iterable[str]) -> str | None:
 
 def _sources(models: Any, calibration_data: Any, data: Any) -> dict[str, Source]:
     if not isinstance(models, Mapping):
-        several = isinstance(models, list | tuple) and not as_native(models)
+        several = isinstance(models, list | tuple) and not _is_module_and_parameters(models)
         given = list(models) if several else [models]
         names = list(map(_name, given))
         if twice := _repeated(names):
@@ -142,12 +144,18 @@ def _sources(models: Any, calibration_data: Any, data: Any) -> dict[str, Source]
     return sources
 
 
+def _is_module_and_parameters(models: Sequence[Any]) -> bool:
+    return bool(as_native(models)) or (is_relax(models) and not is_relax(models[1]))
+
+
 def _name(model: Any) -> str:
     if isinstance(model, str | os.PathLike):
         return Path(model).name
     if isinstance(model, Model):
         return model.name
-    if torch_export.is_module(model):
+    if is_relax(model):
+        return "Relax module"
+    if torch_export.is_module(model) or is_program(model):
         return type(model).__name__
     return getattr(getattr(model, "graph", None), "name", None) or "model"
 

@@ -173,6 +173,16 @@ def test_models_may_bring_their_own_data_and_be_torch_modules(job):
     assert essence(results)[0] == essence(calib.sweep(*job, **QUICK))[0]
 
 
+def test_a_relax_module_and_its_weights_are_one_model():
+    pytest.importorskip("tvm.tirx")
+    from tests.graph.relax.modules import module_of, op
+
+    module, x = module_of(lambda emit, x, w: op.matmul(x, w), x=("n", 5), w=(5, 3)), normal(8, 5)
+    [record] = calib.sweep((module, {"w": normal(5, 3)}), x, x, **QUICK)
+    assert (record["model"], record["status"]) == ("Relax module", "measured")
+    assert record["sqnr_db"] > 30
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

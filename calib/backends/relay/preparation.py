@@ -29,6 +29,7 @@ from calib.backends.rewrites import (
 from calib.backends.rewrites.unrolling import unroll_control_flow
 from calib.backends.rewrites.values import is_not_float32, operand
 from calib.graph.editing import input_at
+from calib.graph.operators import RULES, Trait
 from calib.graph.storage import read_onnx
 
 
@@ -140,8 +141,7 @@ _REFUSED = (
         because="its shape depends on the data",
     ),
     refuse(
-        *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"),
-        *("RandomUniform", "RandomUniformLike"),
+        *(name for name, rule in RULES.items() if Trait.RANDOM in rule.traits),
         because="it would draw the same numbers at every run",
     ),
 )

@@ -12,11 +12,12 @@ from calib.backends.rewrites.indexing import INDEXED, index_limits
 from calib.backends.rewrites.rules import rewrites
 from calib.backends.rewrites.values import array_of, length, operand
 from calib.graph.editing import input_at, operator
+from calib.graph.operators import Role, operators_in
 
 DOMAIN, REFUSE_NAN = "calib", "RefuseNaN"
 
 # Past these, a test for NaN is about what the model computed, not about what it was given.
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "QuantizeLinear")
+_LAYERS = {*operators_in(Role.LAYER), "QuantizeLinear"}
 # Compilers do with a NaN just what ONNX says in these, so an input that meets no others is safe.
 _TRUE_TO_NAN = frozenset(
     """Abs Add And Cast CastLike Concat Div Equal Greater Identity IsInf Less Mod Mul Neg Not Or

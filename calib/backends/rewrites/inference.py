@@ -10,6 +10,7 @@ from onnx import numpy_helper, shape_inference
 
 from calib.backends.rewrites.values import array_of, attribute, operand
 from calib.graph.editing import QDQ, bodies, name_of
+from calib.graph.operators import Trait, has
 from calib.graph.rules import is_random
 
 _SHAPE_SIZED = 64  # Only tensors this small hold the shapes and axes that inference reads.
@@ -53,7 +54,7 @@ def evaluate(node: ir.Node, opset: int) -> list[np.ndarray] | None:
     if node.domain or bodies(node) or node.op_type in QDQ or is_random(node):
         return None
     inputs = [value for value in node.inputs if value is not None]
-    if node.op_type in ("Shape", "Size"):
+    if has(node, Trait.READS_SHAPE):
         return _measure(node, inputs[0])
     if any(ir.convenience.get_const_tensor(value) is None for value in inputs) or not all(
         isinstance(output.type, ir.TensorType) for output in node.outputs

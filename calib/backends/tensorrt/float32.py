@@ -12,6 +12,7 @@ from calib.backends.rewrites.values import array_of
 from calib.backends.tensorrt.magnitudes import Magnitudes
 from calib.calibration import Calibration
 from calib.graph.editing import QDQ, input_at, made_by, name_of, operator
+from calib.graph.operators import Trait, has
 from calib.graph.rules import as_layer
 
 _HEADROOM = 4  # Later data may exceed the calibration's by this factor.
@@ -49,7 +50,7 @@ _POSITIONS |= {"Ceil": (0,), "Floor": (0,), "Mod": (0, 1), "Round": (0,)}
 def float32_nodes(graph: ir.Graph, calibration: Calibration) -> set[str]:
     """The names of the nodes that FP16 would spoil. Every tensor's type must be inferred."""
     seen = Magnitudes(calibration)
-    nodes = [node for node in graph if _floats(node) and operator(node) not in ("Shape", "Size")]
+    nodes = [node for node in graph if _floats(node) and not has(node, Trait.READS_SHAPE)]
     unfit = _out_of_range(nodes, seen)
     kept = {
         node

@@ -9,6 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from calib.backends.rewrites.values import array_of
 from calib.backends.tensorrt.float32 import is_float32
 from calib.graph.editing import Editor, operator
+from calib.graph.operators import Trait, has
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _SMALLEST_SCALE = np.finfo(np.float16).smallest_subnormal
@@ -28,7 +29,7 @@ def to_half(model: ir.Model, float32: Collection[str]) -> None:
         others = [
             use
             for use in value.uses()
-            if operator(use.node) not in ("Shape", "Size")
+            if not has(use.node, Trait.READS_SHAPE)
             and _takes_half(*use, halved) != (node in halved)
         ]
         is_half_output = node in halved and value.is_graph_output()
