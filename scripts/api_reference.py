@@ -18,7 +18,7 @@ manual does not describe may change."""
 # Members of public classes that only calib itself should use.
 INTERNAL = {
     "Calibration": "adjustments exported_inputs float_only model_for node_outputs",
-    "Model": "exported_inputs fixed_inputs module onnx original source with_inputs",
+    "Model": "convention exported_inputs fixed_inputs module onnx original source with_inputs",
     "Preprocess": "changed grey normalise plan sample",
 }
 # Classes of which a plugin may rely only on the members that a section of extending.md lists.
