@@ -17,8 +17,12 @@ HEAD = """\
 manual does not describe may change."""
 # Members of public classes that only calib itself should use.
 INTERNAL = {
-    "Calibration": "adjustments exported_inputs float_only model_for node_outputs",
+    "Calibration": "adjustments exported_inputs float_only following model_for node_outputs onnx_model stamp",
     "Model": "convention exported_inputs fixed_inputs module onnx original source with_inputs",
+    "Plan": "calibration_id choices decisions outline work",
+    "PlannedLayer": "kernel",
+    "Kernel": "takes weight_format",
+    "Format": "levels middle signed under unsigned",
     "Preprocess": "changed grey normalise plan sample",
 }
 # Classes of which a plugin may rely only on the members that a section of extending.md lists.
@@ -28,7 +32,14 @@ FOR_PLUGINS = {
     **dict.fromkeys(("Backend", "Placement", "Program", "Runner"), "a-backend"),
 }
 # Users construct these and their subclasses. Other classes come as results.
-CONSTRUCTED = (calib.Calibrator, calib.Preprocess, calib.refine.Refinement)
+CONSTRUCTED = (
+    calib.Calibrator,
+    calib.Format,
+    calib.Kernel,
+    calib.LayerFormat,
+    calib.Preprocess,
+    calib.refine.Refinement,
+)
 TITLES = {"interface": "backends"}
 SECTION = re.compile(r"^(Args|Attributes):\n((?:    .*\n?)+)", re.MULTILINE)
 ENTRY = re.compile(r"^    (\S.*?): (.*(?:\n        .*)*)", re.MULTILINE)

@@ -37,7 +37,8 @@ def calibrate(
     """Run the data through the float model, and choose a range for each of its tensors.
 
     Args:
-        model: An ONNX path or proto, a `torch.nn.Module`, a `Model` or a Relay `(mod, params)`.
+        model: An ONNX path or proto, a torch module or `ExportedProgram`, a Relax `IRModule`, a
+            `Model` or a Relay `(mod, params)`.
         data: A loader, or anything that `as_loader` takes. It is drawn once.
         calibrator: A method or its name; by default `MSE()`.
         refine: How to recover accuracy: `"none"`, `"fast"`, `"best"` or a list of passes.
