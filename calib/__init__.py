@@ -48,7 +48,7 @@ _PUBLIC = {
     "DataError ModelError OptionError",
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
-_SUBMODULES = ("progress", "refine", "relay", "tensorrt")
+_SUBMODULES = ("progress", "refine", "relax", "relay", "tensorrt")
 __all__ = sorted(_HOMES)
 
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
-from calib.graph.attention import MASKING
 from calib.graph.editing import constant, made_by, name_of, operator
 from calib.graph.operators import Role, role
+from calib.graph.patterns import MASKING
 from calib.graph.rules import as_layer
 
 

@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from calib.calibrators import Range
 from calib.formats import Encoding, Format
-from calib.graph.attention import Attention, as_attention
 from calib.graph.editing import bodies, constant, name_of, operator, sole_reader
 from calib.graph.operators import Role, Trait, has, role
+from calib.graph.patterns import Attention, as_attention
 from calib.graph.rules import Layer, as_layer, clamp_bounds
 from calib.plan.placement import ATTENTION, Kernel, Placement
 
@@ -107,9 +107,10 @@ def _step(node: ir.Node, ranges: Mapping[str, Range], placement: Placement) -> S
     )
 
 
-def _attention(found: Attention) -> AttentionSteps:
-    scaling = found.scaling.name if found.scaling else None
-    return AttentionSteps(name_of(found.scores), name_of(found.mixing), scaling, found.factor)
+def _attention(found: Attention[ir.Value]) -> AttentionSteps:
+    values = (found.scores.product, found.result, found.scores.scaled)
+    scores, mixing, last = (name_of(node) for x in values if (node := x.producer()))
+    return AttentionSteps(scores, mixing, None if last == scores else last, found.scores.factor)
 
 
 def _clamp(node: ir.Node) -> Clamp | None:

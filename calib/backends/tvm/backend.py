@@ -89,7 +89,7 @@ class TvmBackend(Backend):
         if stage not in ("before", "after"):
             raise OptionError(f"unknown stage {stage!r}; choose from before, after")
         self.require()
-        from calib.backends.tvm.compiler import plain_module, relax_module
+        from calib.backends.tvm.compiler import TARGET, plain_module, relax_module
         from calib.backends.tvm.cpu import find_cpu
 
         cpu, inputs = find_cpu(program.target), _usual_inputs(program)
@@ -97,7 +97,7 @@ class TvmBackend(Backend):
             module = plain_module(program.graph, inputs)
         else:
             module = relax_module(program.graph, inputs, cpu)
-        return module.with_attr("calib.target", cpu.target)
+        return module.with_attr(TARGET, cpu.target)
 
 
 def _cpu_here(program: Program) -> "Cpu":

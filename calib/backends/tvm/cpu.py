@@ -64,9 +64,11 @@ class Cpu:
         return self.triple != codegen.llvm_get_system_triple()
 
 
-def find_cpu(target: str | None = None) -> Cpu:
-    """The instruction set of that name, or the fastest that this machine has."""
-    name = next(filter(cpus.can_run, NAMES)) if target is None else target
+def find_cpu(target: str | Target | None = None) -> Cpu:
+    """The instruction set of that name or TVM target, or the fastest that this machine has."""
+    name = next(filter(cpus.can_run, NAMES)) if target is None else str(target)
+    if isinstance(target, Target):
+        name = next((each for each in NAMES if str(find_cpu(each).target) == name), name)
     if name not in NAMES:
         raise OptionError(f"Unknown TVM target {name!r}. Choose from: {', '.join(NAMES)}.")
     wanted = _SETS[name]

@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from calib.backends.tvm.graph.layers import LAYER
+from calib.backends.tvm.passes.groups import LAYER
 
 
 def profile_kernels(

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, parser
 
 from calib.backends.tvm import TvmBackend
-from calib.backends.tvm.graph import preparation
+from calib.backends.tvm.importer import preparation
 from calib.errors import BackendError
 from tests.backends.tvm.graphs import Graph
 

@@ -15,14 +15,15 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from tvm import relax, tirx, topi
 
 from calib.backends.rewrites.guards import REFUSE_NAN
-from calib.backends.tvm.graph.tensors import constant
+from calib.backends.tvm.expressions import constant, dtype_of
 from calib.backends.tvm.kernels.layer import Kernel
 from calib.backends.tvm.kernels.nan import build_nan_check
 from calib.backends.tvm.kernels.suppression import build_suppression
 
 Inputs = Sequence[relax.Expr]  # It gives `None` for those that are left out.
 Attributes = Mapping[str, Any]
-Converter = Callable[[relax.BlockBuilder, Inputs, Attributes], relax.Expr]
+# It may give `None`, to leave the node to TVM's converter.
+Converter = Callable[[relax.BlockBuilder, Inputs, Attributes], relax.Expr | None]
 
 
 def _refuse_nan(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
@@ -77,6 +78,32 @@ def _flatten(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes
     return relax.op.reshape(inputs[0], [math.prod(sizes[:axis]), math.prod(sizes[axis:])])
 
 
+def _clip(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr | None:
+    """TVM's writes loops, in which no pass could recognise a clamp."""
+    bounds = [-math.inf, math.inf]
+    for side, given in enumerate((inputs[1], inputs[2])):
+        if given is not None:
+            is_known = isinstance(given, tvm.ir.GenericConst)
+            bounds[side] = given.value.numpy().item() if is_known else math.nan
+    is_usual = dtype_of(inputs[0]) == "float32" and attributes.keys() == {"tvm_custom"}
+    return relax.op.clip(inputs[0], *bounds) if is_usual and bounds[0] <= bounds[1] else None
+
+
+def _gemm(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
+    """TVM's multiplies the input by `alpha`, which would hide its `dequantize` from the product."""
+
+    def transposed(x: relax.Expr, flag: str) -> relax.Expr:
+        return relax.op.permute_dims(x, [1, 0]) if attributes.get(flag) else x
+
+    def scaled(x: relax.Expr, name: str) -> relax.Expr:
+        factor = attributes.get(name, 1)
+        return x if factor == 1 else relax.op.multiply(x, relax.const(factor, inputs[0].ty.dtype))
+
+    product = relax.op.matmul(transposed(inputs[0], "transA"), transposed(inputs[1], "transB"))
+    product = scaled(product, "alpha")
+    return product if inputs[2] is None else relax.op.add(product, scaled(inputs[2], "beta"))
+
+
 def _reinterpret(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
     dtype = tensor_dtype_to_np_dtype(attributes["to"])
     return builder.call_te(topi.reinterpret, inputs[0], dtype.name)
@@ -92,11 +119,13 @@ def _reduction(attributes: Attributes) -> str:
 
 OWN_CONVERTERS: dict[str, Converter] = {
     "BitCast": _reinterpret,
+    "Clip": _clip,
     "Flatten": _flatten,
     # Nothing is left to clip, but in its default mode TVM prints a warning.
     "Gather": lambda _, x, given: relax.op.take(*x, given.get("axis", 0), mode="clip"),
     "GatherElements": lambda _, x, given: relax.op.gather_elements(*x, given.get("axis", 0)),
     "GatherND": lambda _, x, given: relax.op.gather_nd(*x, given.get("batch_dims", 0)),
+    "Gemm": _gemm,
     "Max": _in_pairs(relax.op.maximum),
     "Min": _in_pairs(relax.op.minimum),
     "NonMaxSuppression": _suppress,

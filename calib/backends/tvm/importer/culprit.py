@@ -3,8 +3,8 @@
 import onnx_ir as ir
 from tvm import relax
 
-from calib.backends.tvm.graph.converters import captured_values
-from calib.backends.tvm.graph.plain import import_plain
+from calib.backends.tvm.importer.converters import captured_values
+from calib.backends.tvm.importer.graph import import_graph
 from calib.signature import TensorSpec
 
 
@@ -32,7 +32,7 @@ def _can_be_lowered(model: ir.Model, node: ir.Node, inputs: list[ir.Value]) -> b
     ]
     try:
         alone = ir.convenience.extract(model.graph, inputs, list(node.outputs))
-        module = import_plain(ir.Model(alone, ir_version=model.ir_version), specs)
+        module = import_graph(ir.Model(alone, ir_version=model.ir_version), specs)
         relax.transform.LegalizeOps()(module)
     except Exception:  # TVM's passes raise every kind.
         return False

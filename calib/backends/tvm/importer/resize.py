@@ -10,11 +10,12 @@ from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
-from tvm import te, tirx
+from tvm import relax, te, tirx
 
 from calib.backends.rewrites import attribute, differs, known
+from calib.backends.rewrites.indexing import lengths
 from calib.backends.rewrites.values import array_of, operand
-from calib.backends.tvm.graph.tensors import Tensor, constant
+from calib.backends.tvm.expressions import constant, shape_of
 
 _COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
 _TIE = 1e-6  # A position this near to a half is one, but for float32 rounding.
@@ -40,14 +41,22 @@ def is_common_resize(node: ir.Node) -> bool:
     )
 
 
-def emit_resize(node: ir.Node, x: Tensor) -> Tensor:
+def enlarges_evenly(node: ir.Node) -> bool:
+    """Relax's Resize is kept for enlarging an image by whole factors. It can get others wrong."""
+    shape, scales, sizes = lengths(operand(node)), known(node, 2), known(node, 3)
+    if "axes" in node.attributes or len(shape) != 4 or (scales is not None and sizes is not None):
+        return False
+    factors = scales if sizes is None else sizes / shape
+    return bool(np.all(factors[:2] == 1) and not np.any(factors % 1))
+
+
+def emit_resize(builder: relax.BlockBuilder, node: ir.Node, x: relax.Expr) -> relax.Expr:
     """For a node that `is_common_resize`."""
     attributes, scales, sizes = node.attributes, known(node, 2), known(node, 3)
     is_nearest = attributes.get_string("mode", "nearest") == "nearest"
-    x.settle()
-    data = x.values()
-    for index, axis in enumerate(attributes.get_ints("axes", range(x.rank))):
-        length = x.shape[axis]
+    shape = shape_of(x)
+    for index, axis in enumerate(attributes.get_ints("axes", range(len(shape)))):
+        length = shape[axis]
         if sizes is not None and sizes.size:
             size = int(sizes[index])
             scale = np.float32(size) / np.float32(length)
@@ -63,8 +72,8 @@ def emit_resize(node: ir.Node, x: Tensor) -> Tensor:
                 taps = np.floor(positions) + np.arange(2)[:, None]
                 weights = [constant((1 - np.abs(taps - positions)).astype(np.float32))]
             indices = constant(taps.clip(0, length - 1).astype(np.int32))
-            data = x.builder.emit_te(resample, data, axis % x.rank, indices, *weights)
-    return Tensor.computed(x.builder, data, x.order)
+            x = builder.emit_te(resample, x, axis % len(shape), indices, *weights)
+    return x
 
 
 def resample(x: te.Tensor, axis: int, taps: te.Tensor, *weights: te.Tensor) -> te.Tensor:

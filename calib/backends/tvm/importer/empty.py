@@ -3,7 +3,7 @@
 import tvm
 from tvm import relax
 
-from calib.backends.tvm.graph.tensors import static_shape
+from calib.backends.tvm.expressions import static_shape
 
 
 def without_empty_constants(module: tvm.IRModule) -> tvm.IRModule:

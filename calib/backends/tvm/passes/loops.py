@@ -83,16 +83,18 @@ class Stage:
 
 
 def is_formula(function: tirx.PrimFunc) -> bool:
-    """Whether each stage defines its elements one by one, under loops of constant length."""
+    """Whether each stage defines its elements one by one, under plain loops of fixed length."""
+    if not isinstance(function, tirx.PrimFunc) or "tirx.is_scheduled" in function.attrs:
+        return False
     body = function.body
     if not isinstance(body, s_tir.SBlockRealize) or body.block.name_hint != "root":
         return False
     sch = s_tir.Schedule(function)
     blocks = [stage.block for stage in Stage.all(sch)]
-    lengths = [sch.get(loop).extent for block in blocks for loop in sch.get_loops(block)]
+    loops = [sch.get(loop) for block in blocks for loop in sch.get_loops(block)]
     return (
         bool(blocks)
-        and all(isinstance(length, tirx.IntImm) for length in lengths)
+        and all(isinstance(x.extent, tirx.IntImm) and x.kind == tirx.ForKind.SERIAL for x in loops)
         and all(
             sch.get(b).iter_vars or isinstance(sch.get(b).body, tirx.BufferStore) for b in blocks
         )

@@ -11,7 +11,7 @@ from tvm import s_tir, tirx
 from tvm.error import InternalError
 from tvm.s_tir.schedule import ScheduleError
 
-from calib.backends.tvm.graph.loops import Stage, extent, is_formula, vector_width, vectorize
+from calib.backends.tvm.passes.loops import Stage, extent, is_formula, vector_width, vectorize
 
 _TILE_ROWS, _TILE_COLUMNS = 4, 16  # Eight AVX2 registers of float32.
 _THREADED_STEPS = 1 << 13  # Fewer take less time than handing them to another thread.
@@ -32,8 +32,9 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
         with contextlib.suppress(ScheduleError, InternalError):
             applies = nest(Stage.all(trial), threaded=steps >= _THREADED_STEPS)
             if applies and _steps(trial) <= 2 * steps:  # Nesting can make a stage repeat its work.
-                return trial.mod["main"]
-    return sch.mod["main"]
+                sch = trial
+                break
+    return sch.mod["main"].with_attr("tirx.is_scheduled", True)
 
 
 def _steps(sch: s_tir.Schedule) -> int:

@@ -1,4 +1,4 @@
-"""The ONNX graph that both importers read: fixed in shape, respelt where TVM errs, and guarded."""
+"""The ONNX graph that the importer reads: fixed in shape, respelt where TVM errs, and guarded."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,8 +30,8 @@ from calib.backends.rewrites import (
 )
 from calib.backends.rewrites.unrolling import unroll_control_flow
 from calib.backends.rewrites.values import is_not_float32
-from calib.backends.tvm.graph.converters import operators
-from calib.backends.tvm.graph.resize import is_common_resize
+from calib.backends.tvm.importer.converters import operators
+from calib.backends.tvm.importer.resize import is_common_resize
 from calib.signature import TensorSpec
 
 

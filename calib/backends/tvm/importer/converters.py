@@ -18,7 +18,7 @@ from tvm import relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from calib.backends.rewrites import guards
-from calib.backends.tvm.graph.own_converters import OWN_CONVERTERS
+from calib.backends.tvm.importer.own_converters import OWN_CONVERTERS
 from calib.errors import BackendError, CalibError
 from calib.graph.editing import operator
 
@@ -59,8 +59,8 @@ class Converters(onnx_frontend.ONNXGraphImporter):
         with contextlib.redirect_stdout(io.StringIO()):
             self._construct_nodes(onnx.GraphProto(node=[ir.serde.serialize_node(node)]))
         outputs = [self._nodes.get(value.name) for value in node.outputs]
-        # Some converters give a scalar zero for an output that they do not compute. But operators
-        # that only pick elements may be given bytes for floats, and then they give bytes.
+        # Some converters give a scalar zero for an output that they do not compute. But an input
+        # of another type than the file declares may well give such an output too.
         is_as_declared = all(_has_declared_type(value, x) for value, x in inputs.items())
         for value, output in zip(node.outputs, outputs, strict=True):
             if is_as_declared and not _has_declared_type(value, output):
@@ -92,14 +92,17 @@ class Converters(onnx_frontend.ONNXGraphImporter):
     ) -> relax.Expr:
         """TVM calls this for the nodes of subgraphs too."""
         attributes = _WatchedAttributes(attrs)
+        result = None
         if op_name in OWN_CONVERTERS and not isinstance(inputs[0].ty, relax.ShapeType):
-            result = self.bb.normalize(OWN_CONVERTERS[op_name](self.bb, inputs, attributes))
-        else:
+            result = OWN_CONVERTERS[op_name](self.bb, inputs, attributes)
+        if result is None:
             result = super()._convert_operator(op_name, inputs, attributes, opset)
+        else:
+            result = self.bb.normalize(result)
         for name, value in attrs.items():
             if name not in (*attributes.read, *_HARMLESS) and value != _default(op_name, name):
                 raise NotImplementedError(f"{name}={value!r} is not supported")
-        return self._bound(result)
+        return self._bound(result, attrs["tvm_custom"]["name"])
 
     def _convert_subgraph(self, bb: relax.BlockBuilder, graph: onnx.GraphProto) -> relax.Expr:
         """Each branch of an If is a function of its own, which takes what the If captures.
@@ -124,7 +127,7 @@ class Converters(onnx_frontend.ONNXGraphImporter):
         is_shape = isinstance(expr.ty, relax.ShapeType)
         return self.bb.emit(relax.op.shape_to_tensor(expr)) if is_shape else expr
 
-    def _bound(self, result: Any) -> Any:
+    def _bound(self, result: Any, name: str) -> Any:
         """A tensor as a variable. Its readers can be lowered only if unknown sizes have names."""
         kind = getattr(result, "ty", None)
         if not isinstance(kind, relax.TensorType) or not isinstance(result, relax.Call):
@@ -132,7 +135,7 @@ class Converters(onnx_frontend.ONNXGraphImporter):
         if kind.shape is None and kind.ndim >= 0:
             sizes = [tirx.Var("size", "int64") for _ in range(kind.ndim)]
             return self.bb.match_cast(result, relax.TensorType(sizes, kind.dtype))
-        return self.bb.emit(result)
+        return self.bb.emit(result, name)
 
 
 class _WatchedAttributes(dict[str, Any]):

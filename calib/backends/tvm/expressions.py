@@ -1,0 +1,58 @@
+"""Small helpers for reading and writing Relax expressions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from calib.signature import Shape
+
+
+def static_shape(expr: relax.Expr) -> Shape | None:
+    """The shape of a tensor, unless it is known only at run time or `expr` is no tensor."""
+    kind = expr.ty
+    if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
+        return None
+    extents = list(kind.shape.values)
+    if not all(isinstance(extent, tirx.IntImm) for extent in extents):
+        return None
+    return tuple(map(int, extents))
+
+
+def shape_of(expr: relax.Expr) -> Shape:
+    """The shape of a tensor that is known to have a static one."""
+    return tuple(map(int, expr.ty.shape.values))
+
+
+def dtype_of(expr: relax.Expr) -> str | None:
+    """The type of a tensor's elements."""
+    return str(expr.ty.dtype) if isinstance(expr.ty, relax.TensorType) else None
+
+
+def operator_of(expr: relax.Expr | None) -> str | None:
+    """The operator that the expression calls, such as `"nn.conv2d"`."""
+    is_operator = isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op)
+    return expr.op.name.removeprefix("relax.") if expr is not None and is_operator else None
+
+
+def permutation(call: relax.Call) -> tuple[int, ...]:
+    """The axes of a `permute_dims`, counted from the front."""
+    rank, axes = call.ty.ndim, call.attrs.axes
+    return tuple(int(axis) % rank for axis in (range(rank)[::-1] if axes is None else axes))
+
+
+def with_arguments(call: relax.Call, arguments: Sequence[relax.Expr]) -> relax.Call:
+    return relax.Call(call.op, list(arguments), call.attrs, call.ty_args)
+
+
+def constant(array: np.ndarray) -> relax.Expr:
+    """Left to itself, `relax.const` narrows 64-bit types to 32 bits, and copies twice."""
+    return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")), array.dtype.name)
+
+
+def reshape(builder: relax.BlockBuilder, data: relax.Expr, shape: Sequence[int]) -> relax.Expr:
+    """A view of `data`; nothing is copied."""
+    if static_shape(data) == tuple(shape):
+        return data
+    return builder.emit(relax.op.reshape(data, relax.ShapeExpr(list(shape))))

@@ -1,1 +1,0 @@
-"""From an ONNX graph to a Relax module of scheduled CPU kernels."""

@@ -1,0 +1,126 @@
+"""The pass that turns all other operators into loops, fuses them and schedules them."""
+
+from collections.abc import Callable
+
+import tvm
+from tvm import relax, te, tirx, topi
+
+from calib.backends.tvm.cpu import Cpu
+from calib.backends.tvm.expressions import dtype_of, static_shape
+from calib.backends.tvm.passes.folding import as_array
+from calib.backends.tvm.passes.loops import is_formula
+from calib.backends.tvm.passes.schedule import schedule
+from calib.backends.tvm.passes.tensors import STORE
+
+# How `FuseOps` treats a function: its `OpPatternKind`.
+_FUSES_BOTH_WAYS, _ENDS_A_GROUP, _STANDS_ALONE = 1, 3, 8
+
+
+@tvm.transform.module_pass(opt_level=0)
+class ScheduleLoops:
+    """Legalize what is left, fuse it as far as the next `store`, and vectorise and thread it.
+
+    A PrimFunc that has a schedule already, or sizes known only at run time, is left as it is.
+    """
+
+    def __init__(self, cpu: Cpu) -> None:
+        self._target = cpu.target
+
+    def transform_module(self, module: tvm.IRModule, context: object) -> tvm.IRModule:
+        with self._target:
+            module = tvm.transform.Sequential(
+                [
+                    relax.transform.DecomposeOpsForInference(),
+                    relax.backend.DispatchSampling(),
+                    relax.backend.DispatchSortScan(),
+                    relax.transform.LegalizeOps(_LEGALIZERS),
+                ]
+            )(module).clone()
+            for name, function in _prim_funcs(module):
+                module[name] = function.with_attr("op_pattern", _pattern(name.name_hint, function))
+            module = relax.transform.FuseOps()(module)
+            module = relax.transform.FuseTIR()(module)
+            module = relax.transform.DeadCodeElimination()(module)
+        for name, function in _prim_funcs(module):
+            module[name] = schedule(function)
+        return module
+
+
+def _prim_funcs(module: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, tirx.PrimFunc]]:
+    return [item for item in module.functions_items() if isinstance(item[1], tirx.PrimFunc)]
+
+
+def _pattern(name: str, function: tirx.PrimFunc) -> int:
+    """`PlanLayout` has put a store wherever fusion should stop, so all else may fuse."""
+    if not is_formula(function):
+        return _STANDS_ALONE
+    return _ENDS_A_GROUP if name.startswith(STORE) else _FUSES_BOTH_WAYS
+
+
+def _stock(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    return call.op.get_attr("FLegalize")(builder, call)
+
+
+def _keep_views(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """The VM reshapes without copying."""
+    return _stock(builder, call) if static_shape(call) is None else call
+
+
+def _in_float32(name: str, compute: Callable[..., te.Tensor]) -> Callable[..., relax.Expr]:
+    def legalize(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        if dtype_of(call) != "float32":
+            return _stock(builder, call)
+        axis = [call.attrs.axis] if name == "nn.softmax" else []
+        return builder.call_te(compute, call.args[0], *axis, primfunc_name_hint=name.split(".")[-1])
+
+    return legalize
+
+
+def _with_one_scale(compute: Callable[..., te.Tensor]) -> Callable[..., relax.Expr]:
+    """TVM writes the scale into the code, so that no two tensors could share a function."""
+
+    def legalize(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        x, scale, zero_point = call.args
+        is_usual = {dtype_of(x), dtype_of(call), dtype_of(scale)} == {"float32", "uint8"}
+        zero = as_array(zero_point)
+        if not is_usual or static_shape(scale) != () or zero is None or zero.size != 1:
+            return _stock(builder, call)
+        return builder.call_te(compute, x, scale, relax.const(zero.item(), "float32"))
+
+    return legalize
+
+
+def quantize(x: te.Tensor, scale: te.Tensor, zero_point: te.Tensor) -> te.Tensor:
+    def element(*index: tirx.Var) -> tirx.Expr:
+        level = tirx.nearbyint(x(*index) / scale()) + zero_point()
+        return tirx.max(tirx.min(level, 255.0), 0.0).astype("int32").astype("uint8")
+
+    return te.compute(x.shape, element, name="quantize")
+
+
+def dequantize(x: te.Tensor, scale: te.Tensor, zero_point: te.Tensor) -> te.Tensor:
+    def element(*index: tirx.Var) -> tirx.Expr:
+        return (x(*index).astype("int32").astype("float32") - zero_point()) * scale()
+
+    return te.compute(x.shape, element, name="dequantize")
+
+
+def _sigmoid(x: te.Tensor) -> te.Tensor:
+    return topi.divide(1.0, topi.fast_exp(topi.negative(x)) + 1.0)
+
+
+# LLVM calls libm once per element. These polynomials vectorise, and are good to about 1e-7.
+_VECTOR_MATH: dict[str, Callable[..., te.Tensor]] = {
+    "erf": topi.fast_erf,
+    "nn.gelu": lambda x: x * (topi.fast_erf(x * 0.5**0.5) * 0.5 + 0.5),
+    "nn.silu": lambda x: x * _sigmoid(x),
+    "nn.softmax": topi.nn.fast_softmax,
+    "sigmoid": _sigmoid,
+    "tanh": topi.fast_tanh,
+}
+_LEGALIZERS = {
+    **{f"relax.{name}": _in_float32(name, compute) for name, compute in _VECTOR_MATH.items()},
+    "relax.dequantize": _with_one_scale(dequantize),
+    "relax.quantize": _with_one_scale(quantize),
+    "relax.reshape": _keep_views,
+}

@@ -1,0 +1,172 @@
+"""The pass that decides which tensors are put in memory, and with their axes in what order."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import tvm
+from tvm import relax
+
+from calib.backends.tvm.expressions import (
+    constant,
+    operator_of,
+    permutation,
+    shape_of,
+    static_shape,
+    with_arguments,
+)
+from calib.backends.tvm.passes.blocks import rebind, rewrite_blocks
+from calib.backends.tvm.passes.dataflow import Dataflow, variables_in
+from calib.backends.tvm.passes.folding import RESHAPES
+from calib.backends.tvm.passes.fusion import GroupCall
+from calib.backends.tvm.passes.groups import outline
+from calib.backends.tvm.passes.loops import is_formula
+from calib.backends.tvm.passes.tensors import Order, Tensor, row_major
+
+# These read each element once, unless they broadcast, so their inputs can stay formulas.
+_READ_ONCE = frozenset(
+    """abs add astype bitwise_and bitwise_not bitwise_or bitwise_xor ceil clip concat cos dequantize
+    divide equal erf exp floor greater greater_equal isnan less less_equal log logical_and
+    logical_not logical_or max maximum min minimum mirror_pad multiply negative not_equal pad power
+    quantize replicate_pad round rsqrt sigmoid sign sin sqrt square subtract tanh where nn.gelu
+    nn.gelu_tanh nn.leakyrelu nn.pad nn.prelu nn.relu nn.selu nn.silu nn.softplus""".split()  # noqa: SIM905
+)
+# These are vectorised along the last axis of their inputs, which must be contiguous.
+_PRODUCTS = ("einsum", "matmul", "nn.conv")
+
+
+@tvm.transform.module_pass(opt_level=0)
+class PlanLayout:
+    """Give each group's function the layouts of its kernel, and keep them from one to the next.
+
+    Each tensor that is to be put in memory gets a call of `store`, which transposes as it copies.
+    """
+
+    def transform_module(self, module: tvm.IRModule, context: object) -> tvm.IRModule:
+        return rewrite_blocks(module, lambda *block: _Planner(module, *block).plan())
+
+
+class _Planner:
+    def __init__(
+        self, module: tvm.IRModule, builder: relax.BlockBuilder, block: relax.DataflowBlock
+    ) -> None:
+        self.module, self.builder, self.bindings = module, builder, list(block.bindings)
+        self.flow = Dataflow(self.bindings)
+        self.tensors: dict[relax.Expr, Tensor] = {}
+        self.unbound: set[relax.Var] = set()  # Variables that so far exist only in `tensors`.
+        self.tuples: dict[relax.Var, Sequence[Tensor]] = {}  # The inputs of a `split` or the like.
+
+    def plan(self) -> None:
+        for binding in self.bindings:
+            is_plain = isinstance(binding, relax.VarBinding)
+            if not (is_plain and self._visit(binding.var, binding.value)):
+                self._bind(variables_in(binding.value))
+                self.builder.emit_normalized(binding)
+        self._bind([x.var for x in self.bindings if not isinstance(x.var, relax.DataflowVar)])
+
+    def _bind(self, variables: Sequence[relax.Var]) -> None:
+        """Give these their values, row-major, for readers that know nothing of layouts."""
+        for variable in variables:
+            if variable in self.unbound:
+                self.unbound.remove(variable)
+                tensor = self._tensor(variable)
+                rebind(self.builder, variable, tensor.store(row_major(tensor.rank)))
+
+    def _visit(self, variable: relax.Var, value: relax.Expr) -> bool:
+        """Take the binding over, or say that it must stay as it is."""
+        if not self.flow.is_constant(variable):  # Constants are computed if they are read.
+            if isinstance(value.ty, relax.TupleType) and self._fuses(value):
+                self.tuples[variable] = self._inputs(value)
+                rebind(self.builder, variable, self._reading(value))
+                return True
+            tensor = None if static_shape(variable) is None else self._result(value)
+            if tensor is None:
+                return False
+            self.tensors[variable] = tensor
+        self.unbound.add(variable)
+        return True
+
+    def _result(self, value: relax.Expr) -> Tensor | None:
+        builder, operator = self.builder, operator_of(value)
+        if call := GroupCall.read(self.module, value):
+            return self._group(call)
+        if isinstance(value, relax.TupleGetItem) and value.tuple_value in self.tuples:
+            order = _inherited_order(self.tuples[value.tuple_value], value.ty.ndim)
+            return Tensor.computed(builder, value, order)
+        if static_shape(value) is None or not self._fuses(value):
+            return None
+        if operator == "permute_dims":
+            return self._shared(value.args[0]).transposed(permutation(value))
+        if operator in RESHAPES:
+            x = self._shared(value.args[0])
+            return Tensor.stored(builder, x.store(row_major(x.rank), shape_of(value)))
+        if operator == "dequantize" and all(map(self.flow.is_constant, value.args[1:])):
+            parameters = [self._tensor(x).values() for x in value.args[1:]]
+            restoring = with_arguments(value, [value.args[0], *parameters])
+            return replace(self._shared(value.args[0]), restoring=restoring)
+        inputs = [] if str(operator).startswith(_PRODUCTS) else self._inputs(value)
+        order = _inherited_order(inputs, value.ty.ndim)
+        return Tensor.computed(builder, self._reading(value), order)
+
+    def _group(self, call: GroupCall) -> Tensor:
+        group, inputs = call.group, call.inputs(self._tensor)
+        orders = dict(zip(group.inputs, group.input_orders(inputs), strict=True))
+        tensors = dict(zip(group.inputs, inputs, strict=True))
+        arguments = [tensors[x].store(order) for x, order in orders.items()]
+        function = outline(call.flow, call.result, orders, group.order, call.name)
+        data = self.builder.emit(self.builder.add_func(function, "group")(*arguments))
+        return Tensor.stored(self.builder, data, group.order).transposed(call.result_axes)
+
+    def _fuses(self, value: relax.Expr) -> bool:
+        """Whether it is a call on static tensors that will become a formula for each element."""
+        operator = operator_of(value)
+        if operator is None or None in map(static_shape, variables_in(value)):
+            return False
+        if operator == "call_tir":
+            return len(value.args) == 2 and is_formula(self.module[value.args[0]])
+        return value.op.get_attr("FLegalize") is not None
+
+    def _reading(self, call: relax.Call) -> relax.Call:
+        """The call, on its inputs as they lie in memory or as formulas."""
+        name = str(operator_of(call))
+        if name == "call_tir":
+            name = call.args[0].name_hint.rstrip("0123456789")
+        largest = max((math.prod(x.shape) for x in self._inputs(call)), default=0)
+
+        def read(x: relax.Expr) -> relax.Expr:
+            if isinstance(x, relax.Tuple):
+                return relax.Tuple(list(map(read, x.fields)))
+            if not isinstance(x, relax.Var):
+                return x
+            tensor = self._shared(x)
+            if name.startswith(_PRODUCTS):
+                return tensor.store(row_major(tensor.rank))
+            if name not in _READ_ONCE or (name != "concat" and math.prod(tensor.shape) < largest):
+                tensor.settle()
+            return tensor.values()
+
+        return with_arguments(call, list(map(read, call.args)))
+
+    def _inputs(self, call: relax.Call) -> list[Tensor]:
+        return [self._tensor(x) for x in variables_in(call) if not self.flow.is_constant(x)]
+
+    def _tensor(self, x: relax.Expr) -> Tensor:
+        if x not in self.tensors:
+            array = self.flow.array(x) if isinstance(x, relax.Var) else None
+            self.tensors[x] = Tensor.stored(self.builder, x if array is None else constant(array))
+        return self.tensors[x]
+
+    def _shared(self, x: relax.Expr) -> Tensor:
+        """The tensor, computed once if others read it too."""
+        tensor = self._tensor(x)
+        if self.flow.readers[x] > 1:
+            tensor.settle()
+        return tensor
+
+
+def _inherited_order(tensors: Sequence[Tensor], rank: int) -> Order:
+    """The layout of the largest input; among equals, one that is already transposed."""
+    plain = row_major(rank)
+    peers = [tensor for tensor in tensors if tensor.rank == rank]
+    leader = max(peers, key=lambda t: (math.prod(t.shape), t.order != plain), default=None)
+    return plain if leader is None else leader.order
