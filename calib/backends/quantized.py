@@ -14,7 +14,8 @@ from calib.calibration import Calibration
 from calib.calibration.planning import choose_backend
 from calib.errors import check_count
 from calib.files import PathLike, atomic_write
-from calib.graph import ModelSource
+from calib.graph import Model, ModelSource
+from calib.graph.relax.convention import Convention
 from calib.interface.base import Backend, Runner
 from calib.plan.plan import Plan
 from calib.text import counted
@@ -31,9 +32,13 @@ class QuantizedModel:
     """
 
     def __init__(
-        self, backend: Backend, exported: Export, fixed_inputs: Sequence[str] = ()
+        self,
+        backend: Backend,
+        exported: Export,
+        fixed_inputs: Sequence[str] = (),
+        convention: Convention | None = None,
     ) -> None:
-        self._fixed_inputs = fixed_inputs
+        self._fixed_inputs, self._convention = fixed_inputs, convention
         self._backend, self._program = backend, exported.program
         self.plan = exported.plan
         self.scheme = exported.scheme
@@ -64,8 +69,10 @@ class QuantizedModel:
         """The `tvm.IRModule` for the usual shapes, `"before"` or `"after"` calib's passes.
 
         Before them it is the Q/DQ graph in plain Relax operators; after, what `open` compiles.
+        If the model was a Relax module, this one is called in the same way.
         """
-        return self._backend.relax_module(self._program, stage)
+        module = self._backend.relax_module(self._program, stage)
+        return module if self._convention is None else self._convention.apply(module)
 
     def __str__(self) -> str:
         share, nodes = self.integer_share, counted(len(self.float_ops), "float node")
@@ -115,4 +122,5 @@ def quantize(
         raise
     # The program outlives the quantized model for as long as a runner still holds it.
     weakref.finalize(exported.program, shutil.rmtree, folder, ignore_errors=True)
-    return QuantizedModel(chosen, exported, loaded.fixed_inputs)
+    convention = loaded.convention if isinstance(loaded, Model) else None
+    return QuantizedModel(chosen, exported, loaded.fixed_inputs, convention)

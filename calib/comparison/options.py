@@ -8,17 +8,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 from numbers import Real
 
+from calib.backends.tvm.own_module import OwnModule, row
 from calib.comparison import eager
+from calib.data.batch import batch_dimension
 from calib.errors import BackendUnavailableError, CalibWarning, OptionError
+from calib.graph.relax import is_relax
 from calib.interface.base import Backend
 from calib.interface.lookup import BACKENDS, backend
+from calib.signature import TensorSpec
 
 
 def choose_backends(asked: str | Backend | Sequence[str | Backend] | None) -> list[Backend]:
     """The backends asked for, or else all that are installed."""
     if asked is None:
         return list(filter(None, map(_if_usable, BACKENDS)))
-    chosen = [backend(each) for each in ([asked] if isinstance(asked, str | Backend) else asked)]
+    listed = [asked] if isinstance(asked, str | Backend) else asked
+    chosen = [row(each) if is_relax(each) else backend(each) for each in listed]
     if not chosen:
         raise OptionError("backends is empty; leave it out to compare all that are installed")
     labels = [eager.LABEL, *(each.label for each in chosen)]
@@ -39,9 +44,18 @@ def choose_precisions(asked: str | Sequence[str] | None, backends: Sequence[Back
     return [name for name in known if name in names]
 
 
-def usual_precisions(candidate: Backend) -> Sequence[str]:
-    """The rows that a backend gets unless others are asked for. FP16 cannot be simulated."""
-    return [name for name in candidate.precisions if name != "fp16" or _is_usable(candidate)]
+def has_row(candidate: Backend, precision: str, is_asked_for: bool) -> bool:
+    """A precision that is asked for gets a row, if only to say why it did not run."""
+    if is_asked_for and not isinstance(candidate, OwnModule):
+        return True
+    # FP16 cannot be simulated.
+    return precision in candidate.precisions and (precision != "fp16" or _is_usable(candidate))
+
+
+def batch_size_of_modules(backends: Sequence[Backend], inputs: Sequence[TensorSpec]) -> int | None:
+    """Where the model takes any batch, the one that a module among the backends was made for."""
+    sizes = (each.batch_size for each in backends if isinstance(each, OwnModule))
+    return next(filter(None, sizes), None) if isinstance(batch_dimension(inputs), str) else None
 
 
 def check_gate(max_drop: float | None, metric: object, min_sqnr_db: float | None) -> None:

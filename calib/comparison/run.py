@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from calib.backends.process.handle import DEFAULT_TIMEOUT
+from calib.backends.tvm.own_module import OwnModule
 from calib.calibration import Calibration
 from calib.comparison import host, options
 from calib.comparison.bench import Bench
@@ -53,7 +54,8 @@ def compare(
         model: The model that was calibrated, in any form that `calibrate` takes.
         calibration: Its calibration.
         data: Evaluation data: anything that `as_loader` takes, with or without labels.
-        backends: Names or `backend(...)` objects. By default, all that are installed.
+        backends: Names, `backend(...)` objects, or `relax.row(...)` of a module of your own. By
+            default, all that are installed.
         max_drop: The most accuracy that INT8 may lose, which is estimated if there are no labels.
             By default 0.01, with an allowance for sampling error.
         metric: Replaces top-1. Called as `metric(outputs, labels)` once for each row, with all
@@ -87,6 +89,7 @@ def compare(
     check_target(chosen, target)
     wanted = options.choose_precisions(precisions, chosen)
     loaded = calibration.model_for(model)
+    batch_size = batch_size or options.batch_size_of_modules(chosen, loaded.inputs)
 
     with ExitStack() as resources:
         samples = resources.enter_context(
@@ -99,7 +102,7 @@ def compare(
             bench.enter(backend, precision, scheme, target, requested=backends is not None)
             for backend in chosen
             for precision in wanted
-            if precisions is not None or precision in options.usual_precisions(backend)
+            if options.has_row(backend, precision, is_asked_for=precisions is not None)
         ]
         reference = bench.evaluate(entries, metric)
         bench.time(entries, rounds)
@@ -108,9 +111,11 @@ def compare(
         gate = Limits(max_drop, min_sqnr_db).gate(reference)
         # Nobody asked for the eager row, so it has no say in the verdict.
         rows = [gate.judge(entry.row) if entry.backend else entry.row for entry in entries]
-        found = (
-            evidence.gather(bench, rows, chosen, target, layer_samples) if layer_samples else None
-        )
+        found = None
+        if layer_samples:  # calib knows the layers only of what it planned itself.
+            planned = [each for each in chosen if not isinstance(each, OwnModule)]
+            theirs = [row for row in rows if any(row.backend == each.label for each in planned)]
+            found = evidence.gather(bench, theirs, planned, target, layer_samples)
 
     setup = Setup(
         model=loaded.name,

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import pickle
-from types import FunctionType, ModuleType
+from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from calib.graph import torch_export
@@ -45,9 +45,9 @@ class _Describer(pickle.Pickler):
             stored = part.detach().cpu().contiguous().reshape(-1).view(self._torch.uint8)
             digest = hashlib.sha256(stored.numpy()).digest()
             return part.data_ptr(), str(part.dtype), tuple(part.shape), digest
-        if not isinstance(part, type | FunctionType | ModuleType):
+        if not isinstance(part, type | FunctionType | GeneratorType | ModuleType):
             return None
-        if id(part) in self._described or isinstance(part, ModuleType):
+        if id(part) in self._described or isinstance(part, GeneratorType | ModuleType):
             return id(part)
         self._described.add(id(part))
         if isinstance(part, FunctionType):

@@ -99,5 +99,5 @@ def test_a_program_keeps_its_names_and_free_axes():
 
 
 def test_a_program_in_training_mode_is_refused():
-    with pytest.raises(calib.ModelError, match="training mode .*dropout"):
+    with pytest.raises(calib.ModelError, match=r"training mode .*dropout"):
         calib.calibrate(exported(Net()), X)

@@ -38,7 +38,8 @@ def name_hard_gates(node: ir.Node, editor: Editor) -> None:
             x, slope, offset = _ramp(operand(product, index), divisor) or (None, 0, 0)
             is_usual = math.isclose(slope, 1 / 6, rel_tol=1e-6) and offset == 0.5
             if is_usual and x is product.inputs[1 - index]:
-                return rewrite(node, "HardSwish", [x])
+                rewrite(node, "HardSwish", [x])
+                break
 
 
 def _ramp(value: ir.Value, height: float) -> tuple[ir.Value, float, float] | None:

@@ -22,7 +22,7 @@ _MOST_GUESSES = 1000
 
 def as_operator(call: relax.Call, module: tvm.IRModule) -> relax.Call:
     """The call as one of Relax's own operators, if it is a `call_tir`."""
-    if getattr(call.op, "name", None) != "relax.call_tir":
+    if not getattr(call.op, "name", "").startswith("relax.call_tir"):
         return call
     name, function = call.args[0].name_hint, module[call.args[0]]
     guess = _GUESSES.get(name.rstrip(string.digits))

@@ -23,6 +23,7 @@ _LAYERS = ("Conv", "ConvTranspose", "MatMul")
 def translate(source: Any) -> tuple[ir.Model, Convention]:
     """The module as ONNX, in which nodes and tensors have the names of its variables."""
     entry, write = find_entry(source), Writer()
+    _refuse_quantized(entry.module)
     arguments = {}
     for parameter in entry.inputs:
         shape = [None] * parameter.ty.ndim
@@ -43,6 +44,20 @@ def translate(source: Any) -> tuple[ir.Model, Convention]:
     tidy(model)
     inputs = tuple(str(parameter.name) for parameter in entry.inputs)
     return model, Convention(entry.name, inputs, _nesting(result))
+
+
+def _refuse_quantized(module: tvm.IRModule) -> None:
+    """This comes first, since whatever else is wrong with such a module is beside the point."""
+    for name, function in module.functions_items():
+        parts: list[Any] = []
+        if isinstance(function, relax.Function):
+            relax.analysis.post_order_visit(function, parts.append)
+        operators = (each.name for each in parts if isinstance(each, tvm.ir.Op))
+        if found := next((each for each in operators if each.endswith("quantize")), None):
+            raise ModelError(
+                f"the Relax function {name.name_hint!r} is already quantized (it has a {found}); "
+                "give the float model. To compare this module, list it among the backends"
+            )
 
 
 class _Closure(NamedTuple):

@@ -4,6 +4,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
+import calib
+from calib.graph.session import Session
 from tests.graphs import normal
 
 op, nn = relax.op, relax.op.nn
@@ -52,6 +54,12 @@ def classifier(batch="n", name="main", pack=lambda scores, features: scores):
         return pack(emit(op.add(weights(5), head), "scores"), features)
 
     return module_of(compute, name, image=(batch, 3, 8, 8))
+
+
+def outputs_of(source, *inputs):
+    model = calib.load_model(source)
+    with Session(model.onnx, [spec.name for spec in model.outputs]) as session:
+        return session(list(inputs))
 
 
 def call(executable, name, *arrays):

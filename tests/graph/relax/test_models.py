@@ -11,22 +11,15 @@ from tvm import relax
 from tvm.relax.frontend import detach_params
 from tvm.relax.frontend.onnx import from_onnx
 from tvm.relax.frontend.torch import from_exported_program, from_fx
-from tvm.script import ir as I  # noqa: N812
-from tvm.script import relax as R  # noqa: N812
-from tvm.script import tirx as T  # noqa: N812
+from tvm.script import ir as I
+from tvm.script import relax as R
+from tvm.script import tirx as T
 
 import calib
-from calib.graph.session import Session
-from tests.graph.relax.modules import classifier, module_of, nn, op, weights
+from tests.graph.relax.modules import classifier, module_of, nn, op, outputs_of, weights
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
 IMAGES = normal(8, 3, 8, 8)
-
-
-def outputs_of(source, *inputs):
-    model = calib.load_model(source)
-    with Session(model.onnx, [spec.name for spec in model.outputs]) as session:
-        return session(list(inputs))
 
 
 def operators(source):
@@ -220,7 +213,7 @@ def one_step(step):
         ),
         (
             lambda: one_step(lambda x: op.quantize(x, weights(), relax.const(0, "int8"))),
-            "relax.quantize shows that the module is already quantized",
+            "function 'forward' is already quantized .it has a relax.quantize",
         ),
         (
             lambda: one_step(lambda x: nn.avg_pool2d(x, 2, dilation=2)),

@@ -10,20 +10,11 @@ from calib.graph.relax.operators.layouts import from_onnx, to_onnx
 from calib.graph.relax.operators.shapes import repeat
 from calib.graph.relax.writer import UntranslatableError, Writer, fixed
 
-_QUANTIZED = (
-    "shows that the module is already quantized; give the float model. "
-    "To compare this module, list it among the backends"
-)
-
-
-def _already_quantized(write: Writer, *operands: Any, **_: Any) -> None:
-    raise UntranslatableError(_QUANTIZED)
-
 
 def _widened(write: Writer, *operands: ir.Value) -> list[ir.Value]:
     """The operands in the type of the result, which `out_dtype` may make wider."""
     if write.dtype in (ir.DataType.INT8, ir.DataType.UINT8):
-        raise UntranslatableError(_QUANTIZED)
+        raise UntranslatableError("is already quantized; give the float model")
     return [write.cast(x, write.result_dtype) for x in operands]
 
 
@@ -86,6 +77,4 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "einsum": lambda write, operands, subscripts: write.Einsum(*operands, equation=subscripts),
     "nn.attention": _attention,
     "nn.attention_bias": _attention,
-    "quantize": _already_quantized,
-    "dequantize": _already_quantized,
 }
