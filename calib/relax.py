@@ -8,7 +8,7 @@ from calib.backends.tvm import TvmBackend
 from calib.backends.tvm.own_module import row
 from calib.calibration import calibrate
 from calib.calibrators import Calibrator
-from calib.errors import CalibError, ModelError, OptionError
+from calib.errors import ModelError, OptionError
 from calib.graph import load_model
 from calib.graph.relax import is_relax
 from calib.refine import Refine
@@ -84,30 +84,15 @@ def build(module: Any, target: Any = None, passes: Sequence[Any] | None = None) 
     TvmBackend().require()
     import tvm
 
-    from calib.backends.tvm.compiler import TARGET, compile_module, failure
-    from calib.backends.tvm.cpu import find_cpu
+    from calib.backends.tvm.compiler import TARGET, build_module
 
     if not isinstance(module, tvm.IRModule):
         raise ModelError(f"calib.relax.build takes a tvm.IRModule, not {type(module).__name__}")
     if target is None and module.attrs is not None:
         target = module.attrs.get(TARGET)
-    cpu = find_cpu(target)
-    if passes is None:
-        passes = pipeline(target)
-    elif isinstance(passes, Sequence) and all(map(callable, passes)):
-        passes = [*passes, ScheduleLoops(target)]
-    else:
+    if passes is not None and not (isinstance(passes, Sequence) and all(map(callable, passes))):
         raise OptionError("passes must be a list of TVM passes, as calib.relax.pipeline() gives")
-    module = module.clone()  # A pass that is written in Python may change its module in place.
-    try:
-        with cpu.target:
-            for step in passes:
-                module = step(module)
-        return compile_module(module, cpu)
-    except CalibError:
-        raise
-    except Exception as error:  # TVM's passes raise every kind.
-        raise failure("the module", error) from error
+    return build_module(module, _cpu(target), passes)
 
 
 def pipeline(target: Any = None) -> list[Any]:

@@ -137,12 +137,23 @@ def _multiplies_activations(graph: GraphView[Value], value: Value) -> bool:
 
 
 def _unguarded(graph: GraphView[Value], weights: Value) -> Value:
-    """Exporters turn the NaN of a wholly masked row into zero, with IsNaN and Where."""
+    """Exporters choose zeros for a wholly masked row, whose softmax is NaN."""
     if operands := graph.operands(weights, "Where"):
         test, filler, source = operands
-        if list(graph.operands(test, "IsNaN")) == [source] and graph.number(filler) == 0:
+        is_guard = list(graph.operands(test, "IsNaN")) == [source] or any(
+            _tests_for_masked_rows(graph, test, x) for x in graph.operands(source, "Softmax")
+        )
+        if is_guard and graph.number(filler) == 0:
             return source
     return weights
+
+
+def _tests_for_masked_rows(graph: GraphView[Value], test: Value, logits: Value) -> bool:
+    """Whether it is PyTorch's `not any(logits != -inf)`."""
+    operands: Sequence[Value] = [test]
+    for operator in ("Not", "Cast", "ReduceMax", "Cast", "Not", "Equal"):
+        operands = operands and graph.operands(operands[0], operator)
+    return bool(operands) and operands[0] == logits and graph.number(operands[1]) == -math.inf
 
 
 def _factors(graph: GraphView[Value], value: Value) -> tuple[float, list[Value]]:

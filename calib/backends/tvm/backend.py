@@ -62,19 +62,19 @@ class TvmBackend(Backend):
         self.require()
         from calib.backends.tvm.runner import TvmRunner
 
-        return TvmRunner(program, _cpu_here(program), threads)
+        return TvmRunner(program, cpu_here(program), threads)
 
     def open_saved(self, program: Program, path: Path) -> Runner:
         from calib.backends.tvm.runner import LibraryRunner
 
-        _cpu_here(program)
+        cpu_here(program)
         return LibraryRunner(path, _usual_inputs(program))
 
     def check_mark(self, program: Program) -> Path | None:
         self.require()
         from calib.backends.tvm.cache import Cache
 
-        return Cache(program.graph, _cpu_here(program)).check_mark(_usual_inputs(program))
+        return Cache(program.graph, cpu_here(program)).check_mark(_usual_inputs(program))
 
     def save(self, program: Program, path: Path) -> None:
         """Write a shared library for the usual shapes."""
@@ -100,7 +100,7 @@ class TvmBackend(Backend):
         return module.with_attr(TARGET, cpu.target)
 
 
-def _cpu_here(program: Program) -> "Cpu":
+def cpu_here(program: Program) -> "Cpu":
     from calib.backends.tvm.cpu import find_cpu
 
     cpu = find_cpu(program.target)

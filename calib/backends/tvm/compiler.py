@@ -1,6 +1,7 @@
 """The one road to an executable for the Relax VM: import, calib's passes, and TVM's lowering."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import tvm
@@ -8,11 +9,13 @@ from tvm import relax
 from tvm.relax.backend.cpu_generic.pipeline import dataflow_lower_passes, finalize_passes
 
 from calib.backends.tvm.cpu import Cpu
+from calib.backends.tvm.expressions import operator_of
 from calib.backends.tvm.importer.converters import describe
 from calib.backends.tvm.importer.culprit import find_culprit
 from calib.backends.tvm.importer.graph import import_graph
 from calib.backends.tvm.importer.preparation import prepare
-from calib.backends.tvm.passes import pipeline
+from calib.backends.tvm.passes import ScheduleLoops, pipeline
+from calib.backends.tvm.passes.canonical import branches_in
 from calib.errors import BackendError, CalibError
 from calib.signature import TensorSpec
 
@@ -31,29 +34,50 @@ def relax_module(graph: Path, inputs: Sequence[TensorSpec], cpu: Cpu) -> tvm.IRM
     return tvm.transform.Sequential(pipeline(cpu))(plain_module(graph, inputs))
 
 
-def compile_module(module: tvm.IRModule, cpu: Cpu, last_passes: Passes = ()) -> relax.VMExecutable:
-    """Build a module that has been through calib's passes."""
-    # These passes plan the memory statically, so that tensors share a few buffers.
-    lowering = dataflow_lower_passes(cpu.target) + finalize_passes(cpu.target)
-    passes = tvm.transform.Sequential([*lowering, *last_passes])
-    return relax.build(module, cpu.target, relax_pipeline=passes)
+def build_module(
+    module: tvm.IRModule, cpu: Cpu, passes: Passes | None = None
+) -> relax.VMExecutable:
+    """Compile any module. What other `passes` than calib's leave gets the general schedule."""
+    passes = pipeline(cpu) if passes is None else [*passes, ScheduleLoops(cpu)]
+    with _explained(lambda: "the module"):
+        # A pass that is written in Python may change its module in place.
+        return _build(module.clone(), cpu, passes)
 
 
 def compile_model(
     graph: Path, inputs: Sequence[TensorSpec], cpu: Cpu, last_passes: Passes = ()
 ) -> relax.VMExecutable:
-    model = None
-    try:
+    with _explained(lambda: "the model"):
         model = prepare(graph, inputs)
-        module = tvm.transform.Sequential(pipeline(cpu))(import_graph(model, inputs))
-        return compile_module(module, cpu, last_passes)
+    with _explained(lambda: describe(node) if (node := find_culprit(model)) else "the model"):
+        return _build(import_graph(model, inputs), cpu, pipeline(cpu), last_passes)
+
+
+def _build(
+    module: tvm.IRModule, cpu: Cpu, passes: Passes, last_passes: Passes = ()
+) -> relax.VMExecutable:
+    with cpu.target:
+        for step in passes:
+            module = step(module)
+    lowering = dataflow_lower_passes(cpu.target) + finalize_passes(cpu.target)
+    if any(map(_allocates, branches_in(module))):
+        # TVM's plan would let one branch use memory that only the other allocates.
+        lowering = [step for step in lowering if step.info.name != "StaticPlanBlockMemory"]
+    rest = tvm.transform.Sequential([*lowering, *last_passes])
+    return relax.build(module, cpu.target, relax_pipeline=rest)
+
+
+def _allocates(branch: relax.SeqExpr) -> bool:
+    values = (binding.value for block in branch.blocks for binding in block.bindings)
+    return any(isinstance(value, relax.If) or operator_of(value) for value in values)
+
+
+@contextlib.contextmanager
+def _explained(subject: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
     except CalibError:
         raise
     except Exception as error:  # TVM's passes raise every kind.
-        culprit = None if model is None else find_culprit(model)
-        raise failure("the model" if culprit is None else describe(culprit), error) from error
-
-
-def failure(subject: str, error: Exception) -> BackendError:
-    cause = str(error).partition("\n")[0]  # The rest is a listing of the whole module.
-    return BackendError(f"TVM cannot compile {subject}: {cause}")
+        cause = str(error).partition("\n")[0]  # The rest is a listing of the whole module.
+        raise BackendError(f"TVM cannot compile {subject()}: {cause}") from error

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from calib.backends.export import Export
-from calib.backends.tvm.backend import TvmBackend, _cpu_here
+from calib.backends.tvm.backend import TvmBackend, cpu_here
 from calib.calibration import Calibration
 from calib.data.batch import batch_dimension
 from calib.errors import OptionError
@@ -106,7 +106,7 @@ class OwnModule(TvmBackend):
         self.require()
         from calib.backends.tvm.stored_module import ModuleRunner
 
-        return ModuleRunner(self._stored, program, _cpu_here(program), threads)
+        return ModuleRunner(self._stored, program, cpu_here(program), threads)
 
     def check_mark(self, program: Program) -> None:
         return None

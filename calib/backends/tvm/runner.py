@@ -21,7 +21,7 @@ from calib.interface.base import Program, Runner
 from calib.signature import TensorSpec
 
 
-class _Machine:
+class Machine:
     """A VM for one set of shapes, with input buffers that have the alignment TVM needs."""
 
     def __init__(self, executable: Any, inputs: Sequence[TensorSpec], threads: int | None) -> None:
@@ -53,7 +53,7 @@ class LibraryRunner(Runner):
                 is_forbidden = "failed to map segment" in str(error)  # A mount with `noexec`.
                 kind = BackendUnavailableError if is_forbidden else BackendError
                 raise kind(f"TVM cannot load the library: {error}") from error
-        self._machine = _Machine(library, inputs, threads=None)
+        self._machine = Machine(library, inputs, threads=None)
 
     def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return self._machine(inputs)
@@ -79,7 +79,7 @@ class TvmRunner(PerShapeRunner):
         machine = self._build(specs)  # One of its own, since watching a VM slows it for good.
         return profile_kernels(module, machine.vm, lambda: machine(arrays), runs)
 
-    def _build(self, inputs: Sequence[TensorSpec]) -> _Machine:
+    def _build(self, inputs: Sequence[TensorSpec]) -> Machine:
         # The compiler takes seconds to import, and a cached model does not need it.
         def write(path: Path) -> None:
             from calib.backends.tvm.library import write_library
@@ -91,4 +91,4 @@ class TvmRunner(PerShapeRunner):
             from calib.backends.tvm.compiler import compile_model
 
             executable = compile_model(self._program.graph, inputs, self._cpu)
-        return _Machine(executable, inputs, self._threads)
+        return Machine(executable, inputs, self._threads)

@@ -10,10 +10,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from calib.backends.tvm.compiler import compile_module
+from calib.backends.tvm.compiler import build_module
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm.passes import pipeline
-from calib.backends.tvm.runner import _Machine
+from calib.backends.tvm.runner import Machine
 from calib.data import Batch
 from calib.data.rebatch import fit_batch
 from calib.errors import BackendError, OptionError
@@ -81,7 +80,7 @@ class ModuleRunner(Runner):
         self._specs = stored.inputs
 
         @lru_cache(_KEPT_BUILDS)
-        def machine(shapes: tuple[Shape, ...]) -> _Machine:
+        def machine(shapes: tuple[Shape, ...]) -> Machine:
             given = list(zip(stored.inputs, shapes, strict=True))
             for spec, shape in given:
                 if not spec.admits(shape):
@@ -90,8 +89,8 @@ class ModuleRunner(Runner):
                         f"{list(shape)}; give data of that one shape"
                     )
             inputs = [replace(spec, shape=shape) for spec, shape in given]
-            return _Machine(
-                compile_module(tvm.transform.Sequential(pipeline(cpu))(stored.at(shapes)), cpu),
+            return Machine(
+                build_module(stored.at(shapes), cpu),
                 inputs,
                 threads,
             )

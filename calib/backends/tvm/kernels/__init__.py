@@ -4,12 +4,12 @@ from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.kernels.depthwise import build_depthwise, is_depthwise
 from calib.backends.tvm.kernels.direct import build_direct, weight_matrices
 from calib.backends.tvm.kernels.instructions import FLOAT_DOTS, INTEGER_DOTS, WIDE_DOTS
-from calib.backends.tvm.kernels.layer import Grid, Kernel, Layer
+from calib.backends.tvm.kernels.layer import Kernel, Layer
 from calib.backends.tvm.kernels.pairing import PairedPanels
 from calib.backends.tvm.kernels.panels import PlainPanels
 from calib.backends.tvm.kernels.winograd import build_winograd, choose_transform
 
-__all__ = ["Grid", "Kernel", "Layer", "build_kernel"]
+__all__ = ["Kernel", "Layer", "build_kernel"]
 
 
 def build_kernel(layer: Layer, cpu: Cpu) -> Kernel:

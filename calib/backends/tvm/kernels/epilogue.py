@@ -8,7 +8,7 @@ from tvm import tirx
 from calib.backends.tvm.kernels.functions import ROUNDER, gelu
 from calib.backends.tvm.kernels.image import element_type
 from calib.backends.tvm.kernels.instructions import Dot
-from calib.backends.tvm.kernels.layer import Grid, Layer
+from calib.backends.tvm.kernels.layer import Layer
 from calib.backends.tvm.kernels.packing import pad_to_multiple
 from calib.backends.tvm.kernels.program import (
     Expr,
@@ -19,8 +19,10 @@ from calib.backends.tvm.kernels.program import (
     splat,
     vector_type,
 )
+from calib.formats import Encoding
+from calib.formats.format import UINT8
 
-_REAL = Grid(1.0, 0)
+_REAL = Encoding(UINT8, 1.0, 0)
 
 
 class Epilogue:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 from tvm import tirx
 
-from calib.backends.tvm.kernels.layer import Grid, Layer
+from calib.backends.tvm.kernels.layer import Layer
 from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, load, splat
+from calib.formats import Encoding
 
 
-def element_type(grid: Grid | None) -> str:
+def element_type(grid: Encoding | None) -> str:
     return "float32" if grid is None else "uint8"
 
 

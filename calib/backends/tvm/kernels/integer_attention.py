@@ -13,7 +13,7 @@ from tvm import tirx
 from calib.backends.tvm.kernels.attention import Attention, AttentionWriter
 from calib.backends.tvm.kernels.functions import ROUNDER, number
 from calib.backends.tvm.kernels.instructions import Dot
-from calib.backends.tvm.kernels.layer import Grid, Kernel
+from calib.backends.tvm.kernels.layer import Kernel
 from calib.backends.tvm.kernels.panels import Sums, Tile, used_lanes
 from calib.backends.tvm.kernels.program import (
     Buffer,
@@ -29,15 +29,16 @@ from calib.backends.tvm.kernels.program import (
     zeros,
 )
 from calib.backends.tvm.kernels.tiling import on_change
+from calib.formats import Encoding
 
 _MIDDLE = 128
 
 
 class Grids(NamedTuple):
-    queries: Grid
-    keys: Grid
-    weights: Grid  # The softmax's result.
-    values: Grid
+    queries: Encoding
+    keys: Encoding
+    weights: Encoding  # The softmax's result.
+    values: Encoding
 
 
 def build_integer_attention(attention: Attention, grids: Grids, dot: Dot) -> Kernel:

@@ -6,12 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-
-class Grid(NamedTuple):
-    """How a uint8 activation stands for real numbers: `(q - zero_point) * scale`."""
-
-    scale: float
-    zero_point: int
+from calib.formats import Encoding
 
 
 @dataclass(frozen=True)
@@ -28,14 +23,14 @@ class Layer:
     pads: tuple[int, int, int, int] = (0, 0, 0, 0)  # Top, left, bottom, right.
     dilations: tuple[int, int] = (1, 1)
     groups: int = 1
-    input_grid: Grid | None = None
+    input_grid: Encoding | None = None
     weight_scales: np.ndarray | None = None  # One per output channel, for int8 weights.
     has_residual: bool = False  # The residual has the output's shape.
-    residual_grid: Grid | None = None
+    residual_grid: Encoding | None = None
     # If given, GELU comes before the clamp, and each channel is then multiplied by its gain.
     gelu_gains: np.ndarray | None = None
     clamp: tuple[float, float] = (-math.inf, math.inf)
-    output_grid: Grid | None = None
+    output_grid: Encoding | None = None
 
     @property
     def output_shape(self) -> tuple[int, int, int, int]:

@@ -13,14 +13,18 @@ from calib.formats import Encoding, Format
 # Relax's names for the operators that `calib.graph.patterns` asks about.
 _OPERATORS = {
     "Add": "add",
+    "Cast": "astype",
     "DequantizeLinear": "dequantize",
     "Div": "divide",
+    "Equal": "equal",
     "Erf": "erf",
     "Gelu": "nn.gelu",
     "IsNaN": "isnan",
     "MatMul": "matmul",
     "Mul": "multiply",
+    "Not": "logical_not",
     "QuantizeLinear": "quantize",
+    "ReduceMax": "max",
     "Softmax": "nn.softmax",
     "Where": "where",
 }
@@ -60,7 +64,9 @@ class Dataflow:
 
     def operands(self, value: relax.Expr, operator: str) -> Sequence[relax.Expr]:
         call = self.call(value, _OPERATORS[operator])
-        return () if call is None else list(call.args)
+        if call is None or (operator == "ReduceMax" and not _reduces_rows(call)):
+            return ()
+        return list(map(self.resolve, call.args))
 
     def has_one_reader(self, value: relax.Expr) -> bool:
         return self.readers[value] == 1
@@ -102,6 +108,10 @@ class Dataflow:
         if call is None or encoding is None or encoding.format.dtype != dtype:
             return value, None
         return call.args[0], encoding
+
+
+def _reduces_rows(call: relax.Call) -> bool:
+    return call.attrs.keepdims and list(call.attrs.axis or ()) in ([-1], [call.ty.ndim - 1])
 
 
 def tensors_in(call: relax.Call) -> list[relax.Expr]:

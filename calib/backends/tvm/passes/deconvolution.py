@@ -8,14 +8,12 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from calib.backends.tvm.expressions import constant, dtype_of, shape_of, static_shape
-from calib.backends.tvm.passes.dataflow import Dataflow
+from calib.backends.tvm.passes.rules import Block
 
 
-def deconvolve_by_phase(
-    builder: relax.BlockBuilder, flow: Dataflow, call: relax.Call
-) -> relax.Expr | None:
+def deconvolve_by_phase(block: Block, call: relax.Call) -> relax.Expr | None:
     """The result of a `conv2d_transpose`, or `None` unless it has constant float32 weights."""
-    attributes, x, weights = call.attrs, call.args[0], flow.array(call.args[1])
+    attributes, x, weights = call.attrs, call.args[0], block.array(call.args[1])
     layouts = (attributes.data_layout, attributes.kernel_layout, attributes.out_layout)
     if weights is None or layouts != ("NCHW", "IOHW", "NCHW") or static_shape(x) is None:
         return None
@@ -28,7 +26,7 @@ def deconvolve_by_phase(
     needed = -(-(before + shape_of(call)[2:]) // strides)
     bottom, right = np.maximum(needed - shape_of(x)[2:], 0).tolist()
     pads = (top, left, bottom, right)
-    phases = builder.emit(relax.op.nn.conv2d(x, constant(taps), padding=pads, groups=groups))
+    phases = block.emit(relax.op.nn.conv2d(x, constant(taps), padding=pads, groups=groups))
     (stride_y, stride_x), (skip_y, skip_x) = strides.tolist(), before.tolist()
 
     def interleave(source: te.Tensor) -> te.Tensor:
@@ -39,7 +37,7 @@ def deconvolve_by_phase(
 
         return te.compute(shape_of(call), element, name="interleave")
 
-    return builder.call_te(interleave, phases)
+    return block.builder.call_te(interleave, phases)
 
 
 def _taps_by_phase(

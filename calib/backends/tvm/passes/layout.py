@@ -21,7 +21,7 @@ from calib.backends.tvm.passes.folding import RESHAPES
 from calib.backends.tvm.passes.fusion import GroupCall
 from calib.backends.tvm.passes.groups import outline
 from calib.backends.tvm.passes.loops import is_formula
-from calib.backends.tvm.passes.tensors import Order, Tensor, row_major
+from calib.backends.tvm.passes.tensors import STORE, Order, Tensor, row_major
 
 # These read each element once, unless they broadcast, so their inputs can stay formulas.
 _READ_ONCE = frozenset(
@@ -54,7 +54,6 @@ class _Planner:
         self.flow = Dataflow(self.bindings)
         self.tensors: dict[relax.Expr, Tensor] = {}
         self.unbound: set[relax.Var] = set()  # Variables that so far exist only in `tensors`.
-        self.tuples: dict[relax.Var, Sequence[Tensor]] = {}  # The inputs of a `split` or the like.
 
     def plan(self) -> None:
         for binding in self.bindings:
@@ -75,10 +74,6 @@ class _Planner:
     def _visit(self, variable: relax.Var, value: relax.Expr) -> bool:
         """Take the binding over, or say that it must stay as it is."""
         if not self.flow.is_constant(variable):  # Constants are computed if they are read.
-            if isinstance(value.ty, relax.TupleType) and self._fuses(value):
-                self.tuples[variable] = self._inputs(value)
-                rebind(self.builder, variable, self._reading(value))
-                return True
             tensor = None if static_shape(variable) is None else self._result(value)
             if tensor is None:
                 return False
@@ -87,24 +82,23 @@ class _Planner:
         return True
 
     def _result(self, value: relax.Expr) -> Tensor | None:
-        builder, operator = self.builder, operator_of(value)
+        builder, name = self.builder, _name(value)
         if call := GroupCall.read(self.module, value):
             return self._group(call)
-        if isinstance(value, relax.TupleGetItem) and value.tuple_value in self.tuples:
-            order = _inherited_order(self.tuples[value.tuple_value], value.ty.ndim)
-            return Tensor.computed(builder, value, order)
         if static_shape(value) is None or not self._fuses(value):
             return None
-        if operator == "permute_dims":
+        if operator_of(value) == "permute_dims":
             return self._shared(value.args[0]).transposed(permutation(value))
-        if operator in RESHAPES:
+        if operator_of(value) in RESHAPES:
             x = self._shared(value.args[0])
             return Tensor.stored(builder, x.store(row_major(x.rank), shape_of(value)))
-        if operator == "dequantize" and all(map(self.flow.is_constant, value.args[1:])):
+        if operator_of(value) == "dequantize" and all(map(self.flow.is_constant, value.args[1:])):
             parameters = [self._tensor(x).values() for x in value.args[1:]]
             restoring = with_arguments(value, [value.args[0], *parameters])
             return replace(self._shared(value.args[0]), restoring=restoring)
-        inputs = [] if str(operator).startswith(_PRODUCTS) else self._inputs(value)
+        if name == STORE:  # The module has been through this pass before.
+            return Tensor.stored(builder, builder.emit(self._reading(value)))
+        inputs = [] if name.startswith(_PRODUCTS) else self._inputs(value)
         order = _inherited_order(inputs, value.ty.ndim)
         return Tensor.computed(builder, self._reading(value), order)
 
@@ -128,9 +122,7 @@ class _Planner:
 
     def _reading(self, call: relax.Call) -> relax.Call:
         """The call, on its inputs as they lie in memory or as formulas."""
-        name = str(operator_of(call))
-        if name == "call_tir":
-            name = call.args[0].name_hint.rstrip("0123456789")
+        name = _name(call)
         largest = max((math.prod(x.shape) for x in self._inputs(call)), default=0)
 
         def read(x: relax.Expr) -> relax.Expr:
@@ -141,7 +133,8 @@ class _Planner:
             tensor = self._shared(x)
             if name.startswith(_PRODUCTS):
                 return tensor.store(row_major(tensor.rank))
-            if name not in _READ_ONCE or (name != "concat" and math.prod(tensor.shape) < largest):
+            is_broadcast = name != "concat" and math.prod(tensor.shape) < largest
+            if is_broadcast or not (name in _READ_ONCE or name == STORE):
                 tensor.settle()
             return tensor.values()
 
@@ -162,6 +155,12 @@ class _Planner:
         if self.flow.readers[x] > 1:
             tensor.settle()
         return tensor
+
+
+def _name(call: relax.Expr) -> str:
+    """The operator's name, or the PrimFunc's without its number. It guides speed, not results."""
+    operator = str(operator_of(call))
+    return call.args[0].name_hint.rstrip("0123456789") if operator == "call_tir" else operator
 
 
 def _inherited_order(tensors: Sequence[Tensor], rank: int) -> Order:

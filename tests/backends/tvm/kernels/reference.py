@@ -3,7 +3,13 @@
 import numpy as np
 import tvm
 
-from calib.backends.tvm.kernels import Grid, Layer
+from calib.backends.tvm.kernels import Layer
+from calib.formats import Encoding
+from calib.formats.format import UINT8
+
+
+def grid(scale, zero_point):
+    return Encoding(UINT8, scale, zero_point)
 
 
 def random_layer(shape, outputs, size=(1, 1), *, integer=True, seed=0, **fields):
@@ -14,15 +20,15 @@ def random_layer(shape, outputs, size=(1, 1), *, integer=True, seed=0, **fields)
     defaults = {"weights": weights.astype(np.float32), "bias": np.zeros(outputs, np.float32)}
     if integer:
         defaults["weights"] = weights.astype(np.int8)
-        defaults["input_grid"] = Grid(1.0, 119)
+        defaults["input_grid"] = grid(1.0, 119)
         defaults["weight_scales"] = np.ones(outputs, np.float32)
     return Layer(shape, **{**defaults, **fields})
 
 
-def random_tensor(shape, grid, seed=1):
+def random_tensor(shape, encoding, seed=1):
     """Floats are small whole numbers, so that their sums are exact in any order."""
     values = np.random.default_rng(seed).integers(0, 256, shape)
-    return values.astype(np.uint8) if grid else (values // 8 - 16).astype(np.float32)
+    return values.astype(np.uint8) if encoding else (values // 8 - 16).astype(np.float32)
 
 
 def exact_sums(layer, x):
@@ -47,8 +53,10 @@ def fma(a, b, c):
 
 def expected(layer, x, residual=None):
     """The arithmetic that docs/tvm-kernels.md defines."""
-    step, zero_point = layer.output_grid or (1.0, 0)
-    residual_step, residual_zero = layer.residual_grid or (1.0, 0)
+    (step, zero_point), (residual_step, residual_zero) = (
+        (each.scale, each.zero_point) if each else (1.0, 0)
+        for each in (layer.output_grid, layer.residual_grid)
+    )
     scales = 1.0
     if layer.input_grid:
         scales = layer.weight_scales.astype(np.float64) * layer.input_grid.scale

@@ -10,11 +10,11 @@ from tvm_ffi import libinfo
 
 from calib.backends.tvm import TvmBackend
 from calib.backends.tvm.cpu import find_cpu
-from calib.backends.tvm.kernels import Grid, build_kernel
+from calib.backends.tvm.kernels import build_kernel
 from calib.backends.tvm.kernels.attention import Attention, Layout
 from calib.backends.tvm.kernels.instructions import INTEGER_DOTS
 from calib.backends.tvm.kernels.integer_attention import Grids, build_integer_attention
-from tests.backends.tvm.kernels.reference import compile_kernel, expected, random_tensor
+from tests.backends.tvm.kernels.reference import compile_kernel, expected, grid, random_tensor
 from tests.backends.tvm.kernels.test_kernels import SAME, fused_layer
 
 pytestmark = pytest.mark.slow
@@ -76,7 +76,7 @@ def test_integer_attention_makes_good_the_shifted_inputs(harness, tmp_path):
     tokens, depth = 11, 12
     rows, columns = Layout(tokens * depth, (depth, 1)), Layout(tokens * depth, (1, depth))
     form = Attention((), tokens, tokens, depth, depth, 1.0, rows, columns, rows, rows, None)
-    grids = Grids(Grid(0.01, 100), Grid(0.01, 150), Grid(0.004, 3), Grid(0.02, 90))
+    grids = Grids(grid(0.01, 100), grid(0.01, 150), grid(0.004, 3), grid(0.02, 90))
     kernel = build_integer_attention(form, grids, INTEGER_DOTS[ARM.name])
     levels = np.random.default_rng(0).integers(0, 256, (3, tokens * depth), np.uint8)
     output = np.zeros(tokens * depth, np.float32)

@@ -7,8 +7,8 @@ import pytest
 import tvm
 
 from calib.backends.tvm.cpu import NAMES, find_cpu
-from calib.backends.tvm.kernels import Grid, build_kernel
-from tests.backends.tvm.kernels.reference import assert_exact, random_layer, run
+from calib.backends.tvm.kernels import build_kernel
+from tests.backends.tvm.kernels.reference import assert_exact, grid, random_layer, run
 
 SAME = (1, 1, 1, 1)
 SLOW = pytest.mark.slow
@@ -47,13 +47,13 @@ def test_sums_are_exact(cpu, shape, outputs, size, fields, integer):
 def fused_layer(seed=0, shape=(1, 2, 3, 24), size=(1, 1), **fields):
     rng = np.random.default_rng(seed)
     defaults = {
-        "input_grid": Grid(rng.uniform(0.01, 0.02), 100 + seed),
+        "input_grid": grid(rng.uniform(0.01, 0.02), 100 + seed),
         "weight_scales": rng.uniform(0.01, 0.02, 37).astype(np.float32),
         "bias": rng.normal(size=37).astype(np.float32),
         "has_residual": True,
-        "residual_grid": Grid(rng.uniform(0.01, 0.02), 31 + seed),
+        "residual_grid": grid(rng.uniform(0.01, 0.02), 31 + seed),
         "clamp": (-1.3 - seed, 6.0),
-        "output_grid": Grid(rng.uniform(0.02, 0.03), 90 + seed),
+        "output_grid": grid(rng.uniform(0.02, 0.03), 90 + seed),
     }
     return random_layer(shape, 37, size, seed=seed, **{**defaults, **fields})
 
@@ -75,7 +75,7 @@ def test_the_fused_operators_are_exact(cpu, fields):
 
 def test_halves_round_to_even_before_the_zero_point_is_added(cpu):
     bias = np.array([0.5, 1.5, 2.5, -0.5, -1.5, 1e30, -1e30], np.float32)
-    layer = random_layer((1, 1, 1, 4), 7, bias=bias, output_grid=Grid(1.0, 11))
+    layer = random_layer((1, 1, 1, 4), 7, bias=bias, output_grid=grid(1.0, 11))
     zeros = np.full(layer.input_shape, layer.input_grid.zero_point, np.uint8)
     output = run(build_kernel(layer, cpu), cpu, layer, zeros)
     assert (output.ravel().astype(int) - 11).tolist() == [0, 2, 2, 0, -2, 244, -11]
@@ -83,7 +83,7 @@ def test_halves_round_to_even_before_the_zero_point_is_added(cpu):
 
 def test_the_largest_products_do_not_saturate(cpu):
     weights = np.repeat(np.array([127, -128], np.int8), 64).reshape(2, 64, 1, 1)
-    layer = replace(random_layer((1, 1, 2, 64), 2), weights=weights, input_grid=Grid(1.0, 0))
+    layer = replace(random_layer((1, 1, 2, 64), 2), weights=weights, input_grid=grid(1.0, 0))
     output = run(build_kernel(layer, cpu), cpu, layer, np.full(layer.input_shape, 255, np.uint8))
     assert output.ravel().tolist() == [64 * 255 * 127, 64 * 255 * -128] * 2
 
