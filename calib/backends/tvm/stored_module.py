@@ -1,6 +1,6 @@
 """Carrying a user's module to another process, and running it there."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -14,6 +14,7 @@ from calib.backends.tvm.compiler import build_module
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.runner import Machine
 from calib.data import Batch
+from calib.data.batch import batch_dimension
 from calib.data.rebatch import fit_batch
 from calib.errors import BackendError, OptionError
 from calib.graph.relax.convention import Convention
@@ -99,12 +100,14 @@ class ModuleRunner(Runner):
         machine(tuple(tuple(program.shapes[spec.name].opt) for spec in program.inputs))
 
     def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        rows, full = (each.shape[:1] if each.shape else () for each in (inputs[0], self._specs[0]))
-        is_short = rows and full and isinstance(full[0], int) and rows[0] < full[0]
-        if is_short:
-            inputs = next(fit_batch(Batch(inputs, None, rows[0]), self._specs)).inputs
-        outputs = self._machine(tuple(x.shape for x in inputs))(inputs)
-        return [x[: rows[0]] if is_short and x.shape[:1] == full else x for x in outputs]
+        full, rows = batch_dimension(self._specs), len(inputs[0]) if inputs[0].ndim else None
+        if rows and isinstance(full, int) and rows < full:
+            filled = next(fit_batch(Batch(inputs, None, rows), self._specs)).inputs
+            return [x[:rows] if x.shape[:1] == (full,) else x for x in self._call(filled)]
+        return self._call(inputs)
+
+    def _call(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._machine(tuple(x.shape for x in inputs))(inputs)
 
     def close(self) -> None:
         self._machine.cache_clear()

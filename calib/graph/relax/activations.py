@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from calib.graph.editing import Editor, constant, input_at, made_by
@@ -35,9 +36,8 @@ def name_hard_gates(node: ir.Node, editor: Editor) -> None:
         rewrite(node, "HardSigmoid", [x], alpha, beta)
     elif product := made_by(last, "Mul"):
         for index in (0, 1):
-            x, slope, offset = _ramp(operand(product, index), divisor) or (None, 0, 0)
-            is_usual = math.isclose(slope, 1 / 6, rel_tol=1e-6) and offset == 0.5
-            if is_usual and x is product.inputs[1 - index]:
+            x, gate = operand(product, 1 - index), _ramp(operand(product, index), divisor)
+            if gate and gate[0] is x and np.allclose(gate[1:], (1 / 6, 0.5), rtol=1e-6):
                 rewrite(node, "HardSwish", [x])
                 break
 

@@ -25,7 +25,8 @@ def tidy(model: ir.Model) -> None:
     for rules in (
         (join_clips, name_hard_gates, guard_softmax_plainly, _skip_idle_step),
         (_stay_channels_first, _cancel_transposes),
-        (_take_in_bias, _multiply_unflattened, _skip_idle_step),
+        (_take_in_bias, _share_weights, _multiply_unflattened, _skip_idle_step),
+        (_join_reshapes, _skip_idle_step),
     ):
         for node in list(model.graph):
             for rule in rules:
@@ -45,9 +46,12 @@ def _bypass(node: ir.Node, value: ir.Value) -> None:
         node.graph.remove(node, safe=True)
 
 
-def _skip_idle_step(node: ir.Node, editor: Editor) -> None:
+def _join_reshapes(node: ir.Node, editor: Editor) -> None:
     if node.op_type == "Reshape" and (earlier := made_by(operand(node), "Reshape")):
         node.replace_input_with(0, operand(earlier))
+
+
+def _skip_idle_step(node: ir.Node, editor: Editor) -> None:
     if node.op_type in ("Reshape", "Expand") and known_sizes(operand(node)) == known_sizes(
         node.outputs[0]
     ):
@@ -115,14 +119,17 @@ def _take_in_bias(node: ir.Node, editor: Editor) -> None:
     node.name = layer.name
 
 
+def _share_weights(node: ir.Node, editor: Editor) -> None:
+    """torch may repeat a layer's weights for each sample, which a MatMul does by itself."""
+    repeating = made_by(node.inputs[1], "Expand") if node.op_type == "MatMul" else None
+    if repeating:
+        a, b = known_sizes(operand(node)), known_sizes(operand(node, 1))
+        if known_sizes(operand(repeating)) == b[-2:] and a[:-2] == b[:-2]:
+            node.replace_input_with(1, operand(repeating))
+
+
 def _multiply_unflattened(node: ir.Node, editor: Editor) -> None:
     """torch flattens the leading axes around each product, which would hide what surrounds it."""
-    if node.op_type == "MatMul":  # It also repeats the weights for each sample.
-        repeating = made_by(node.inputs[1], "Expand")
-        weights = operand(repeating) if repeating else None
-        a, b = known_sizes(operand(node)), known_sizes(operand(node, 1))
-        if weights is not None and known_sizes(weights) == b[-2:] and a[:-2] == b[:-2]:
-            node.replace_input_with(1, weights)
     if node.op_type != "Reshape":
         return
     adding = made_by(operand(node), "Add")

@@ -38,7 +38,7 @@ def translate(source: Any) -> tuple[ir.Model, Convention]:
     for value in _tensors(result, entry.name):
         if value.producer() is None or value.is_graph_output():  # An output needs its own node.
             copy = write.Identity(value)
-            copy.dtype, copy.shape, value = value.dtype, value.shape, copy
+            copy.type, copy.shape, value = value.type, value.shape, copy
         write.graph.outputs.append(value)
     model = ir.Model(write.graph, ir_version=_IR_VERSION)
     tidy(model)

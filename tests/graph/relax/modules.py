@@ -72,4 +72,4 @@ def call(executable, name, *arrays):
 
 def compiled(module):
     """With TVM's own pipeline and no optimisation, which is the quickest."""
-    return relax.build(module, tvm.target.Target({"kind": "llvm", "opt-level": 0}))
+    return relax.build(module, tvm.target.Target({"kind": "llvm", "opt-level": 0, "jit": "mcjit"}))

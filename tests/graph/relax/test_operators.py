@@ -52,9 +52,10 @@ def channels_last(x):
     return nn.max_pool2d(last(joined, weights(3, 3, 10, 2)), 2, 2, layout="NHWC")
 
 
-def flattened_linear(x):
-    rows = op.matmul(op.reshape(x, (batch(x) * 24, 6)), op.permute_dims(weights(3, 6)))
-    return op.reshape(weights(3) + rows, (batch(x), 4, 6, 3))
+def flattened_linear(x, before=(4, 6)):
+    rows = op.reshape(op.reshape(x, (batch(x), *before, 6)), (batch(x) * 24, 6))
+    rows = op.matmul(rows, op.permute_dims(weights(3, 6)))
+    return op.reshape(weights(3) + rows, (batch(x), *before, 3))
 
 
 def flattened_product(x):
@@ -189,6 +190,7 @@ NUMPY_CASES = {
         X.reshape(2, 2, 2, 6, 6).transpose(0, 3, 1, 4, 2).reshape(2, 1, 12, 12),
     ),
     "cumsum": (lambda x: op.cumsum(x, 2), np.cumsum(X, 2)),
+    "cumsum of flags": (lambda x: op.cumsum(is_positive(x), 3), np.cumsum(X > 0, 3) > 0),
     "sort": (lambda x: op.sort(x, 1, descending=True), -np.sort(-X, 1)),
     "argsort": (op.argsort, np.argsort(X).astype(np.int32)),
     "topk": (lambda x: op.topk(x, 2, 1, largest=False)[0], np.sort(X, 1)[:, :2]),
@@ -262,6 +264,10 @@ def test_operators_give_what_numpy_gives(name):
     [
         (flattened_linear, "MatMul Add"),
         (flattened_product, "MatMul"),
+        (
+            lambda x: flattened_linear(x, before=[24]),
+            "Reshape MatMul Add",
+        ),
         (lambda x: x * ramp(x) / const(6.0), "HardSwish"),
         (lambda x: ramp(nn.conv2d(x, weights(2, 4, 1, 1))) / const(6.0), "Conv HardSigmoid"),
         (

@@ -74,7 +74,7 @@ def _resize(
                 x = write.Gather(x, _nearest_even(write, *pair, sampling), axis=axis)
             return from_onnx(write, x, layout)
         sampling, rounding = "asymmetric", "floor"  # The same pixels, as exporters ask for them.
-    target = (np.float32([1, 1, *factors]),) if is_whole else (None, leading + wanted)
+    target = (np.array([1, 1, *factors], np.float32),) if is_whole else (None, leading + wanted)
     resized = write.Resize(
         x,
         None,
@@ -90,7 +90,7 @@ def _resize(
 
 def _nearest_even(write: Writer, size: Size, wanted: Size, sampling: str) -> ir.Value:
     """Where each new pixel comes from. ONNX's Resize cannot round a tie to the even side."""
-    zero, half, one = np.float32([0, 0.5, 1])
+    zero, half, one = map(np.float32, (0, 0.5, 1))
     old, new = (write.scalar(each, ir.DataType.FLOAT) for each in (size, wanted))
     at, last = write.Range(zero, new, one), write.Sub(old, one)
     if sampling == "align_corners":

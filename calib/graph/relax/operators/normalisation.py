@@ -96,7 +96,7 @@ def _group_norm(
     layout = _layout(x, given["channel_axis"])
     ones = np.ones(num_groups, write.dtype.numpy())
     whole = to_onnx(write, x, layout)
-    groups = write.Reshape(whole, [0, num_groups, -1])
+    groups = write.Reshape(whole, [write.size(x, 0), num_groups, -1])
     groups = write.InstanceNormalization(groups, ones, 0 * ones, epsilon=given["epsilon"])
     gain, shift = (_along(write, each, x, [1]) for each in (gain, shift))
     result = write.Add(write.Mul(write.Reshape(groups, write.Shape(whole)), gain), shift)

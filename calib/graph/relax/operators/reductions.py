@@ -40,9 +40,11 @@ def _position_of(op_type: str) -> Callable[..., ir.Value]:
 
 
 def _cumsum(write: Writer, x: ir.Value, axis: int | None, exclusive: bool, **_: Any) -> ir.Value:
-    x = write.cast(x, write.result_dtype)
+    is_boolean = write.result_dtype == ir.DataType.BOOL
+    x = write.cast(x, ir.DataType.INT64 if is_boolean else write.result_dtype)
     x = write.Reshape(x, [-1]) if axis is None else x
-    return write.CumSum(x, np.int64(axis or 0), exclusive=int(exclusive))
+    sums = write.CumSum(x, np.int64(axis or 0), exclusive=int(exclusive))
+    return write.cast(sums, write.result_dtype) if is_boolean else sums
 
 
 def _top(
