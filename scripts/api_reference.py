@@ -20,6 +20,7 @@ INTERNAL = {
     "Calibration": "adjustments exported_inputs float_only following model_for node_outputs onnx_model stamp",
     "Model": "convention exported_inputs fixed_inputs module onnx original source with_inputs",
     "Plan": "calibration_id choices decisions outline work",
+    "Encoding": "in_steps",
     "PlannedLayer": "kernel",
     "Kernel": "takes weight_format",
     "Format": "levels middle signed under unsigned",
@@ -37,6 +38,7 @@ CONSTRUCTED = (
     calib.Format,
     calib.Kernel,
     calib.LayerFormat,
+    calib.QParams,
     calib.Preprocess,
     calib.refine.Refinement,
 )

@@ -103,7 +103,7 @@ class Encoding:
 
 
 class QParams(Encoding):
-    """An `Encoding` with one scale, given by the three values that runtimes ask for."""
+    """An `Encoding` with one scale, given by its `scale`, `zero_point` and `dtype`."""
 
     def __init__(self, scale: float, zero_point: int, dtype: Any) -> None:
         name = np.dtype(dtype).name

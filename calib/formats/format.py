@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -66,8 +66,8 @@ class LayerFormat:
     """The formats of a layer's weights and of its input. `None` leaves that tensor in float."""
 
     name: str
-    weights: Format | None
-    input: Format | None
+    weights: Format | None = field(repr=False)
+    input: Format | None = field(repr=False)
 
     def __str__(self) -> str:
         return self.name
