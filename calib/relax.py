@@ -76,15 +76,16 @@ def build(module: Any, target: Any = None, passes: Sequence[Any] | None = None) 
 
     Args:
         module: A `tvm.IRModule`. It is left unchanged, and its functions keep their signatures.
-        target: The name of an instruction set, such as `"avx2"`. By default it is the module's
-            attribute `calib.target`, or else the fastest that this machine has.
+        target: The name of an instruction set, such as `"avx2"`, or a TVM target. By default
+            the module's attribute `calib.target`, or else the fastest that this machine has.
         passes: What to run in place of `pipeline(target)`. Operators that they leave get the
             general schedule.
     """
     TvmBackend().require()
     import tvm
 
-    from calib.backends.tvm.compiler import TARGET, build_module
+    from calib.backends.tvm.compiler import build_module
+    from calib.backends.tvm.passes.lowering import TARGET
 
     if not isinstance(module, tvm.IRModule):
         raise ModelError(f"calib.relax.build takes a tvm.IRModule, not {type(module).__name__}")
@@ -133,6 +134,9 @@ def _passes() -> Any:
 
 
 def _cpu(target: Any) -> Any:
+    from tvm.target import Target
+
     from calib.backends.tvm.cpu import find_cpu
 
-    return find_cpu(target)
+    is_for_llvm = target == "llvm" or (isinstance(target, dict) and target.get("kind") == "llvm")
+    return find_cpu(Target(target) if is_for_llvm else target)

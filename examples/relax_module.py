@@ -1,4 +1,4 @@
-"""Build a quantized model's Relax module before and after calib's passes, and compare the two.
+"""Follow a quantized model's Relax module through calib's passes, and compare the two ends.
 
 python examples/relax_module.py model.onnx samples.npy
 """
@@ -14,9 +14,12 @@ import calib
 
 
 def calls(module: tvm.IRModule) -> dict[str, int]:
-    """How often `main` calls each operator."""
+    """How often `main` calls each operator, and a function of the module."""
     values = [each.value for block in module["main"].body.blocks for each in block.bindings]
-    return dict(Counter(value.op.name for value in values if isinstance(value, relax.Call)))
+    callees = [value.op for value in values if isinstance(value, relax.Call)]
+    return dict(
+        Counter(each.name if isinstance(each, tvm.ir.Op) else "function" for each in callees)
+    )
 
 
 def run(module: tvm.IRModule, batch: np.ndarray) -> np.ndarray:
@@ -35,10 +38,11 @@ calibration = calib.calibrate(model, samples)
 batch = samples[:1]
 quantized = calib.quantize(model, calibration, "tvm", shapes={model.inputs[0].name: batch.shape})
 
-before, after = quantized.relax_module("before"), quantized.relax_module("after")
+before = module = quantized.relax_module("before")
 print("Before:", calls(before))
-print("After:", calls(after))
+for step in calib.relax.pipeline():
+    module = step(module)
+    print(f"{step.info.name}:", calls(module))
 
-yours = relax.transform.FoldConstant()(before)  # Your own passes go here.
-wanted, got = run(after, batch), run(yours, batch)
+wanted, got = run(before, batch), run(module, batch)
 print(f"Largest difference: {np.abs(got - wanted).max() / np.abs(wanted).max():.3%}")

@@ -1,34 +1,57 @@
-"""The examples for researchers, run as a user runs them."""
+"""The examples for researchers, run as scripts."""
 
-import subprocess
+import runpy
 import sys
 
 import numpy as np
 import onnx
 import pytest
 
-from tests.graphs import normal, small_resnet
+from tests.graphs import normal, small_resnet, sqnr
 from tests.test_examples import EXAMPLES
 
 
-def run(example, folder):
-    onnx.save(small_resnet(), folder / "model.onnx")
-    np.save(folder / "x.npy", normal(16, 3, 12, 12))
-    command = [sys.executable, EXAMPLES / example, "model.onnx", "x.npy"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=folder)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """It gives the lines that an example prints, and the names that it defines."""
+
+    def run(example):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [example, "model.onnx", "x.npy"])
+        onnx.save(small_resnet(), "model.onnx")
+        np.save("x.npy", normal(16, 3, 12, 12))
+        names = runpy.run_path(str(EXAMPLES / example), run_name="__main__")
+        return capsys.readouterr().out.splitlines(), names
+
+    return run
 
 
 @pytest.mark.slow
-def test_relax_module(tmp_path):
-    before, after, difference = run("relax_module.py", tmp_path)
+def test_relax_module(run):
+    (before, _, fused, *_, after, difference), _ = run("relax_module.py")
     assert "'relax.nn.conv2d': 3" in before
+    assert "'function': 4" in fused
     assert "relax.call_tir" in after and "conv2d" not in after
     assert float(difference.split()[-1].rstrip("%")) < 1
 
 
-def test_scales(tmp_path):
-    lines = run("scales.py", tmp_path)
+@pytest.mark.slow
+def test_relax_pass_changes_the_answers_and_keeps_every_kernel(run):
+    import tvm
+
+    import calib
+    from tests.backends.tvm.graphs import built, calls
+
+    lines, names = run("relax_pass.py")
+    before, capped, batch = names["before"], names["module"], names["samples"][:1]
+    assert [line.split(":")[0] for line in lines] == ["calib's", "capped"]
+    assert lines[0].split()[-1] != lines[1].split()[-1]
+    assert sqnr(built(capped)([batch])[0], names["vm"]["main"](names["x"])[0].numpy()) > 55
+    lower = tvm.transform.Sequential(calib.relax.pipeline())
+    assert calls(lower(capped)) == calls(lower(before))
+
+
+def test_scales(run):
+    lines, _ = run("scales.py")
     assert [line.split(":")[0] for line in lines] == ["stem", "inner", "outer", "head"]
     assert all(line.endswith("weights up to 127") for line in lines)

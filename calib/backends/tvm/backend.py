@@ -89,8 +89,9 @@ class TvmBackend(Backend):
         if stage not in ("before", "after"):
             raise OptionError(f"unknown stage {stage!r}; choose from before, after")
         self.require()
-        from calib.backends.tvm.compiler import TARGET, plain_module, relax_module
+        from calib.backends.tvm.compiler import plain_module, relax_module
         from calib.backends.tvm.cpu import find_cpu
+        from calib.backends.tvm.passes.lowering import TARGET
 
         cpu, inputs = find_cpu(program.target), _usual_inputs(program)
         if stage == "before":

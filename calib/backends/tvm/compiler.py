@@ -16,10 +16,9 @@ from calib.backends.tvm.importer.graph import import_graph
 from calib.backends.tvm.importer.preparation import prepare
 from calib.backends.tvm.passes import ScheduleLoops, pipeline
 from calib.backends.tvm.passes.canonical import branches_in
+from calib.backends.tvm.passes.lowering import check_kernels
 from calib.errors import BackendError, CalibError
 from calib.signature import TensorSpec
-
-TARGET = "calib.target"  # The attribute of a module that says what it is meant for.
 
 Passes = Sequence[tvm.transform.Pass]
 
@@ -59,6 +58,7 @@ def _build(
     with cpu.target:
         for step in passes:
             module = step(module)
+    check_kernels(module, cpu)
     lowering = dataflow_lower_passes(cpu.target) + finalize_passes(cpu.target)
     if any(map(_allocates, branches_in(module))):
         # TVM's plan would let one branch use memory that only the other allocates.

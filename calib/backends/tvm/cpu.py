@@ -1,6 +1,7 @@
 """The instruction sets that kernels can be built for, as TVM targets."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from tvm.target import Target, codegen
@@ -12,6 +13,7 @@ from calib.errors import OptionError
 class _InstructionSet(NamedTuple):
     architecture: str | None
     llvm: dict[str, object]  # The oldest CPU of its kind, so that a library runs on all later ones.
+    features: tuple[str, ...]  # Those that the kernels use, as LLVM names them.
     test: str  # Asks in C++ whether the running CPU has it.
 
 
@@ -19,21 +21,25 @@ def _supports(*features: str) -> str:
     return " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in features)
 
 
-_AVX2 = _supports("avx2", "fma")
+_AVX2, _AVX512 = ("avx2", "fma"), ("avx512vnni", "avx512bw", "avx512dq", "avx512vl")
 _SETS = {
     "avx512-vnni": _InstructionSet(
         "x86_64",
         {"mcpu": "x86-64-v4", "mattr": ["+avx512vnni"]},
-        _supports("avx512vnni", "avx512bw", "avx512dq", "avx512vl"),
+        _AVX512,
+        _supports(*_AVX512),
     ),
     "avx-vnni": _InstructionSet(
         "x86_64",
         {"mcpu": "x86-64-v3", "mattr": ["+avxvnni"]},
-        f"{_AVX2} && has_avx_vnni()",
+        (*_AVX2, "avxvnni"),
+        f"{_supports(*_AVX2)} && has_avx_vnni()",
     ),
-    "avx2": _InstructionSet("x86_64", {"mcpu": "x86-64-v3"}, _AVX2),
-    "arm-dot": _InstructionSet("aarch64", {"mattr": ["+neon", "+dotprod"]}, "has_arm_dot()"),
-    "portable": _InstructionSet(None, {}, "true"),
+    "avx2": _InstructionSet("x86_64", {"mcpu": "x86-64-v3"}, _AVX2, _supports(*_AVX2)),
+    "arm-dot": _InstructionSet(
+        "aarch64", {"mattr": ["+neon", "+dotprod"]}, ("dotprod",), "has_arm_dot()"
+    ),
+    "portable": _InstructionSet(None, {}, (), "true"),
 }
 NAMES = tuple(cpus.INSTRUCTION_SETS)
 
@@ -65,10 +71,11 @@ class Cpu:
 
 
 def find_cpu(target: str | Target | None = None) -> Cpu:
-    """The instruction set of that name or TVM target, or the fastest that this machine has."""
+    """The instruction set of that name, or the fastest that the TVM target or this machine has."""
+    if isinstance(target, Target) and target.kind.name == "llvm":
+        has = partial(codegen.llvm_cpu_has_features, target=target)
+        return Cpu(next(name for name in NAMES if all(map(has, _SETS[name].features))), target)
     name = next(filter(cpus.can_run, NAMES)) if target is None else str(target)
-    if isinstance(target, Target):
-        name = next((each for each in NAMES if str(find_cpu(each).target) == name), name)
     if name not in NAMES:
         raise OptionError(f"Unknown TVM target {name!r}. Choose from: {', '.join(NAMES)}.")
     wanted = _SETS[name]

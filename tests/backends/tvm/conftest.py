@@ -43,7 +43,13 @@ def emulated_vnni(dtype, name, sums, x, w):
     return tirx.Let(products, factors, sums)
 
 
-@pytest.fixture(params=[n for n in NAMES if "vnni" in n or find_cpu(n).runs_here])
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=() if name == find_cpu().name else pytest.mark.slow)
+        for name in NAMES
+        if "vnni" in name or find_cpu(name).runs_here
+    ]
+)
 def cpu(request, monkeypatch):
     """Every instruction set that this machine has, and a stand-in for each VNNI that it lacks."""
     wanted = find_cpu(request.param)

@@ -7,7 +7,9 @@ import tvm
 from onnx import helper, numpy_helper
 from tvm import relax
 
+import calib
 from calib.backends.tvm import TvmBackend
+from calib.backends.tvm.expressions import operator_of
 from calib.interface.base import Program
 from calib.signature import ShapeRange, TensorSpec
 
@@ -22,6 +24,38 @@ def on_plain_vm(executable):
 def built(module):
     """A function that runs the module, built as anyone would build it."""
     return on_plain_vm(relax.build(module, module.attrs["calib.target"]))
+
+
+def values(module, function="main"):
+    return [each.value for block in module[function].body.blocks for each in block.bindings]
+
+
+def operators(module, function="main"):
+    """What a function calls: operators and PrimFuncs by name, and "group" for a Relax function."""
+
+    def name(call):
+        if not isinstance(call.op, tvm.ir.Op):
+            return "group"
+        is_prim_func = call.op.name.startswith("relax.call_tir")
+        return call.args[0].name_hint.rstrip("0123456789") if is_prim_func else call.op.name[6:]
+
+    return [name(each) for each in values(module, function) if isinstance(each, relax.Call)]
+
+
+def calls(module):
+    """Each PrimFunc that `main` calls, as (the layer's precision or None, output type)."""
+    return [
+        (module[call.args[0]].attrs.get("calib.layer"), str(call.ty.dtype))
+        for call in values(module)
+        if operator_of(call) == "call_tir"
+    ]
+
+
+def kernels(module):
+    """The kind of each of calib's kernels that the passes give a module."""
+    lowered = tvm.transform.Sequential(calib.relax.pipeline()[:-1])(module)
+    found = (each for each in values(lowered) if operator_of(each) == "call_tir")
+    return list(filter(None, (lowered[call.args[0]].attrs.get("calib.layer") for call in found)))
 
 
 class Graph:
@@ -115,14 +149,7 @@ class Graph:
                 np.testing.assert_allclose(actual, wanted, atol=2e-5, rtol=1e-4)
 
     def calls(self, *outputs):
-        """Each function that `main` calls, as (the layer's precision or None, output type)."""
-        module = TvmBackend().relax_module(self.program(*outputs))
-        bindings = [binding for block in module["main"].body.blocks for binding in block.bindings]
-        return [
-            (module[call.args[0]].attrs.get("calib.layer"), str(call.ty.dtype))
-            for call in (binding.value for binding in bindings)
-            if isinstance(call, relax.Call) and call.op.name == "relax.call_tir"
-        ]
+        return calls(TvmBackend().relax_module(self.program(*outputs)))
 
     def _name(self, item):
         if isinstance(item, str):

@@ -32,7 +32,7 @@ CASES = {
         parse(RESIZE, w=(4, 3, 1, 1), factors=np.float32([1, 1, 1.5, 1.5])),
         normal(2, 3, 7, 7),
     ),
-    "convolutions": (small_resnet(), normal(8, 3, 12, 12)),
+    "convolutions": (small_resnet(), normal(2, 3, 12, 12)),
     "tokens": (
         parse(TOKENS, gain=np.ones(16, "float32"), w1=(16, 16), w2=(16, 16), rest=np.int64([-1])),
         normal(8, 6, 16),

@@ -99,7 +99,8 @@ class Dataflow:
             return None
         stored = Format(dtype, symmetric=False)
         least, most = stored.levels
-        return Encoding(stored, scale, int(zero_point)) if least <= zero_point <= most else None
+        is_level = zero_point.is_integer() and least <= zero_point <= most
+        return Encoding(stored, scale, int(zero_point)) if is_level else None
 
     def unrounded(self, value: relax.Expr, dtype: str) -> tuple[relax.Expr, Encoding | None]:
         """The integers behind a value and their encoding, if of this type; or else the value."""

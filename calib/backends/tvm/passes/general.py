@@ -6,7 +6,7 @@ import tvm
 from tvm import relax, te, tirx, topi
 
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm.expressions import dtype_of, static_shape
+from calib.backends.tvm.expressions import dtype_of, operator_of, static_shape
 from calib.backends.tvm.passes.folding import as_array
 from calib.backends.tvm.passes.loops import is_formula
 from calib.backends.tvm.passes.schedule import schedule
@@ -36,8 +36,10 @@ class ScheduleLoops:
                     relax.transform.LegalizeOps(_LEGALIZERS),
                 ]
             )(module).clone()
+            in_place = _called_in_place(module)
             for name, function in _prim_funcs(module):
-                module[name] = function.with_attr("op_pattern", _pattern(name.name_hint, function))
+                pattern = _STANDS_ALONE if name in in_place else _pattern(name.name_hint, function)
+                module[name] = function.with_attr("op_pattern", pattern)
             module = relax.transform.FuseOps()(module)
             module = relax.transform.FuseTIR()(module)
             module = relax.transform.DeadCodeElimination()(module)
@@ -50,11 +52,29 @@ def _prim_funcs(module: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, tirx.PrimF
     return [item for item in module.functions_items() if isinstance(item[1], tirx.PrimFunc)]
 
 
+def _called_in_place(module: tvm.IRModule) -> set[tvm.ir.GlobalVar]:
+    callees = set()
+
+    def note(expr: relax.Expr) -> None:
+        if operator_of(expr) == "call_tir_inplace":
+            callees.add(expr.args[0])
+
+    for function in module.functions.values():
+        if isinstance(function, relax.Function):
+            relax.analysis.post_order_visit(function, note)
+    return callees
+
+
 def _pattern(name: str, function: tirx.PrimFunc) -> int:
     """`PlanLayout` has put a store wherever fusion should stop, so all else may fuse."""
-    if not is_formula(function):
+    if not is_formula(function) or not all(map(_has_int64_sizes, function.params)):
         return _STANDS_ALONE
     return _ENDS_A_GROUP if name.startswith(STORE) else _FUSES_BOTH_WAYS
+
+
+def _has_int64_sizes(parameter: tirx.Var) -> bool:
+    """`FuseTIR` fails on the int32 sizes that TVMScript gives by default."""
+    return all(size.ty.dtype == "int64" for size in getattr(parameter.ty, "shape", ()))
 
 
 def _stock(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:

@@ -58,6 +58,7 @@ def outline(
         return x if is_plain else builder.emit(relax.op.permute_dims(x, list(axes)))
 
     def copy(x: relax.Expr) -> relax.Expr:
+        x = x if x in copies else flow.resolve(x)
         if x not in copies and x in flow.values:
             call = flow.values[x]
             copies[x] = builder.emit(with_arguments(call, list(map(copy, call.args))))

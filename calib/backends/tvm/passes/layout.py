@@ -54,6 +54,8 @@ class _Planner:
         self.flow = Dataflow(self.bindings)
         self.tensors: dict[relax.Expr, Tensor] = {}
         self.unbound: set[relax.Var] = set()  # Variables that so far exist only in `tensors`.
+        in_place = [x for x in self.flow.values.values() if operator_of(x) == "call_tir_inplace"]
+        self.changed = {x for call in in_place for x in variables_in(call)}
 
     def plan(self) -> None:
         for binding in self.bindings:
@@ -73,7 +75,10 @@ class _Planner:
 
     def _visit(self, variable: relax.Var, value: relax.Expr) -> bool:
         """Take the binding over, or say that it must stay as it is."""
-        if not self.flow.is_constant(variable):  # Constants are computed if they are read.
+        if self.flow.is_constant(variable):  # It is computed only if it is read.
+            if variable in self.changed:  # The change would last from one run to the next.
+                return False
+        else:
             tensor = None if static_shape(variable) is None else self._result(value)
             if tensor is None:
                 return False

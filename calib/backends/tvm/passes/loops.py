@@ -90,14 +90,15 @@ def is_formula(function: tirx.PrimFunc) -> bool:
     if not isinstance(body, s_tir.SBlockRealize) or body.block.name_hint != "root":
         return False
     sch = s_tir.Schedule(function)
-    blocks = [stage.block for stage in Stage.all(sch)]
-    loops = [sch.get(loop) for block in blocks for loop in sch.get_loops(block)]
+    stages = [stage.block for stage in Stage.all(sch)]
+    loops = [sch.get(loop) for stage in stages for loop in sch.get_loops(stage)]
+    blocks = [sch.get(stage) for stage in stages]
+    written = [region.source for block in blocks for region in block.writes]
     return (
         bool(blocks)
         and all(isinstance(x.extent, tirx.IntImm) and x.kind == tirx.ForKind.SERIAL for x in loops)
-        and all(
-            sch.get(b).iter_vars or isinstance(sch.get(b).body, tirx.BufferStore) for b in blocks
-        )
+        and all(block.iter_vars or isinstance(block.body, tirx.BufferStore) for block in blocks)
+        and len(set(written)) == len(written)
     )
 
 

@@ -64,12 +64,14 @@ def _int8_weights(
 
 def _recover_levels(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     """The same for floats that are whole steps, as `FoldConstant` leaves of a `dequantize`."""
+    if not np.isfinite(weights).all():
+        return None
     scales = np.ones(len(weights), np.float32)
     for output, row in enumerate(weights):
         if largest := np.abs(row).max():
             candidates = largest / np.arange(127, 0, -1, dtype=np.float32)
-            scales[output] = next((x for x in candidates if _are_whole(row / x)), np.nan)
-        if not np.isfinite(scales[output]):
+            scales[output] = next((x for x in candidates if x and _are_whole(row / x)), 0)
+        if not scales[output]:
             return None
     return np.rint(weights.T / scales).T.astype(np.int8), scales
 

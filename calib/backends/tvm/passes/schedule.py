@@ -29,7 +29,7 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     for nest in (_nest_ragged_product, _nest_product, _nest_window, _nest_rows, _nest_nothing):
         trial = sch.copy()
         # TVM refuses any step that would change the result; then the next way is tried.
-        with contextlib.suppress(ScheduleError, InternalError):
+        with contextlib.suppress(ScheduleError, InternalError, ValueError):
             applies = nest(Stage.all(trial), threaded=steps >= _THREADED_STEPS)
             if applies and _steps(trial) <= 2 * steps:  # Nesting can make a stage repeat its work.
                 sch = trial
