@@ -85,7 +85,7 @@ def find_attention(graph: GraphView[Value], result: Value) -> Attention[Value] |
     softmax = _unguarded(graph, rounded[0] if rounded else weights)
     logits = graph.operands(softmax, "Softmax")
     scores = find_scores(graph, logits[0]) if logits else None
-    return scores and Attention(scores, softmax, bool(rounded), result)
+    return None if scores is None else Attention(scores, softmax, bool(rounded), result)
 
 
 def as_attention(node: ir.Node) -> Attention[ir.Value] | None:

@@ -1,12 +1,13 @@
 """What passes know of a dataflow block: what makes each value, who reads it, and constants."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from tvm import relax
 
-from calib.backends.tvm.expressions import dtype_of, operator_of
+from calib.backends.tvm.expressions import dtype_of, operator_of, shape_of
 from calib.backends.tvm.passes.folding import as_array, can_fold, fold
 from calib.formats import Encoding, Format
 
@@ -74,19 +75,17 @@ class Dataflow:
     def is_constant(self, value: relax.Expr) -> bool:
         return value in self._constants or as_array(value) is not None
 
-    def array(self, value: relax.Expr) -> np.ndarray | None:
+    def array(self, value: relax.Expr) -> np.ndarray:
         """A constant's elements. They may be the module's own memory, so do not change them."""
-        if value not in self._constants:
-            return as_array(value)
-        if self._constants[value] is None:
+        array = self._constants[value] if value in self._constants else as_array(value)
+        if array is None:
             call = self.values[value]
-            self._constants[value] = fold(call, [self.array(x) for x in tensors_in(call)])
-        return self._constants[value]
+            array = self._constants[value] = fold(call, list(map(self.array, tensors_in(call))))
+        return array
 
     def number(self, value: relax.Expr) -> float | None:
-        is_single = self.is_constant(value) and all(size == 1 for size in value.ty.shape.values)
-        array = self.array(value) if is_single else None
-        return None if array is None else float(array.item())
+        is_single = self.is_constant(value) and math.prod(shape_of(value)) == 1
+        return float(self.array(value).item()) if is_single else None
 
     def encoding(self, call: relax.Call) -> Encoding | None:
         """That of a `quantize` or `dequantize` between float32 and integers with one scale."""

@@ -13,12 +13,13 @@ from calib.backends.tvm.passes.rules import Block
 
 def deconvolve_by_phase(block: Block, call: relax.Call) -> relax.Expr | None:
     """The result of a `conv2d_transpose`, or `None` unless it has constant float32 weights."""
-    attributes, x, weights = call.attrs, call.args[0], block.array(call.args[1])
+    attributes, (x, kernel) = call.attrs, call.args
     layouts = (attributes.data_layout, attributes.kernel_layout, attributes.out_layout)
-    if weights is None or layouts != ("NCHW", "IOHW", "NCHW") or static_shape(x) is None:
+    if layouts != ("NCHW", "IOHW", "NCHW") or static_shape(x) is None:
         return None
-    if {dtype_of(x), dtype_of(call), weights.dtype.name} != {"float32"}:
+    if not block.is_constant(kernel) or set(map(dtype_of, (x, kernel, call))) != {"float32"}:
         return None
+    weights = block.array(kernel)
     groups, channels = attributes.groups, weights.shape[1]
     strides, before = np.array(list(attributes.strides)), np.array(list(attributes.padding)[:2])
     taps = _taps_by_phase(weights, groups, strides, np.array(list(attributes.dilation)))

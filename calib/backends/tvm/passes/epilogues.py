@@ -136,9 +136,9 @@ def _other(call: relax.Call, x: relax.Var) -> relax.Expr:
 
 def _by_channel(flow: Dataflow, group: LayerGroup, value: relax.Expr) -> np.ndarray | None:
     """A constant that is broadcast against the layer's result, if it varies only by channel."""
-    array, channels = flow.array(value), group.layer.bias.size
-    if array is None or array.ndim > len(group.shape):
+    if not flow.is_constant(value) or value.ty.ndim > len(group.shape):
         return None
+    array, channels = flow.array(value), group.layer.bias.size
     length = ((1,) * (len(group.shape) - array.ndim) + array.shape)[group.order[-1]]
     if array.size != length or length not in (1, channels):
         return None

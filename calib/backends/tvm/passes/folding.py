@@ -75,7 +75,7 @@ def can_fold(value: relax.Expr) -> bool:
     return shape is not None and 0 not in shape
 
 
-def fold(call: relax.Call, arrays: Sequence[np.ndarray | None]) -> np.ndarray:
+def fold(call: relax.Call, arrays: Sequence[np.ndarray]) -> np.ndarray:
     name = operator_of(call)
     with np.errstate(all="ignore"):
         result = _ANY_TYPE[name](call, *arrays) if name in _ANY_TYPE else _FLOAT32[name](*arrays)

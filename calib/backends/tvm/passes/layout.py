@@ -75,16 +75,17 @@ class _Planner:
 
     def _visit(self, variable: relax.Var, value: relax.Expr) -> bool:
         """Take the binding over, or say that it must stay as it is."""
-        if self.flow.is_constant(variable):  # It is computed only if it is read.
-            if variable in self.changed:  # The change would last from one run to the next.
-                return False
+        if self.flow.is_constant(variable):
+            # It is folded if it is read. But a change in place would last into the next run.
+            is_taken = variable not in self.changed
         else:
             tensor = None if static_shape(variable) is None else self._result(value)
-            if tensor is None:
-                return False
-            self.tensors[variable] = tensor
-        self.unbound.add(variable)
-        return True
+            is_taken = tensor is not None
+            if tensor is not None:
+                self.tensors[variable] = tensor
+        if is_taken:
+            self.unbound.add(variable)
+        return is_taken
 
     def _result(self, value: relax.Expr) -> Tensor | None:
         builder, name = self.builder, _name(value)
@@ -150,8 +151,9 @@ class _Planner:
 
     def _tensor(self, x: relax.Expr) -> Tensor:
         if x not in self.tensors:
-            array = self.flow.array(x) if isinstance(x, relax.Var) else None
-            self.tensors[x] = Tensor.stored(self.builder, x if array is None else constant(array))
+            is_folded = isinstance(x, relax.Var) and self.flow.is_constant(x)
+            data = constant(self.flow.array(x)) if is_folded else x
+            self.tensors[x] = Tensor.stored(self.builder, data)
         return self.tensors[x]
 
     def _shared(self, x: relax.Expr) -> Tensor:

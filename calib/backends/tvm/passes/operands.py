@@ -50,7 +50,7 @@ def _int8_weights(
     restoring = flow.call(weights, "dequantize")
     if restoring is None:
         return _recover_levels(np.transpose(flow.array(weights), order))
-    levels, *parameters = (np.asarray(flow.array(x)) for x in restoring.args)
+    levels, *parameters = map(flow.array, restoring.args)
     scales, zero_points = (along_axis(restoring, x) for x in parameters)
     if levels.dtype != np.int8 or zero_points.any():
         levels = levels.astype(np.int64) - zero_points
