@@ -33,6 +33,7 @@ SLOW = NEED_RELAY | {
     "docs/extending.md",
     "docs/from-tensorrt.md",
     "docs/images.md",
+    "docs/relax-models.md",
     "docs/openvino.md",
     "docs/reports.md",
     "docs/sensitivity.md",
