@@ -174,3 +174,12 @@ def test_all_those_layers_are_right_and_so_is_what_cannot_be_fused():
 
     module = module_of(body, IMAGE)
     assert_same(by_calib(module, IMAGE), by_tvm(module, IMAGE))
+
+
+def test_fusion_stops_at_a_store_even_beside_another_function_that_only_copies():
+    def body(x):
+        copied = relax.BlockBuilder.current().emit_te(tvm.topi.identity, x)
+        return [op.nn.softmax(op.nn.softmax(copied))]
+
+    module = tvm.transform.Sequential(calib.relax.pipeline())(module_of(body, IMAGE))
+    assert operators(module).count("fused_softmax_store") == 2

@@ -38,7 +38,7 @@ class ScheduleLoops:
             )(module).clone()
             in_place = _called_in_place(module)
             for name, function in _prim_funcs(module):
-                pattern = _STANDS_ALONE if name in in_place else _pattern(name.name_hint, function)
+                pattern = _STANDS_ALONE if name in in_place else _pattern(function)
                 module[name] = function.with_attr("op_pattern", pattern)
             module = relax.transform.FuseOps()(module)
             module = relax.transform.FuseTIR()(module)
@@ -65,11 +65,11 @@ def _called_in_place(module: tvm.IRModule) -> set[tvm.ir.GlobalVar]:
     return callees
 
 
-def _pattern(name: str, function: tirx.PrimFunc) -> int:
+def _pattern(function: tirx.PrimFunc) -> int:
     """`PlanLayout` has put a store wherever fusion should stop, so all else may fuse."""
     if not is_formula(function) or not all(map(_has_int64_sizes, function.params)):
         return _STANDS_ALONE
-    return _ENDS_A_GROUP if name.startswith(STORE) else _FUSES_BOTH_WAYS
+    return _ENDS_A_GROUP if STORE in function.attrs else _FUSES_BOTH_WAYS
 
 
 def _has_int64_sizes(parameter: tirx.Var) -> bool:

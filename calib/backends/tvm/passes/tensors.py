@@ -17,7 +17,9 @@ from calib.signature import Shape
 
 Order = tuple[int, ...]  # A tensor's axes as they lie in memory, outermost first.
 
-STORE = "store"  # The name of the functions at which fusion stops.
+# The name of the functions at which fusion stops. They also have it as an attribute, or TVM would
+# take one for any other function that only copies.
+STORE = "store"
 
 
 def row_major(rank: int) -> Order:
@@ -117,7 +119,7 @@ class Tensor:
             if moving(kept) == moving(order):
                 return data
         self.copies[order] = self.builder.emit_te(
-            _transpose, self._elements(), order, primfunc_name_hint=STORE
+            _transpose, self._elements(), order, primfunc_name_hint=STORE, primfunc_attrs={STORE: 1}
         )
         return self.copies[order]
 
