@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from calib import progress
-from calib.calibration import Calibration
+from calib.calibration import Calibration, probes
 from calib.calibration.planning import require_integer_layers, rescaled
-from calib.comparison.layers import probes
 from calib.comparison.layers.records import Distribution, LayerSensitivity, Sensitivity, worst_first
 from calib.comparison.records import bounded
 from calib.comparison.samples import Samples
