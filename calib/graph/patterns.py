@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, Protocol, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from calib.graph.editing import constant, made_by, sole_reader
@@ -17,6 +18,12 @@ Value = TypeVar("Value")
 
 MASKING = ("Add", "Where")
 _MOST_MASKS = 4  # Without a limit, the search would follow a residual stream to its start.
+# With other settings than these, an operator is not the function that the patterns mean by it.
+_USUAL_SETTINGS: dict[str, dict[str, tuple[object, object]]] = {  # The wanted, and the default.
+    "Gelu": {"approximate": ("none", "none")},
+    "HardSigmoid": {"alpha": (np.float32(1 / 6), 0.2), "beta": (0.5, 0.5)},
+    "Swish": {"alpha": (1, 1)},
+}
 
 
 class GraphView(Protocol[Value]):
@@ -40,8 +47,12 @@ class OnnxView:
 
     def operands(self, value: ir.Value, operator: str) -> Sequence[ir.Value]:
         node = made_by(value, operator)
-        if node is None or node.attributes.get_string("approximate", "none") != "none":
+        if node is None:
             return ()
+        for name, (wanted, default) in _USUAL_SETTINGS.get(operator, {}).items():
+            setting = node.attributes[name].value if name in node.attributes else default
+            if (np.float32(setting) if isinstance(setting, float) else setting) != wanted:
+                return ()
         return [each for each in node.inputs if each is not None]
 
     def is_constant(self, value: ir.Value) -> bool:
@@ -128,6 +139,57 @@ def find_gelu(graph: GraphView[Value], result: Value) -> tuple[Value, int] | Non
             number, sources = _product(graph, erf[0])
             if sources == [x] and math.isclose(number, 0.5**0.5, rel_tol=1e-6):
                 return x, 2
+    return None
+
+
+def find_silu(graph: GraphView[Value], result: Value) -> tuple[Value, int] | None:
+    """The same for `x * sigmoid(x)`."""
+    if operands := graph.operands(result, "Swish"):
+        return operands[0], 1
+    operands = graph.operands(result, "Mul")
+    for x, gate in (operands, operands[::-1]) if operands else ():
+        if list(_inner(graph, gate, "Sigmoid")) == [x]:
+            return x, 2
+    return None
+
+
+def find_hard_swish(graph: GraphView[Value], result: Value) -> tuple[Value, int] | None:
+    """The same for `x * clip(x + 3, 0, 6) / 6`."""
+    if operands := graph.operands(result, "HardSwish"):
+        return operands[0], 1
+    number, tensors = _product(graph, result)
+    for x, gate in (tensors, tensors[::-1]) if len(tensors) == 2 else ():
+        if graph.has_one_reader(gate) and _ramp_input(graph, gate, number) == x:
+            return x, 2
+    return None
+
+
+def find_hard_sigmoid(graph: GraphView[Value], result: Value) -> tuple[Value, int] | None:
+    """The same for `clip(x + 3, 0, 6) / 6`."""
+    number, tensors = _factors(graph, result)
+    is_scaled = len(tensors) == 1 and graph.has_one_reader(tensors[0])
+    x = _ramp_input(graph, tensors[0], number) if is_scaled else _ramp_input(graph, result, 1)
+    return None if x is None else (x, 1)
+
+
+def _ramp_input(graph: GraphView[Value], value: Value, factor: float) -> Value | None:
+    """The `x` for which `factor * value` is the hard sigmoid of `x`, if there is one."""
+    if operands := graph.operands(value, "HardSigmoid"):
+        return operands[0] if math.isclose(factor, 1, rel_tol=1e-6) else None
+    operands = graph.operands(value, "Clip")
+    if len(operands) != 3 or graph.number(operands[1]) != 0:
+        return None
+    x, slope, offset, top = operands[0], factor, 0.0, factor * (graph.number(operands[2]) or 0)
+    while graph.has_one_reader(x):
+        number, tensors = _factors(graph, x)
+        terms = graph.operands(x, "Add")
+        varying = tensors or [term for term in terms if graph.number(term) is None]
+        if len(varying) != 1:
+            break
+        offset += slope * sum(graph.number(term) or 0 for term in terms)
+        x, slope = varying[0], slope * number
+        if np.allclose([slope, offset, top], [1 / 6, 0.5, 1], rtol=1e-6):
+            return x
     return None
 
 
