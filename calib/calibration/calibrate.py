@@ -10,13 +10,15 @@ from calib.calibration.native import NativeModel, as_native
 from calib.calibration.overrides import Override, calibrators_by_tensor
 from calib.calibration.result import Calibration
 from calib.calibration.scales import float_only_tensors
-from calib.calibrators import Calibrator, as_calibrator, choose_ranges
+from calib.calibrators import Calibrator, Range, as_calibrator, choose_ranges
 from calib.data import Recording, record
 from calib.data.adapt import open_stream
 from calib.data.peek import peek
 from calib.errors import OptionError
 from calib.graph import Model, ModelSource, load_model, torch_export
+from calib.graph.editing import name_of
 from calib.graph.model import load_module
+from calib.graph.rules import as_layer
 from calib.graph.selection import select_nodes
 from calib.interface import lookup
 from calib.refine import Refine, Refinement, as_passes
@@ -83,6 +85,7 @@ def calibrate_recording(
         adjustments=workspace.adjustments,
         ranges=workspace.ranges,
         statistics=statistics,
+        extremes=_extremes(workspace),
         overridden=tuple(name for name in methods if name in statistics),
         excluded=excluded,
         float_only=float_only_tensors(model.onnx.graph, workspace.ranges, excluded),
@@ -92,6 +95,13 @@ def calibrate_recording(
         node_outputs=fit.node_outputs(model),
         exported_inputs=model.exported_inputs,
     )
+
+
+def _extremes(workspace: Workspace) -> dict[str, Range]:
+    inputs = (name_of(layer.input) for layer in map(as_layer, workspace.graph) if layer)
+    measured = workspace.statistics
+    free = measured.keys() - workspace.overridden
+    return {name: (measured[name].low, measured[name].high) for name in inputs if name in free}
 
 
 def _calibrate_native(

@@ -52,6 +52,7 @@ def write(calibration: Calibration, path: PathLike) -> None:
         "samples": calibration.samples,
         "refinements": calibration.refinements,
         "rescalings": [_describe(each) for each in adjustments.rescalings],
+        "clips": list(adjustments.clip_gains),
         **{
             kind: [{"node": node, "arrays": list(_held(each))} for node, each in by_node.items()]
             for kind, by_node in roundings.items()
@@ -85,6 +86,8 @@ def write(calibration: Calibration, path: PathLike) -> None:
             _write_array(archive, f"statistics/{index}/counts", tensor.histogram.counts)
         for index, rescaling in enumerate(adjustments.rescalings):
             _write_array(archive, f"rescalings/{index}/factors", rescaling.factors)
+        for index, gains in enumerate(adjustments.clip_gains.values()):
+            _write_array(archive, f"clips/{index}/gains", gains)
         for kind, by_node in roundings.items():
             for index, rounding in enumerate(by_node.values()):
                 for name, values in _held(rounding).items():
@@ -173,7 +176,7 @@ def _statistics(archive: zipfile.ZipFile, folder: str, entry: dict[str, Any]) ->
 def _describe(rescaling: Scaling | Multiplier) -> dict[str, Any]:
     if isinstance(rescaling, Scaling):
         return {"node": rescaling.node, "input": rescaling.input}
-    return {"layers": rescaling.layers, "output": rescaling.output}
+    return {"layers": rescaling.layers, "input": rescaling.input, "output": rescaling.output}
 
 
 def _held(rounding: Rounding) -> dict[str, np.ndarray]:
@@ -187,13 +190,18 @@ def _adjustments(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Adjustme
         if "node" in entry:
             rescalings.append(Scaling(entry["node"], entry["input"], factors))
         else:
-            rescalings.append(Multiplier(tuple(entry["layers"]), entry["output"], factors))
+            layers, operand = tuple(entry["layers"]), entry.get("input", 0)
+            rescalings.append(Multiplier(layers, entry["output"], factors, operand))
     roundings = {
         format: _roundings(archive, kind, manifest[kind])
         for kind, format in _ROUNDINGS.items()
         if manifest[kind]
     }
-    return Adjustments(tuple(rescalings), roundings)
+    clip_gains = {
+        name: read_array(archive, f"clips/{index}/gains.npy")
+        for index, name in enumerate(manifest.get("clips", ()))
+    }
+    return Adjustments(tuple(rescalings), roundings, clip_gains)
 
 
 def _roundings(

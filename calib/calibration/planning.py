@@ -13,6 +13,7 @@ from calib.calibration.scales import usable_ranges
 from calib.errors import BackendError, CalibError, CalibWarning, ModelError, OptionError
 from calib.formats.format import FLOAT, INT8_WEIGHTS, PAIRED_WEIGHTS
 from calib.graph import Model
+from calib.graph.editing import name_of
 from calib.interface import lookup
 from calib.interface.base import Backend
 from calib.plan.decisions import Choice
@@ -45,16 +46,22 @@ def plan_for(
             f"{backend.name} cannot run the scheme {scheme!r}; "
             f"choose from {', '.join(backend.schemes)}"
         )
-    graph = rescaled(calibration, model).graph
+    graph = _with_plain_clips(calibration, model).graph
     placement = _fitted(placement_of(backend, target), calibration.adjustments)
+    sizes = _sizes(calibration, graph)
     return Plan(
         backend=backend.name,
         scheme=scheme,
         target=target,
         calibration_id=_identity(calibration),
-        outline=outline_of(graph, usable_ranges(calibration, graph), placement),
-        choices={name: Choice(FLOAT.name, why) for name, why in calibration.exclusions.items()},
-        work=multiply_adds(graph, calibration.statistics),
+        outline=outline_of(
+            graph, usable_ranges(calibration, graph), calibration.extremes, placement
+        ),
+        choices={
+            name: Choice(FLOAT.name, why, True) for name, why in calibration.exclusions.items()
+        },
+        work=multiply_adds(graph, sizes),
+        sizes=sizes,
     )
 
 
@@ -104,15 +111,23 @@ def _kernels(placement: Placement) -> list[Kernel]:
 def quantized_graph(calibration: Calibration, model: Model, plan: Plan) -> ir.Model:
     """The Q/DQ model that the plan describes."""
     _warn_if_refinement_is_lost(plan, calibration.adjustments)
-    quantized = rescaled(calibration, model)
+    quantized = _with_plain_clips(calibration, model)
     formats = {name: layer.weights.format for name, layer in plan.layers.items() if layer.weights}
     calibration.adjustments.round(quantized.graph, formats)
     write_qdq(quantized, plan.decisions, plan.outline.placement.float_weights)
+    calibration.adjustments.raise_bounds(quantized.graph)
     return quantized
 
 
 def rescaled(calibration: Calibration, model: Model) -> ir.Model:
     """A copy of the float model, with the tensors that the calibration's ranges describe."""
+    copy = _with_plain_clips(calibration, model)
+    calibration.adjustments.raise_bounds(copy.graph)
+    return copy
+
+
+def _with_plain_clips(calibration: Calibration, model: Model) -> ir.Model:
+    """The same before any Clip has a bound for each channel, which most lose once rounded."""
     copy = model.onnx.clone()
     calibration.adjustments.rescale(copy.graph)
     return copy
@@ -129,6 +144,17 @@ def placement_of(backend: Backend, target: str | None) -> Placement:
     if not isinstance(placement, Placement):
         raise BackendError(f"{backend.name} gave {placement!r} as its placement")
     return placement
+
+
+def _sizes(calibration: Calibration, graph: ir.Graph) -> dict[str, float]:
+    """The values in each tensor, for one sample."""
+    samples = max(calibration.samples, 1)
+    sizes = {name: tensor.size / samples for name, tensor in calibration.statistics.items()}
+    for node in graph:  # The Muls that refinement added have no statistics of their own.
+        source = node.inputs[0] if node.op_type == "Mul" else None
+        if source is not None and source.name in sizes:
+            sizes.setdefault(name_of(node.outputs[0]), sizes[name_of(source)])
+    return sizes
 
 
 def _identity(calibration: Calibration) -> str:

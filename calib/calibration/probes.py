@@ -7,14 +7,20 @@ alone in INT8.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from calib.formats import Encoding
+from calib.formats.format import LAYER_FORMATS
 from calib.graph.editing import Editor, name_of
+from calib.graph.operators import Role, operators_in
 from calib.graph.rules import Layer, as_layer
+from calib.interface.base import Backend, Program, Runner
 from calib.plan.decisions import Decisions
+from calib.plan.placement import Placement, kernels
 from calib.plan.plan import Plan
 from calib.plan.qdq import write_qdq
 from calib.plan.sites import Site
@@ -29,6 +35,23 @@ class Twin:
 
     result: str
     input: Encoding | None
+
+
+class EveryFormat(Backend):
+    """No runtime, but the plans of one that has a kernel for every layer in every format."""
+
+    name = module = "onnxruntime"
+
+    def placement(self, target: str | None) -> Placement:
+        formats = [each for each in LAYER_FORMATS.values() if each.weights]
+        rows = (kernels(operators_in(Role.LAYER), format=x, spatial_axes=3) for x in formats)
+        return Placement(frozenset(), bridges=frozenset(), kernels=tuple(chain(*rows)))
+
+    def open(self, program: Program, threads: int | None) -> Runner:
+        raise NotImplementedError
+
+    def save(self, program: Program, path: Path) -> None:
+        raise NotImplementedError
 
 
 def result_of(layer: Layer) -> ir.Value:

@@ -42,6 +42,8 @@ class Calibration:
     adjustments: Adjustments = field(default_factory=Adjustments, repr=False)
     ranges: Mapping[str, Range] = field(repr=False)  # For each float tensor of the adjusted model.
     statistics: Mapping[str, TensorStatistics] = field(repr=False)  # Of the model as it came.
+    # For the inputs of layers, which formats finer than `w8a8` do not clip.
+    extremes: Mapping[str, Range] = field(default_factory=dict, repr=False)
     overridden: tuple[str, ...] = field(default=(), repr=False)  # Ranges that the user chose.
     excluded: tuple[str, ...] = field(repr=False)  # Nodes that are kept in float,
     exclusion_reasons: Mapping[str, str] = field(default_factory=dict, repr=False)  # and why.

@@ -20,12 +20,14 @@ class Format:
         per_channel: Whether each channel has a scale of its own, or one serves the whole tensor.
         symmetric: Whether zero lies in the middle of the type, or wherever suits the values.
         paired: Whether neighbouring weights are kept small enough for a CPU without VNNI.
+        dynamic: Whether each token or sample gets a scale of its own, as the model runs.
     """
 
     dtype: str
     per_channel: bool = False
     symmetric: bool = True
     paired: bool = False
+    dynamic: bool = False
 
     @property
     def levels(self) -> tuple[int, int]:
@@ -74,4 +76,8 @@ class LayerFormat:
 
 
 W8A8 = LayerFormat("w8a8", INT8_WEIGHTS, INT8)
+W8A8_DYNAMIC = LayerFormat("w8a8-dynamic", INT8_WEIGHTS, Format("int8", dynamic=True))
+W8A16 = LayerFormat("w8a16", INT8_WEIGHTS, Format("int16"))
+W8 = LayerFormat("w8", INT8_WEIGHTS, None)
 FLOAT = LayerFormat("float", None, None)
+LAYER_FORMATS = {each.name: each for each in (W8A8, W8A8_DYNAMIC, W8A16, W8, FLOAT)}

@@ -22,6 +22,7 @@ class Choice(NamedTuple):
 
     format: str
     reason: str
+    asked: bool = False  # By the user, so that no search may change it.
 
 
 _BY_DEFAULT = Choice(W8A8.name, "the backend has a kernel for it")
@@ -100,8 +101,8 @@ def _integer_layer(
 ) -> PlannedLayer:
     (kernel, weights), step, bias = option, outline.steps[name], outline.layers[name].bias
     x = found.encoding(step.operands[0], kernel.format.input) if kernel.format.input else None
-    layer = PlannedLayer(name, step.operator, *choice, kernel, x, weights)
-    if kernel.bias != "int32" or bias is None or x is None or weights is None:
+    layer = PlannedLayer(name, step.operator, choice.format, choice.reason, kernel, x, weights)
+    if kernel.bias != "int32" or bias is None or weights is None or not x or x.format.dynamic:
         return layer
     # A channel whose bias would overflow int32 gets a wider scale.
     needed = np.abs(bias.astype(np.float64)) / (x.scale * _LARGEST_BIAS)

@@ -41,6 +41,7 @@ class Step:
     name: str
     operator: str
     operands: tuple[str, ...]
+    reads: tuple[str, ...]  # All its inputs that are not constants.
     output: str
     clamp: Clamp | None
     keeps_values: bool  # It only moves or picks them, so it needs no scale of its own.
@@ -56,6 +57,7 @@ class WeightedStep:
     obstacle: str  # Why it has no other options.
     bias: np.ndarray | None = field(compare=False)
     bias_add: str | None
+    is_depthwise: bool
 
 
 class AttentionSteps(NamedTuple):
@@ -71,11 +73,17 @@ class Outline:
     layers: Mapping[str, WeightedStep]
     attentions: tuple[AttentionSteps, ...]
     ranges: Mapping[str, Range]  # Of the tensors that may be rounded.
+    extremes: Mapping[str, Range]  # Of those, where their ranges clip them.
     read_once: frozenset[str]  # The tensors that only one node sees.
     placement: Placement
 
 
-def outline_of(graph: ir.Graph, ranges: Mapping[str, Range], placement: Placement) -> Outline:
+def outline_of(
+    graph: ir.Graph,
+    ranges: Mapping[str, Range],
+    extremes: Mapping[str, Range],
+    placement: Placement,
+) -> Outline:
     values = (*graph.inputs, *(value for node in graph for value in node.outputs))
     attentions = filter(None, map(as_attention, graph)) if placement.kernel(ATTENTION) else ()
     return Outline(
@@ -83,6 +91,7 @@ def outline_of(graph: ir.Graph, ranges: Mapping[str, Range], placement: Placemen
         layers={name_of(x.node): _weighted(x, placement) for x in map(as_layer, graph) if x},
         attentions=tuple(map(_attention, attentions)),
         ranges=dict(ranges),
+        extremes=dict(extremes),
         read_once=frozenset(name_of(value) for value in values if sole_reader(value)),
         placement=placement,
     )
@@ -99,6 +108,7 @@ def _step(node: ir.Node, ranges: Mapping[str, Range], placement: Placement) -> S
         name=name_of(node),
         operator=operator(node),
         operands=operands,
+        reads=tuple(name_of(x) for x in node.inputs if x and x.const_value is None),
         output=node.outputs[0].name or "",
         clamp=None if keeps_values else _clamp(node),
         keeps_values=keeps_values,
@@ -145,7 +155,8 @@ def _weighted(layer: Layer, placement: Placement) -> WeightedStep:
         kind = f"{layer.spatial_axes}-D {kind}"
     obstacle = flaw if rows and flaw else f"the backend has no integer {kind}"
     add = layer.bias_add
-    return WeightedStep(options, obstacle, constant(layer.bias), add.name if add else None)
+    bias_add = add.name if add else None
+    return WeightedStep(options, obstacle, constant(layer.bias), bias_add, layer.is_depthwise)
 
 
 def _flaw(layer: Layer) -> str | None:

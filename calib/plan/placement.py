@@ -30,6 +30,9 @@ class Kernel:
         bias: `"int32"` at the product of the two scales, `"float"`, or a float `"row"`.
         rounds_output: It can only write integers, so every reader sees the rounded value.
         fused: The kernel before it does its work, so nothing is rounded between the two.
+        cost: The time of a multiply-add, as a share of that in the backend's float kernel.
+        conversion: The time, in float multiply-adds, of each value that comes from a float
+            operator or goes to one.
     """
 
     operator: str
@@ -40,6 +43,8 @@ class Kernel:
     bias: Bias = "float"
     rounds_output: bool = False
     fused: bool = False
+    cost: float = 0.5
+    conversion: float = 0.0
 
     @property
     def weight_format(self) -> Format | None:

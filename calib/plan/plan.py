@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -29,16 +28,19 @@ class Plan:
         backend: The name of the backend that it is for.
         scheme: How ranges became scales and zero-points.
         target: The kind of CPU that it is for, if only one.
+        sqnr_db: The SQNR of the worst output, if `calibrate` measured this very plan.
     """
 
     backend: str
     scheme: str
     target: str | None
+    sqnr_db: float | None = None
     calibration_id: str = field(repr=False)
     outline: Outline = field(repr=False)
     choices: Mapping[str, Choice] = field(repr=False)  # For the nodes that differ from the default.
-    # Each node's multiply-adds with weights, if they can be told.
+    # Each node's multiply-adds with weights for one sample, if they can be told.
     work: Mapping[str, float] | None = field(repr=False)
+    sizes: Mapping[str, float] = field(repr=False)  # The values in each tensor.
 
     @cached_property
     def decisions(self) -> Decisions:
@@ -82,11 +84,16 @@ class Plan:
         wanted = {"*": formats} if isinstance(formats, str) else formats
         if not isinstance(wanted, Mapping):
             raise OptionError(f"formats is a name or a dict from layers to names, not {formats!r}")
-        choices = dict(self.choices)
+        choices: dict[str, Choice] = {}
         for pattern, format in wanted.items():
             reason = f"it was asked for, by {pattern!r}"
-            choices |= dict.fromkeys(self._able(pattern, format), Choice(format, reason))
-        return replace(self, choices=choices)
+            choices |= dict.fromkeys(self._able(pattern, format), Choice(format, reason, True))
+        return self.with_choices(choices)
+
+    def with_choices(self, choices: Mapping[str, Choice]) -> Plan:
+        """The same for nodes by name, each with a reason. What was measured may hold no longer."""
+        changed = replace(self, choices={**self.choices, **choices})
+        return changed if changed.formats == self.formats else replace(changed, sqnr_db=None)
 
     def _able(self, pattern: str, format: str) -> list[str]:
         """The layers that a pattern means, and that can take the format."""
@@ -105,25 +112,35 @@ class Plan:
             f"layer {names[0]!r} cannot be {format} on {self.backend}: {obstacles[names[0]]}"
         )
 
-    def summary(self) -> str:
-        """How many layers have each format, and their share of the work."""
-        parts = []
-        for format, count in Counter(self.formats.values()).most_common():
-            names = [name for name, each in self.formats.items() if each == format]
-            work = "" if self.work is None else f" ({self._share(names)} of the work)"
-            parts.append(f"{count} {format}{work}")
-        return ", ".join(parts)
+    @property
+    def shares(self) -> dict[str, float]:
+        """Each format's share of the multiply-adds with weights, or else of the layers."""
+        work = self.work or dict.fromkeys(self.decisions.layers, 1.0)
+        formats, total = self.formats, math.fsum(work.values())
+        parts: dict[str, list[float]] = {}
+        for name in (name for name in work if work[name]):
+            parts.setdefault(formats.get(name, FLOAT.name), []).append(work[name])
+        shares = {format: math.fsum(each) / total for format, each in parts.items()}
+        return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
-    def _share(self, layers: list[str]) -> str:
-        if self.work is None:
-            return "-"
-        return f"{sum(self.work[name] for name in layers) / sum(self.work.values()):.1%}"
+    def summary(self) -> str:
+        """The measured SQNR, and the share of the work in each format."""
+        measured = "unverified" if self.sqnr_db is None else f"SQNR {self.sqnr_db:.1f} dB"
+        return f"{measured}; {describe_shares(self.shares)}"
+
+    def _share(self, layer: str) -> str:
+        return f"{self.work[layer] / sum(self.work.values()):.1%}" if self.work else "-"
 
     def __str__(self) -> str:
         rows = [("Layer", "Operator", "Format", "Work", "Why")]
         rows += [
-            (name, layer.operator, layer.format, self._share([name]), layer.reason)
+            (name, layer.operator, layer.format, self._share(name), layer.reason)
             for name, layer in self.decisions.layers.items()
         ]
         subject = ", ".join(filter(None, (self.backend, self.target, self.scheme)))
         return "\n".join([f"{subject}: {self.summary()}", "", *aligned(rows, (0, 1, 2, 4), 1)])
+
+
+def describe_shares(shares: Mapping[str, float]) -> str:
+    parts = ", ".join(f"{share:.1%} {format}" for format, share in shares.items())
+    return f"work: {parts}" if parts else "no layers"

@@ -1,6 +1,6 @@
 """The one writer of Q/DQ models. It decides nothing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,24 +8,29 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calib.formats import Encoding
-from calib.graph.editing import Editor, constant, made_by, name_of, operator
+from calib.graph.editing import Editor, constant, name_of
 from calib.graph.rules import Layer, as_layer
+from calib.plan import dynamic
 from calib.plan.decisions import Decisions, PlannedLayer
 from calib.plan.outline import AttentionSteps
 from calib.plan.sites import Site
+
+# ONNX rounds to 16 bits only from opset 21 on, and raising a graph's opset can change it.
+_WIDE_DOMAIN = "com.microsoft"
 
 
 def write_qdq(model: ir.Model, decisions: Decisions, float_weights: bool = False) -> None:
     """Turn the model that was planned for into its Q/DQ form."""
     editor = Editor(model.graph)
     nodes = {name_of(node): node for node in model.graph}
+    layers = {name_of(layer.node): layer for layer in map(as_layer, model.graph) if layer}
     for name, planned in decisions.layers.items():
-        if planned.kernel and (layer := as_layer(nodes[name])):
-            _write_layer(editor, layer, planned, float_weights)
+        if planned.kernel:
+            _write_layer(editor, layers[name], planned, float_weights)
     sites = list(decisions.sites)
     for attention in decisions.attentions:
         sites += _scale_queries_first(editor, attention, nodes, sites)
-    _write_sites(editor, sites)
+    _write_sites(editor, sites, layers)
     model.graph.sort()
     RemoveUnusedNodesPass()(model)
 
@@ -33,25 +38,52 @@ def write_qdq(model: ir.Model, decisions: Decisions, float_weights: bool = False
 def remove_rounding(model: ir.Model) -> None:
     """Let every reader of a Q/DQ pair read the pair's input."""
     for node in model.graph:
-        pair = operator(node) == "DequantizeLinear" and made_by(node.inputs[0], "QuantizeLinear")
-        if pair and (source := pair.inputs[0]):
+        integers = node.inputs[0] if node.op_type == "DequantizeLinear" else None
+        pair = integers and integers.producer()
+        if pair and pair.op_type == "QuantizeLinear" and (source := pair.inputs[0]):
             node.outputs[0].replace_all_uses_with(source, replace_graph_outputs=True)
     RemoveUnusedNodesPass()(model)
 
 
-def _write_sites(editor: Editor, sites: Iterable[Site]) -> None:
+def _write_sites(
+    editor: Editor, sites: Iterable[Site], layers_by_name: Mapping[str, Layer]
+) -> None:
     values = ir.convenience.create_value_mapping(editor.graph, include_subgraphs=False)
+    scaled_back: list[tuple[Layer, ir.Value]] = []
     for site in sites:
         value, for_all = values[site.tensor], site.readers is None
+        if site.encoding.format.dynamic:
+            layers = [layers_by_name[name] for name in site.readers or ()]
+            scaled_back += _write_dynamic(editor, value, site.encoding, layers)
+            continue
         uses = [use for use in value.uses() if for_all or use.node.name in (site.readers or ())]
-        rounded = _write_nodes(editor, site.tensor, value, site.encoding)
-        rounded.dtype, rounded.shape = ir.DataType.FLOAT, value.shape
+        rounded = _write_pair(editor, site.tensor, value, site.encoding)
         for node, index in uses:
             node.replace_input_with(index, rounded)
         if for_all:
             values[site.tensor] = rounded
             if value.is_graph_output():
                 editor.replace_output(value, rounded)
+    for layer, peaks in scaled_back:
+        dynamic.multiply_back(editor, layer, peaks)
+
+
+def _write_dynamic(
+    editor: Editor, value: ir.Value, encoding: Encoding, layers: list[Layer]
+) -> Iterator[tuple[Layer, ir.Value]]:
+    """Layers of one kind share the rounded input. Gives each with the peaks that it lacks."""
+    for axes in sorted({layer.spatial_axes for layer in layers}):
+        normalised, peaks = dynamic.normalise(editor, value, axes)
+        rounded = _write_pair(editor, name_of(normalised), normalised, encoding)
+        for layer in (each for each in layers if each.spatial_axes == axes):
+            layer.node.replace_input_with(0, rounded)
+            yield layer, peaks
+
+
+def _write_pair(editor: Editor, name: str, value: ir.Value, encoding: Encoding) -> ir.Value:
+    rounded = _write_nodes(editor, name, value, encoding)
+    rounded.dtype, rounded.shape = ir.DataType.FLOAT, value.shape
+    return rounded
 
 
 def _write_layer(editor: Editor, layer: Layer, planned: PlannedLayer, float_weights: bool) -> None:
@@ -120,4 +152,9 @@ def _write_nodes(
         integers = editor.node("QuantizeLinear", f"{name}_quantized", [source, *settings], **axis)
     else:
         integers = editor.constant(f"{name}_quantized", source)
-    return editor.node("DequantizeLinear", f"{name}_rounded", [integers, *settings], **axis)
+    rounded = editor.node("DequantizeLinear", f"{name}_rounded", [integers, *settings], **axis)
+    if encoding.dtype.itemsize == 2:
+        editor.graph.opset_imports.setdefault(_WIDE_DOMAIN, 1)
+        for node in filter(None, (integers.producer(), rounded.producer())):
+            node.domain = _WIDE_DOMAIN
+    return rounded

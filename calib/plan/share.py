@@ -13,21 +13,18 @@ import onnx_ir as ir
 from calib.graph.editing import bodies, name_of, operator
 from calib.graph.operators import Trait, has, rule_of
 from calib.graph.work import SizeOf, UnknownWorkError, dims, product
-from calib.stats import TensorStatistics
 
 _NEWEST_KNOWN_OPSET = 24  # The operators that multiply by weights are listed up to this one.
 _FEWEST_WEIGHTS = 64  # A shorter list of numbers is taken for an operator's settings.
 
 
-def multiply_adds(
-    graph: ir.Graph, statistics: Mapping[str, TensorStatistics]
-) -> dict[str, float] | None:
+def multiply_adds(graph: ir.Graph, sizes: Mapping[str, float]) -> dict[str, float] | None:
     """The work of each node, by its name, if it is known and there is any."""
 
     def size_of(value: ir.Value | None) -> float:
-        if value is None or value.name not in statistics:
+        if value is None or value.name not in sizes:
             raise UnknownWorkError
-        return statistics[name_of(value)].size
+        return sizes[name_of(value)]
 
     try:
         work = {name_of(node): _work(node, size_of) for node in graph}

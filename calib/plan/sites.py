@@ -9,10 +9,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from calib.formats import Encoding, Format
+from calib.formats.format import INT8
 from calib.plan.outline import AttentionSteps, Clamp, Outline, Step
 from calib.plan.placement import ATTENTION, Kernel
 
 _Rounded = tuple[str, Format]  # A tensor, in one of the formats that its readers want.
+# With 16 bits, one can be spared for values beyond any that calibration saw.
+_HEADROOM = 2
 
 
 @dataclass(frozen=True)
@@ -66,15 +69,26 @@ class SiteFinder:
         for name, kernel in self.kernels.items():
             for each in self._inputs(self._outline.steps[name], kernel):
                 readers.get(each, []).append(name)
-        return [
+        sites = [
             Site(each[0], self.encoding(*each), None if each in self._stored else tuple(names))
             for each, names in readers.items()
             if each not in self._implied
         ]
+        # What exists only as integers is written first, since other formats are made from it.
+        stored = {tensor for tensor, _ in self._stored}
+        return sorted(sites, key=lambda site: site.tensor in stored and site.readers is not None)
 
     def encoding(self, tensor: str, format: Format) -> Encoding:
         owner, _ = self._owner((tensor, format))
-        encoding = Encoding.covering(format.under(self._scheme), *self._outline.ranges[owner])
+        ends = self._outline.ranges[owner]
+        low, high = self._outline.extremes.get(owner, ends)
+        if format.dynamic:
+            scheme = "asymmetric" if low >= 0 else "symmetric"
+            encoding = Encoding.covering(format.under(scheme), 0, 1)
+        elif format.levels[1] > INT8.unsigned().levels[1]:
+            return Encoding.covering(format, _HEADROOM * low, _HEADROOM * high)
+        else:
+            encoding = Encoding.covering(format.under(self._scheme), *ends)
         return encoding if self._outline.placement.signed_activations else encoding.unsigned()
 
     def _run_in_integers(self, step: Step, kernel: Kernel) -> None:

@@ -44,7 +44,7 @@ def test_the_file_holds_just_the_planned_encodings(tmp_path):
 
 def test_the_table_gives_each_layer_a_format_and_a_reason():
     lines = str(PLAN.with_formats({"he*": "float"})).splitlines()
-    assert lines[0].startswith(f"onnxruntime, asymmetric: {len(LAYERS) - 1} w8a8 (")
+    assert lines[0].startswith("onnxruntime, asymmetric: unverified; work: ")
     assert [line.split()[0] for line in lines[4:]] == LAYERS
     assert lines[-1].split()[2] == "float"
     assert lines[-1].endswith("it was asked for, by 'he*'")

@@ -23,7 +23,7 @@ def share_beside(nodes, **weights):
         proto.opset_import.append(onnx.helper.make_opsetid(domain, 1))
     model = calib.load_model(proto)
     statistics = calib.calibrate(model, [X], calibrator="min-max", refine="none").statistics
-    work = multiply_adds(model.onnx.graph, statistics)
+    work = multiply_adds(model.onnx.graph, {name: each.size for name, each in statistics.items()})
     return work and work["head"] / sum(work.values())
 
 

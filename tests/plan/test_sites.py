@@ -18,7 +18,7 @@ def place(source, placement, zero_point=0, kept_float=()):
     names = [name for name, value in values.items() if value.const_value is None]
     ranges = {n: (-zero_point * i, (255 - zero_point) * i) for i, n in enumerate(names, 1)}
     choices = dict.fromkeys(kept_float, Choice("float", "excluded"))
-    found = decide(outline_of(graph, ranges, placement), "asymmetric", choices)
+    found = decide(outline_of(graph, ranges, {}, placement), "asymmetric", choices)
     return {x.tensor: names[int(x.encoding.scale) - 1] for x in found.sites}, found.float_ops
 
 
