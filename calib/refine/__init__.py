@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from calib.errors import OptionError
 from calib.refine.base import Refinement
 from calib.refine.bias import BiasCorrection
+from calib.refine.depthwise import DepthwiseScales
 from calib.refine.ranges import DownstreamRanges
 from calib.refine.rescaling import Equalization, Smoothing
 from calib.refine.rounding import CompensatedRounding, StemRounding
@@ -14,6 +15,7 @@ from calib.registry import Registry
 __all__ = [
     "BiasCorrection",
     "CompensatedRounding",
+    "DepthwiseScales",
     "DownstreamRanges",
     "Equalization",
     "Refinement",
@@ -23,6 +25,7 @@ __all__ = [
 ]
 
 _BUILT_IN: dict[str, type[Refinement]] = {
+    "depthwise-scales": DepthwiseScales,
     "equalization": Equalization,
     "smoothing": Smoothing,
     "stem-rounding": StemRounding,

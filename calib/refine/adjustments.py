@@ -10,6 +10,7 @@ from calib.errors import CalibrationError
 from calib.formats import Format
 from calib.graph.editing import Editor, constant, input_at, name_of
 from calib.graph.rules import Layer, as_layer
+from calib.refine import clips
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,22 +31,23 @@ class Scaling:
 
 @dataclass(frozen=True, eq=False)
 class Multiplier:
-    """Puts a Mul between some layers and the input that they share."""
+    """Puts a Mul between some layers, or the Mul of a gate, and an input that they share."""
 
     layers: tuple[str, ...]
     output: str
     factors: np.ndarray
+    input: int = 0
 
     def apply(self, nodes: Mapping[str, ir.Node], editor: Editor) -> None:
         readers = [_find(nodes, name) for name in self.layers]
-        source = readers[0].inputs[0]
-        if source is None or any(node.inputs[0] is not source for node in readers):
+        source = input_at(readers[0], self.input)
+        if source is None or any(input_at(node, self.input) is not source for node in readers):
             raise _misfit(self.layers[0])
         factors = editor.constant(f"{self.output}_factors", self.factors)
         product = editor.node("Mul", self.output, [source, factors])
         product.type, product.shape = source.type, source.shape
         for node in readers:
-            node.replace_input_with(0, product)
+            node.replace_input_with(self.input, product)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,17 +79,33 @@ class Rounding:
 class Adjustments:
     """Rescalings leave the float model's outputs as they were.
 
-    Roundings are by the format of the weights, in its signed form, and then by the layer's name.
+    A Clip whose channels they amplify needs a bound for each: `clip_gains` has the factors, by the
+    node's name. Roundings are by the format of the weights, in its signed form, and then by the
+    layer's name.
     """
 
     rescalings: tuple[Scaling | Multiplier, ...] = ()
     roundings: Mapping[Format, Mapping[str, Rounding]] = field(default_factory=dict)
+    clip_gains: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def rescale(self, graph: ir.Graph) -> None:
+        """Apply the rescalings. The outputs are as before once `raise_bounds` has run too."""
         if self.rescalings:
             nodes, editor = {name_of(node): node for node in graph}, Editor(graph)
             for rescaling in self.rescalings:
                 rescaling.apply(nodes, editor)
+                nodes[name_of(graph[-1])] = graph[-1]  # A later one may change a Mul just added.
+            graph.sort()
+
+    def raise_bounds(self, graph: ir.Graph) -> None:
+        """Give each amplified Clip its bounds, unless the rounding after it hides them anyway."""
+        if self.clip_gains:
+            nodes, editor = {name_of(node): node for node in graph}, Editor(graph)
+            for name, gains in self.clip_gains.items():
+                if (top := clips.upper_bound(clip := _find(nodes, name))) is None:
+                    raise _misfit(name)
+                if not clips.is_rounded_within(clip.outputs[0], top):
+                    clips.bound_by_channel(editor, clip, top * gains)
             graph.sort()
 
     def rounded(self, format: Format) -> Mapping[str, Rounding]:

@@ -22,12 +22,22 @@ def is_product(layer: Layer) -> bool:
     )
 
 
+def keeps_channels_apart(layer: Layer) -> bool:
+    """Whether it is depthwise, with one output for each input channel or several."""
+    return layer.groups > 1 and layer.weights.shape[1] == 1
+
+
 def window_size(layer: Layer) -> int:
     return math.prod(layer.weights.shape[2:])
 
 
 def input_channels(layer: Layer) -> int:
     return layer.groups * layer.weights.shape[1 - layer.channel_axis]
+
+
+def channel_shape(layer: Layer) -> tuple[int, ...]:
+    """The shape of one factor for each channel of the layer's input."""
+    return input_channels(layer), *[1] * layer.spatial_axes
 
 
 def as_matrices(layer: Layer, weights: np.ndarray) -> np.ndarray:

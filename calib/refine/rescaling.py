@@ -5,15 +5,16 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from calib.graph.editing import name_of
-from calib.graph.rules import Layer, arrives_in_float, as_layer
+from calib.graph.operators import Role, Trait, has, role
+from calib.graph.rules import Layer, arrives_in_float
 from calib.refine.base import Refinement
 from calib.refine.gains import choose_gains
-from calib.refine.streams import Stream, find_stream
+from calib.refine.streams import Stream, find_gate, find_stream
 from calib.refine.workspace import Workspace
 
 # The share of the error that may be left: for a change of constants, and for one more node to run.
-_WORTH_FOLDING = 0.9
-_WORTH_A_MUL = 0.6
+WORTH_FOLDING = 0.9
+WORTH_A_MUL = 0.6
 
 
 class Equalization(Refinement):
@@ -22,11 +23,11 @@ class Equalization(Refinement):
     def refine(self, workspace: Workspace) -> None:
         for stream in _streams(workspace):
             if stream.writers:
-                _fold(workspace, stream)
+                fold(workspace, stream)
 
 
 class Smoothing(Refinement):
-    """Tame the outlying channels that a transformer's layers read, each at its own strength.
+    """Tame the outlying channels that layers take from float operators, each at its own strength.
 
     Gains go into the normalisation before the layers where they can, and otherwise into a Mul.
     """
@@ -36,34 +37,53 @@ class Smoothing(Refinement):
         for stream in _streams(workspace):
             folded.update(stream.tensors)
             if not stream.writers:
-                _fold(workspace, stream)
-        dense: dict[ir.Value, list[Layer]] = {}
+                fold(workspace, stream)
+        sharing: dict[tuple[ir.Value, int], list[ir.Node]] = {}
         for layer in workspace.layers:
-            if not layer.spatial_axes and layer.input not in folded:
-                dense.setdefault(layer.input, []).append(layer)
-        for value, layers in dense.items():
-            # A Mul after a layer or a pooling would part operators that run in 8 bits together.
-            if arrives_in_float(value) and name_of(value) not in workspace.overridden:
-                gains = choose_gains([(layer, workspace.survey(layer)) for layer in layers])
-                if gains.error < _WORTH_A_MUL:
-                    workspace.amplify_input(layers, gains.values)
+            is_free = layer.input not in folded and name_of(layer.input) not in workspace.overridden
+            if is_free and _bears_a_mul(layer):
+                sharing.setdefault((layer.input, layer.spatial_axes), []).append(layer.node)
+        for nodes in sharing.values():
+            layers = [workspace.layer(node) for node in nodes]
+            gains = choose_gains([(layer, workspace.survey(layer)) for layer in layers])
+            if gains.error < (WORTH_FOLDING if find_gate(layers) else WORTH_A_MUL):
+                workspace.amplify_input(layers, gains.values)
+
+
+def free_stream(workspace: Workspace, layer: Layer) -> Stream | None:
+    """The stream that a layer reads, if all its readers were surveyed and no range is fixed."""
+    stream = find_stream(layer)
+    if stream is None or any(name_of(value) in workspace.overridden for value in stream.tensors):
+        return None
+    return stream if all(map(workspace.is_surveyed, stream.readers)) else None
+
+
+def fold(workspace: Workspace, stream: Stream) -> None:
+    """Amplify a stream, if there are gains that suit all its readers."""
+    gains = choose_gains([(layer, workspace.survey(layer)) for layer in stream.readers])
+    if gains.error < WORTH_FOLDING:
+        workspace.amplify_stream(stream, gains.values)
 
 
 def _streams(workspace: Workspace) -> Iterator[Stream]:
     """Each is found only once the one before is dealt with, since they share weights."""
-    surveyed = [layer.node for layer in workspace.layers]
-    known, seen = set(surveyed), set[ir.Value]()
-    for layer in filter(None, map(as_layer, surveyed)):
-        if layer.input in seen or (stream := find_stream(layer)) is None:
-            continue
-        seen.update(stream.tensors)
-        is_free = not any(name_of(value) in workspace.overridden for value in stream.tensors)
-        if is_free and all(reader.node in known for reader in stream.readers):
+    seen = set[ir.Value]()
+    for layer in map(workspace.layer, [layer.node for layer in workspace.layers]):
+        if layer.input not in seen and (stream := free_stream(workspace, layer)):
+            seen.update(stream.tensors)
             yield stream
 
 
-def _fold(workspace: Workspace, stream: Stream) -> None:
-    readers = [(layer, workspace.survey(layer)) for layer in stream.readers]
-    gains = choose_gains(readers)
-    if gains.error < _WORTH_FOLDING:
-        workspace.amplify_stream(stream, gains.values)
+def _bears_a_mul(layer: Layer) -> bool:
+    """A Mul after another layer would part operators that run in 8 bits together."""
+    value, node = layer.input, layer.input.producer()
+    if node is None:
+        return not layer.spatial_axes
+    while node and node.inputs and node.inputs[0] and _only_gathers(node):
+        value, node = node.inputs[0], node.inputs[0].producer()
+    return arrives_in_float(value)
+
+
+def _only_gathers(node: ir.Node) -> bool:
+    """Such a node runs in integers only if its input comes in them."""
+    return has(node, Trait.POOLS) or role(node) is Role.MOVE or node.op_type == "ReduceMean"

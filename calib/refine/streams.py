@@ -1,15 +1,16 @@
 """Tensors whose channels can be amplified together without changing what the model computes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from calib.graph.editing import constant, input_at, name_of, operator
+from calib.graph.editing import constant, input_at, made_by, name_of, operator
 from calib.graph.operators import Trait, has
 from calib.graph.rules import Layer, as_layer
-from calib.refine import matrices
+from calib.graph.work import dims
+from calib.refine import clips, matrices
 from calib.refine.adjustments import Scaling
 
 _MASK = 1e30  # A constant this large stands for infinity, and a gain would make it so.
@@ -24,6 +25,8 @@ class Stream:
     writers: list[Layer] = field(default_factory=list)
     constants: list[Scaling] = field(default_factory=list)  # With a factor of 1 for each channel.
     readers: list[Layer] = field(default_factory=list)
+    divisors: list[Scaling] = field(default_factory=list)  # Those of the Muls that read it.
+    clips: list[ir.Node] = field(default_factory=list)
 
     def scalings(self, gains: np.ndarray) -> Iterator[Scaling]:
         """The changes to constants that amplify the stream."""
@@ -31,6 +34,8 @@ class Stream:
             yield Scaling(name_of(layer.node), 1, matrices.along_outputs(layer, gains))
         for each in self.constants:
             yield replace(each, factors=gains.reshape(each.factors.shape))
+        for each in self.divisors:
+            yield replace(each, factors=1 / gains.reshape(each.factors.shape))
         for layer in self.readers:
             yield Scaling(name_of(layer.node), 1, matrices.along_inputs(layer, 1 / gains))
 
@@ -59,6 +64,20 @@ def find_stream(layer: Layer) -> Stream | None:
     return stream
 
 
+def find_gate(layers: Sequence[Layer]) -> tuple[ir.Node, int] | None:
+    """If only these layers read a gated tensor: the Mul, and which of its inputs is the gate.
+
+    The gate of squeeze-and-excite has one value for each channel, so amplifying it costs nothing.
+    """
+    value, shape = layers[0].input, matrices.channel_shape(layers[0])
+    product = made_by(value, "Mul")
+    if product is None or value.is_graph_output() or len(value.uses()) > len(layers):
+        return None
+    sizes = [dims(operand)[1:] for operand in product.inputs]
+    gates = [x[-len(shape) :] == list(shape) and set(x[: -len(shape)]) <= {1} for x in sizes]
+    return (product, gates.index(True)) if gates.count(True) == 1 and all(sizes) else None
+
+
 def _follow_down(
     stream: Stream, node: ir.Node, index: int, axes: int
 ) -> list[tuple[ir.Value, int]] | None:
@@ -71,7 +90,9 @@ def _follow_down(
         return []
     if has(node, Trait.RESHAPES):
         return [(node.outputs[0], 0)]
-    passes_on = has(node, Trait.KEEPS_GAIN) or operator(node) == "Add"
+    if operator(node) == "Mul":  # Such as a LayerScale, whose constant can take the gains out.
+        return [] if _take(stream, node, [1 - index], axes, stream.divisors) else None
+    passes_on = has(node, Trait.KEEPS_GAIN) or operator(node) in ("Add", "Clip")
     return [(node.outputs[0], axes)] if passes_on else None
 
 
@@ -100,13 +121,20 @@ def _follow_up(stream: Stream, node: ir.Node, axes: int) -> list[tuple[ir.Value,
         only_channels = sizes[:1] == (stream.channels,) and set(sizes[1:]) <= {1}
         keeps_them = result is not None and tuple(result)[-1:] == (stream.channels,)
         return [(source, len(sizes) - 1)] if only_channels and keeps_them else None
+    if clips.upper_bound(node) is not None:
+        # Gains keep the layers' own inputs within the bound, but not what is pooled for them.
+        stream.clips.append(node)
+        return [(source, axes)] if all(map(as_layer, node.outputs[0].consumers())) else None
     if has(node, Trait.POOLS):
         return [(source, axes)] if len(source.shape or ()) == axes + 2 else None
     return [(source, axes)] if has(node, Trait.KEEPS_GAIN) else None
 
 
-def _take(stream: Stream, node: ir.Node, inputs: list[int], axes: int) -> bool:
+def _take(
+    stream: Stream, node: ir.Node, inputs: list[int], axes: int, into: list[Scaling] | None = None
+) -> bool:
     """Add the node's inputs, where present, to the constants. False unless each is by channel."""
+    into = stream.constants if into is None else into
     for index in inputs:
         if input_at(node, index) is None:
             continue
@@ -115,5 +143,5 @@ def _take(stream: Stream, node: ir.Node, inputs: list[int], axes: int) -> bool:
             return False
         if array.shape[-1 - axes :] != (stream.channels, *[1] * axes) or abs(array).max() > _MASK:
             return False
-        stream.constants.append(Scaling(name_of(node), index, np.ones_like(array)))
+        into.append(Scaling(name_of(node), index, np.ones_like(array)))
     return True

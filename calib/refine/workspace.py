@@ -18,13 +18,13 @@ from calib.errors import OptionError
 from calib.formats import Format
 from calib.formats.format import INT8_WEIGHTS
 from calib.graph import Model
-from calib.graph.editing import Editor, name_of, operator
+from calib.graph.editing import Editor, name_of, operator, sole_reader
 from calib.graph.rules import Layer, as_layer
 from calib.graph.session import Session
 from calib.plan.placement import Placement
-from calib.refine import matrices
+from calib.refine import clips, matrices
 from calib.refine.adjustments import Adjustments, Multiplier, Rounding, Scaling
-from calib.refine.streams import Stream
+from calib.refine.streams import Stream, find_gate
 from calib.refine.survey import Survey
 from calib.stats import TensorStatistics
 from calib.stats.collect import collect
@@ -65,6 +65,7 @@ class Workspace:
         self.overridden = frozenset(overrides)
         self._nodes, self._editor = {name_of(node): node for node in self.graph}, Editor(self.graph)
         self._rescalings: list[Scaling | Multiplier] = []
+        self._clip_gains: dict[str, np.ndarray] = {}
         # Each rescaled tensor, as a tensor of the source model times a gain for each channel.
         self._amplified: dict[str, tuple[str, np.ndarray]] = {}
 
@@ -77,13 +78,26 @@ class Workspace:
         """The convolutions and dense layers with finite inputs, as they are now."""
         return list(filter(None, map(as_layer, self._surveys)))
 
+    def layer(self, node: ir.Node) -> Layer:
+        """One of `layers`, with the weights and the input that it has by now."""
+        layer = as_layer(node)
+        assert layer is not None
+        return layer
+
+    def is_surveyed(self, layer: Layer) -> bool:
+        return layer.node in self._surveys
+
     def survey(self, layer: Layer) -> Survey:
         return self._surveys[layer.node]
 
     @cached_property
     def ranges(self) -> dict[str, Range]:
         """The range of each tensor of `graph`. A pass may change them."""
-        return choose_ranges(self.statistics, self._calibrator, self._overrides)
+        ranges = choose_ranges(self.statistics, self._calibrator, self._overrides)
+        for clip in map(self._nodes.__getitem__, self._clip_gains):  # So that it can stay plain.
+            low, high = ranges[name := name_of(clip.outputs[0])]
+            ranges[name] = (low, min(high, clips.upper_bound(clip) or high))
+        return ranges | {name: ranges[result] for name, result in self._clipped().items()}
 
     @cached_property
     def statistics(self) -> dict[str, TensorStatistics]:
@@ -97,7 +111,7 @@ class Workspace:
     @property
     def adjustments(self) -> Adjustments:
         roundings = {format: dict(each) for format, each in self._roundings.items() if each}
-        return Adjustments(tuple(self._rescalings), roundings)
+        return Adjustments(tuple(self._rescalings), roundings, dict(self._clip_gains))
 
     def roundings_of(self, layer: Layer) -> Iterator[tuple[Format, dict[str, Rounding]]]:
         """Each format that a backend may give the layer's weights, and where its rounding goes."""
@@ -114,8 +128,10 @@ class Workspace:
         stride = max(recording.num_samples // samples, 1) if samples else 1
         padded_to = batch_dimension(self._source.inputs)
         self.graph.sort()  # A Mul is added at the end.
+        exact = self._rescaled.clone()
+        self.adjustments.raise_bounds(exact.graph)
         with (
-            Session(self._rescaled, names) as session,
+            Session(exact, names) as session,
             progress.task(activity, -(-self.batches // stride)) as task,
         ):
             for batch in islice(recording, 0, None, stride):
@@ -131,30 +147,39 @@ class Workspace:
         self._rescale(list(stream.scalings(gains)), stream.readers, gains)
         for value, axes in stream.tensors.items():
             self._note(name_of(value), name_of(value), gains.reshape(-1, *[1] * axes))
+        for clip in stream.clips:
+            self._clip_gains[name_of(clip)] = self._amplified[name_of(clip.outputs[0])][1]
 
     def amplify_input(self, layers: Sequence[Layer], gains: np.ndarray) -> None:
-        """Multiply the channels that dense layers share in a Mul, and divide their weights."""
-        source, names = name_of(layers[0].input), tuple(name_of(layer.node) for layer in layers)
+        """Multiply the channels that layers share in a Mul, and divide their weights."""
+        factors = gains.reshape(matrices.channel_shape(layers[0]))
+        nodes, index = [layer.node for layer in layers], 0
+        if gate := find_gate(layers):
+            nodes, index = [gate[0]], gate[1]
+        source = _input_name(nodes[0], index)
         edits: list[Scaling | Multiplier] = [
-            Scaling(name, 1, matrices.along_inputs(layer, 1 / gains))
-            for name, layer in zip(names, layers, strict=True)
+            Scaling(name_of(layer.node), 1, matrices.along_inputs(layer, 1 / gains))
+            for layer in layers
         ]
-        multiplier = Multiplier(names, f"{source}_smoothed", gains)
+        multiplier = Multiplier(tuple(map(name_of, nodes)), f"{source}_smoothed", factors, index)
         self._rescale([*edits, multiplier], layers, gains)
-        product = layers[0].node.inputs[0]
-        assert product is not None
-        self._note(name_of(product), source, gains)
+        self._note(_input_name(nodes[0], index), source, factors)
+        if gate:
+            self._note(name_of(layers[0].input), name_of(layers[0].input), factors)
 
     def _rescale(
         self, edits: list[Scaling | Multiplier], readers: Sequence[Layer], gains: np.ndarray
     ) -> None:
         if self.roundings or "_measured" in vars(self):
-            raise OptionError("refine: equalization and smoothing must come before other passes")
+            raise OptionError(
+                "refine: depthwise-scales, equalization and smoothing must come before other passes"
+            )
         for layer in readers:
             self._surveys[layer.node] = self.survey(layer).amplified(layer, gains)
         for edit in edits:
             edit.apply(self._nodes, self._editor)
         self._rescalings += edits
+        self._nodes = {name_of(node): node for node in self.graph}
 
     def _note(self, name: str, source: str, gains: np.ndarray) -> None:
         source, earlier = self._amplified.get(source, (source, np.float32(1)))
@@ -183,10 +208,10 @@ class Workspace:
         editor = Editor(probed.graph)
         values = ir.convenience.create_value_mapping(probed.graph, include_subgraphs=False)
         probes: dict[str, ir.Value] = {}
-        rectified, digest = self._rectified(), hashlib.sha256()
+        rectified, clipped, digest = self._rectified(), self._clipped(), hashlib.sha256()
         for name, (source, gains) in self._amplified.items():
             digest.update(repr((name, source, gains.shape)).encode() + gains.tobytes())
-            if name not in rectified:
+            if name not in rectified and name not in clipped:
                 factors = editor.constant(f"{name}_gains", gains)
                 probes[name] = editor.node("Mul", f"{name}_probe", [values[source], factors])
         probed.graph.outputs.extend(probes.values())
@@ -194,12 +219,29 @@ class Workspace:
             self._measurements[key] = collect(replace(self._source, onnx=probed), self._recording)
         statistics = dict(self._measurements[key])
         rescaled = {name: statistics.pop(name_of(probe)) for name, probe in probes.items()}
+        rescaled |= {name: rescaled[after] for name, after in clipped.items()}
         for name, before in rectified.items():
             rescaled[name] = rescaled[before].rectified()
         return statistics, rescaled
+
+    def _clipped(self) -> dict[str, str]:
+        """The result of each amplified Clip, by the tensors that lead only to it."""
+        clipped = {}
+        for node in map(self._nodes.__getitem__, self._clip_gains):
+            result, source = name_of(node.outputs[0]), node.inputs[0]
+            clipped[clips.unbounded_name(result)] = result
+            if source and sole_reader(source):
+                clipped[name_of(source)] = result
+        return clipped
 
     def _rectified(self) -> dict[str, str]:
         """The input of each Relu in a rescaled stream, which tells all about its output."""
         relus = (node for node in self.graph if operator(node) == "Relu")
         pairs = ((node.outputs[0], node.inputs[0]) for node in relus)
         return {name_of(y): name_of(x) for y, x in pairs if x and x.name in self._amplified}
+
+
+def _input_name(node: ir.Node, index: int) -> str:
+    value = node.inputs[index]
+    assert value is not None
+    return name_of(value)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import calib
+from calib.refine.adjustments import Scaling
 from tests.graphs import normal, parse, run, sqnr
 from tests.refine.models import (
     adjusted_output,
@@ -42,8 +43,10 @@ def test_only_a_norm_that_others_read_costs_a_mul():
 
 
 def test_an_overridden_tensor_is_not_rescaled():
-    refined = calib.calibrate(uneven_resnet(), normal(16, 3, 8, 8), overrides={"h": (0, 50)})
-    assert {each.node for each in refined.adjustments.rescalings} == {"inner", "outer"}
+    x = normal(16, 3, 8, 8)
+    refined = calib.calibrate(uneven_resnet(), x, refine="equalization", overrides={"h": (0, 50)})
+    scaled = {each.node for each in refined.adjustments.rescalings if isinstance(each, Scaling)}
+    assert scaled == {"inner", "outer"}
     assert refined.ranges["h"] == (0, 50)
 
 
@@ -52,6 +55,8 @@ def test_an_overridden_tensor_is_not_rescaled():
     [
         ("b = Relu(a)", ""),
         ("b = Clip(a, zero, six)", ""),
+        ("b = Clip(a, minus_six, six)", ""),
+        ("c = Clip(a, zero, six) b = AveragePool<kernel_shape = [1, 1]>(c)", ""),
         ("b = Sigmoid(a)", ""),
         ("b = Add(a, six)", ""),
         ("b = Add(a, x)", ""),
@@ -77,9 +82,11 @@ def test_gains_cross_only_what_carries_them(between, outputs):
         mask=np.float32([0] * 7 + [-3e38]).reshape(8, 1, 1),
         zero=np.float32(0),
         six=np.float32(6),
+        minus_six=np.float32(-6),
     )
-    rescalings = calib.calibrate(model, normal(8, 8, 8, 8)).adjustments.rescalings
-    assert bool(rescalings) == ((between, outputs) == ("b = Relu(a)", ""))
+    refined = calib.calibrate(model, normal(8, 8, 8, 8), refine="equalization")
+    carries = between in ("b = Relu(a)", "b = Clip(a, zero, six)") and not outputs
+    assert bool(refined.adjustments.rescalings) == carries
 
 
 def test_channels_that_only_happened_to_be_quiet_are_not_amplified():

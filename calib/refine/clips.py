@@ -1,0 +1,53 @@
+"""Gains through a Clip such as ReLU6: `gain * clip(x, 0, 6) = min(relu(gain * x), 6 * gain)`.
+
+No gain is below 1. So where the result is rounded to a range that ends by 6, no value ever meets
+the higher bounds, and the plain Clip, which runtimes fuse with the layer before, gives the same.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.graph.editing import Editor, constant, input_at, name_of
+from calib.graph.rules import clamp_bounds
+
+
+def upper_bound(node: ir.Node) -> float | None:
+    """That of a Clip that gains can pass: one from zero up to a constant."""
+    low, high = clamp_bounds(node) or (math.nan, math.nan)
+    return high if low == 0 < high < math.inf else None
+
+
+def unbounded_name(result: str) -> str:
+    """The tensor between the two steps that a Clip becomes."""
+    return f"{result}_unbounded"
+
+
+def is_rounded_within(value: ir.Value, bound: float) -> bool:
+    """Whether every reader rounds the value, and rounds all from the bound up to one integer."""
+    for reader in value.consumers():
+        scale, zero_point = (constant(input_at(reader, index)) for index in (1, 2))
+        if reader.op_type != "QuantizeLinear" or scale is None or zero_point is None:
+            return False
+        if (np.rint(bound / scale) + zero_point < np.iinfo(zero_point.dtype).max).any():
+            return False
+    return True
+
+
+def bound_by_channel(editor: Editor, clip: ir.Node, bounds: np.ndarray) -> None:
+    """Turn the Clip into a Relu and a Min, whose result has the name that the Clip's had."""
+    rectified, name = clip.outputs[0], name_of(clip.outputs[0])
+    readers = list(rectified.uses())
+    limits = editor.constant(f"{name}_bounds", bounds.astype(np.float32))
+    result = editor.node("Min", f"{name}_bounded", [rectified, limits])
+    result.type, result.shape = rectified.type, rectified.shape
+    for node, index in readers:
+        node.replace_input_with(index, result)
+    rectified.name, result.name = editor.name(unbounded_name(name)), name
+    settings = {value for value in clip.inputs[1:] if value}
+    clip.resize_inputs(1)
+    clip.op_type = "Relu"
+    for value in settings:
+        if not value.uses() and not value.is_graph_output():
+            editor.graph.initializers.pop(name_of(value), None)
