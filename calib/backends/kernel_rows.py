@@ -3,37 +3,60 @@
 It is imported only to plan: a child process that just runs a model starts faster without it.
 """
 
+from dataclasses import replace
 from functools import partial
 
-from calib.formats.format import INT8, INT8_WEIGHTS, PAIRED_WEIGHTS
+from calib.formats.format import INT8, INT8_WEIGHTS, PAIRED_WEIGHTS, W8, W8A8, W8A8_DYNAMIC, W8A16
 from calib.graph.operators import Role, operators_in
 from calib.graph.rules import Layer
-from calib.plan.placement import ATTENTION, BRIDGES, LAYERS, Bias, Kernel, Placement, kernels
+from calib.plan.placement import ATTENTION, BRIDGES, LAYERS, Kernel, Placement, kernels
 
 _SMALL_DENSE_LAYER = 256 * 256  # weights
 _KEEP_VALUES = operators_in(Role.MOVE, Role.SELECT)
 # The layer before it adds the skip connection to its own sums.
 _FUSED_ADD = Kernel("Add", fused=True)
+# The runtime restores the weights and uses its float kernel, so only the file is smaller.
+_WEIGHTS_ONLY = kernels(LAYERS, format=W8, spatial_axes=3, cost=1)
 
 
 def onnxruntime(any_cpu: bool) -> Placement:
     """For `any_cpu`, weights are kept from overflowing the kernels of a CPU without VNNI."""
-    rows: list[Kernel] = []
-    for name in sorted(LAYERS):
-        bias: Bias = "row" if name == "MatMul" else "int32"
-        row = partial(Kernel, name, spatial_axes=3, bias=bias, rounds_output=name == "Conv")
+    cost = _integer_cost(any_cpu)
+    # Its integer convolutions want the channels last and its float ones do not, so a value that
+    # passes between the two is transposed as well as rounded.
+    convolution = Kernel(
+        "Conv", spatial_axes=3, bias="int32", rounds_output=True, cost=cost, conversion=60
+    )
+    dense = (
+        Kernel("Gemm", bias="int32", cost=cost, conversion=10),
+        Kernel("MatMul", bias="row", cost=cost, conversion=10),
+    )
+    # A convolution cannot be dynamic, since its fast kernel writes only integers.
+    dynamic = (replace(row, format=W8A8_DYNAMIC, bias="float", conversion=30) for row in dense)
+    rows = [replace(convolution, where=_is_depthwise, cost=1)]
+    for row in (convolution, *dense, *dynamic):
         if any_cpu:
-            rows.append(row(where=_is_depthwise))
-            rows.append(row(weights=INT8_WEIGHTS.unsigned(), where=_is_minor))
-        rows.append(row(weights=PAIRED_WEIGHTS if any_cpu else INT8_WEIGHTS))
-    combining = operators_in(Role.COMBINE) - {"ReduceMean"}
-    rows += kernels(combining, rounds_output=True)
+            rows.append(replace(row, weights=INT8_WEIGHTS.unsigned(), where=_is_minor))
+        rows.append(replace(row, weights=PAIRED_WEIGHTS if any_cpu else INT8_WEIGHTS))
+    combining = kernels(operators_in(Role.COMBINE) - {"ReduceMean"}, rounds_output=True)
+    rows += [*_WEIGHTS_ONLY, *combining]
     return Placement(layers=frozenset(), bridges=_KEEP_VALUES, kernels=tuple(rows))
 
 
 def openvino(any_cpu: bool) -> Placement:
-    paired = kernels(LAYERS, weights=PAIRED_WEIGHTS, where=_has_pairs, spatial_axes=3, bias="int32")
-    return Placement(spatial_axes=3, integer_bias=True, kernels=paired if any_cpu else ())
+    weights = PAIRED_WEIGHTS if any_cpu else INT8_WEIGHTS
+    row = partial(Kernel, weights=weights, spatial_axes=3, cost=_integer_cost(any_cpu))
+    rows = (
+        # A convolution does the activation and the rounding after it at no cost.
+        Kernel("Conv", where=_is_depthwise, spatial_axes=3, bias="int32", cost=1),
+        row("Conv", bias="int32"),
+        row("Gemm", bias="int32", conversion=20),
+        row("MatMul", bias="int32", conversion=20),
+        # Finding the scale would take longer than all of a depthwise layer's work.
+        *(row(name, W8A8_DYNAMIC, where=_has_pairs, conversion=40) for name in sorted(LAYERS)),
+        *_WEIGHTS_ONLY,
+    )
+    return Placement(layers=frozenset(), kernels=rows)
 
 
 def relay() -> Placement:
@@ -41,7 +64,23 @@ def relay() -> Placement:
 
 
 def tvm(int8_attention: bool) -> Placement:
-    return Placement(kernels=(_FUSED_ADD, *kernels([ATTENTION] if int8_attention else [])))
+    """One plan serves every target, so costs lie between those with VNNI and those without."""
+    depthwise = partial(Kernel, "Conv", where=_is_depthwise)
+    rows = (
+        # These mostly move their inputs about, which takes as long in any format.
+        depthwise(W8A8, cost=0.8),
+        depthwise(W8A16, cost=0.9),
+        depthwise(W8A8_DYNAMIC, cost=1.3),
+        depthwise(W8, cost=1),
+        # A static rounding is done by whichever kernel comes before it, so it has no conversion.
+        *kernels(LAYERS, cost=0.4),
+        *kernels(LAYERS, format=W8A16, cost=0.7),
+        *kernels(LAYERS, format=W8A8_DYNAMIC, cost=0.5, conversion=20),
+        *kernels(LAYERS, format=W8, cost=1.1),
+        _FUSED_ADD,
+        *kernels([ATTENTION] if int8_attention else []),
+    )
+    return Placement(layers=frozenset(), kernels=rows)
 
 
 def tensorrt() -> Placement:
@@ -59,6 +98,11 @@ def tensorrt() -> Placement:
         signed_activations=True,
         float_weights=True,
     )
+
+
+def _integer_cost(any_cpu: bool) -> float:
+    """A file for any CPU is planned for one without VNNI, where integers gain least."""
+    return 0.7 if any_cpu else 0.3
 
 
 def _is_depthwise(layer: Layer) -> bool:

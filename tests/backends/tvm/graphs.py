@@ -90,6 +90,12 @@ class Graph:
         parameters = np.float32(scale), np.uint8(zero_point)
         return self("DequantizeLinear", self("QuantizeLinear", x, *parameters), *parameters)
 
+    def wide_grid(self, x, scale=SCALE / 128):
+        """A Q/DQ pair to 16 bits."""
+        parameters = np.float32(scale), np.int16(0)
+        integers = self("QuantizeLinear", x, *parameters, domain="com.microsoft")
+        return self("DequantizeLinear", integers, *parameters, domain="com.microsoft")
+
     def weights(self, *shape, axis=0):
         values = self.normal(*shape) / np.float32(np.sqrt(np.prod(shape) / shape[axis]))
         if not self.quantized:
@@ -115,6 +121,7 @@ class Graph:
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", inputs, results, self.initializers)
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(name, 1) for name in {n.domain for n in self.nodes} - {""}]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
         onnx.save(model, self.path, **save_options)
         shapes = {name: ShapeRange(*[array.shape] * 3) for name, array in self.feeds.items()}

@@ -106,7 +106,7 @@ def test_squeeze_and_excite_needs_no_transposition(quantized):
     gate = g.conv(g.grid(g("ReduceMean", x, axes=[2, 3])), 16, 16, 1, 1)
     y = g.conv(g.grid(g("Mul", x, g("HardSigmoid", gate))), 4, 16, 6, 6)
     g.check(y)
-    assert g.calls(y) == [BYTES, TO_FLOAT, FLOATS, BYTES, TO_FLOAT, BYTES, TO_FLOAT]
+    assert g.calls(y) == [BYTES, TO_FLOAT, BYTES, TO_FLOAT, BYTES, TO_FLOAT]
 
 
 @pytest.mark.slow

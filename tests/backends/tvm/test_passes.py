@@ -152,7 +152,11 @@ LAYERS = {
     "scales along the sum": (lambda x: op.matmul(rounded(x), int8_weights(6, 5)), "float32"),
     "16-bit input": (
         lambda x: op.matmul(rounded(x, 0.001, 0, "int16"), int8_weights(6, 5, axis=1)),
-        "float32",
+        "w8a16",
+    ),
+    "16 bits with a zero-point": (
+        lambda x: op.matmul(rounded(x, 0.001, 9, "int16"), int8_weights(6, 5, axis=1)),
+        "w8",
     ),
     "weights never rounded": (lambda x: op.matmul(rounded(x), weights(6, 5)), "float32"),
 }

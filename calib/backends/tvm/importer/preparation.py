@@ -32,6 +32,7 @@ from calib.backends.rewrites.unrolling import unroll_control_flow
 from calib.backends.rewrites.values import is_not_float32
 from calib.backends.tvm.importer.converters import operators
 from calib.backends.tvm.importer.resize import is_common_resize
+from calib.graph.editing import operator
 from calib.signature import TensorSpec
 
 
@@ -119,6 +120,7 @@ def prepare(graph: Path, inputs: Sequence[TensorSpec]) -> ir.Model:
     model = ir.load(graph)
     sizes = {spec.name: tuple(map(int, spec.shape or ())) for spec in inputs}
     _forget_empty_axes(model.graph)
+    _make_rounding_standard(model.graph)
     unroll_control_flow(model, "TVM", sizes)
     apply_rules(model, _RULES, "TVM", sizes)
     guards.guard_inputs(model.graph)
@@ -131,3 +133,10 @@ def _forget_empty_axes(graph: ir.Graph) -> None:
         for value in node.outputs:
             if value.shape is not None and 0 in value.shape:
                 value.shape = ir.Shape(None if size == 0 else size for size in value.shape)
+
+
+def _make_rounding_standard(graph: ir.Graph) -> None:
+    """Before opset 21 only ONNX Runtime's Q/DQ has 16 bits, and ONNX infers no shapes past it."""
+    for node in graph.all_nodes():
+        if operator(node) in ("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear"):
+            node.domain = ""

@@ -3,7 +3,16 @@
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.kernels.depthwise import build_depthwise, is_depthwise
 from calib.backends.tvm.kernels.direct import build_direct, weight_matrices
-from calib.backends.tvm.kernels.instructions import FLOAT_DOTS, INTEGER_DOTS, WIDE_DOTS
+from calib.backends.tvm.kernels.image import element_type
+from calib.backends.tvm.kernels.instructions import (
+    FLOAT_DOTS,
+    INTEGER_DOTS,
+    MOST_WIDE_TERMS,
+    W8_DOTS,
+    W8A16_DOTS,
+    WIDE_DOTS,
+    Dot,
+)
 from calib.backends.tvm.kernels.layer import Kernel, Layer
 from calib.backends.tvm.kernels.pairing import PairedPanels
 from calib.backends.tvm.kernels.panels import PlainPanels
@@ -14,14 +23,32 @@ __all__ = ["Kernel", "Layer", "build_kernel"]
 
 def build_kernel(layer: Layer, cpu: Cpu) -> Kernel:
     """The layer's PrimFunc, which holds no weight or scale, and the constants that do."""
-    dot = (INTEGER_DOTS if layer.input_grid else FLOAT_DOTS)[cpu.name]
+    if element_type(layer.input_grid) == "uint8":
+        return _build_w8a8(layer, cpu)
+    dot = _dot_for(layer, cpu)
     if is_depthwise(layer):
         return build_depthwise(layer, dot)
-    if layer.input_grid and cpu.name in WIDE_DOTS:
+    return build_direct(layer, PlainPanels(weight_matrices(layer), dot))
+
+
+def _build_w8a8(layer: Layer, cpu: Cpu) -> Kernel:
+    dot = INTEGER_DOTS[cpu.name]
+    if is_depthwise(layer):
+        return build_depthwise(layer, dot)
+    if cpu.name in WIDE_DOTS:
         wide, direct_cost = WIDE_DOTS[cpu.name]
         if transform := choose_transform(layer, direct_cost):
             return build_winograd(layer, wide, transform)
     matrices = weight_matrices(layer)
-    if layer.input_grid and cpu.name == "avx2" and (paired := PairedPanels(matrices)).pays:
+    if cpu.name == "avx2" and (paired := PairedPanels(matrices)).pays:
         return build_direct(layer, paired)
     return build_direct(layer, PlainPanels(matrices, dot))
+
+
+def _dot_for(layer: Layer, cpu: Cpu) -> Dot:
+    """For an input in int16 or float32."""
+    if layer.weight_scales is None:
+        return FLOAT_DOTS[cpu.name]
+    # The depthwise kernel keeps one sum for a whole window, so a huge window is summed in float32.
+    is_huge = is_depthwise(layer) and layer.weights[0].size > MOST_WIDE_TERMS
+    return (W8A16_DOTS if layer.input_grid and not is_huge else W8_DOTS)[cpu.name]

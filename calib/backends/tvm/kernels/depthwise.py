@@ -52,7 +52,7 @@ class _Depthwise:
         self.program = Program()
         self.image = Image(self.program, layer, dot.input_type, dot.lanes)
         # [vector, band, column, lane, row of the band]
-        packed = split.transpose(0, 2, 4, 1, 3).astype(dot.weight_type)
+        packed = split.transpose(0, 2, 4, 1, 3).astype(dot.stored_type)
         self.weights = self.program.constant("weights", packed)
         self.epilogue = Epilogue(self.program, layer, dot)
 
@@ -113,7 +113,8 @@ class _Depthwise:
                 start = program.let((band * self.line + first * layer.strides[1]) * size)
                 for x in range(self.columns):
                     tap = (vector * self.bands + band) * self.columns + x
-                    weights = program.let(load(self.weights, tap * size, size))
+                    stored = load(self.weights, tap * size, size)
+                    weights = program.let(cast(dot.weight_type, stored))
                     for pixel, total in enumerate(sums):
                         column = pixel * layer.strides[1] + x * layer.dilations[1]
                         values = load(bands, start + column * size, size)

@@ -1,14 +1,15 @@
-"""From sums to outputs: scale, bias, residual, clamp and rounding, while still in registers."""
+"""From sums to outputs: scale, bias, residual, activation and rounding, all in registers."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from tvm import tirx
 
-from calib.backends.tvm.kernels.functions import ROUNDER, gelu
+from calib.backends.tvm.kernels.functions import ACTIVATIONS, ROUNDER
 from calib.backends.tvm.kernels.image import element_type
 from calib.backends.tvm.kernels.instructions import Dot
-from calib.backends.tvm.kernels.layer import Layer
+from calib.backends.tvm.kernels.layer import Bound, Layer
 from calib.backends.tvm.kernels.packing import pad_to_multiple
 from calib.backends.tvm.kernels.program import (
     Expr,
@@ -30,33 +31,25 @@ class Epilogue:
 
     def __init__(self, program: Program, layer: Layer, dot: Dot) -> None:
         self._program, self._layer, self._dot = program, layer, dot
-        self._channels = layer.output_shape[3]
-        output, residual = layer.output_grid or _REAL, layer.residual_grid or _REAL
+        *pixels, self._channels = shape = layer.output_shape
+        self._pixels = math.prod(pixels)
 
-        def per_channel(name: str, values: np.ndarray, dtype: str) -> Expr:
-            return program.constant(name, pad_to_multiple(values.astype(dtype), 0, dot.width))
-
-        # Everything is measured in steps of the output's grid, unless GELU needs real numbers.
-        unit = output.scale if layer.gelu_gains is None else 1.0
-        if layer.gelu_gains is not None:
-            self._gains = per_channel("gains", layer.gelu_gains / output.scale, "float32")
-        scales = np.ones(self._channels)
-        if layer.input_grid:
-            scales = np.asarray(layer.weight_scales, np.float64) * layer.input_grid.scale
+        numbers = _numbers(layer)
+        rows = np.array([np.broadcast_to(row, self._channels) for row in numbers.values()])
+        table = pad_to_multiple(rows.astype(np.float32), 1, dot.width)
+        self._table = program.constant("numbers", table)
+        self._rows = {name: index * table.shape[1] for index, name in enumerate(numbers)}
+        self._offsets = None
+        if layer.input_grid and element_type(layer.input_grid) == "uint8":
             totals = layer.weights.sum(axis=(1, 2, 3), dtype=np.int64)
-            excess = layer.input_grid.zero_point - dot.input_offset
-            self._offsets = per_channel("offsets", -excess * totals, "int32")
-        biases = layer.bias.astype(np.float64) - residual.zero_point * float(residual.scale)
-        self._scales = per_channel("scales", scales / unit, "float32")
-        self._biases = per_channel("biases", biases / unit, "float32")
-        bounds = np.array(layer.clamp, np.float64) / output.scale
-        if layer.output_grid:
-            bounds = bounds.clip(-output.zero_point, 255 - output.zero_point)
-            self._zero_point = program.constant("zero", np.array([output.zero_point], "uint8"))
-        scalars = [*bounds, float(residual.scale) / float(unit)]
-        self._scalars = program.constant("scalars", np.array(scalars, "float32"))
+            offsets = (dot.input_offset - layer.input_grid.zero_point) * totals
+            padded = pad_to_multiple(offsets.astype(np.int32), 0, dot.width)
+            self._offsets = program.constant("offsets", padded)
+        if grid := layer.output_grid:
+            self._zero_point = program.constant("zero", np.array([grid.zero_point], grid.dtype))
 
-        shape = layer.output_shape
+        if layer.factors:
+            self._factors = program.parameter("factors", [layer.factors], "float32")
         if layer.has_residual:
             self._residual = program.parameter("residual", shape, element_type(layer.residual_grid))
         self._output = program.parameter("output", shape, element_type(layer.output_grid))
@@ -64,18 +57,49 @@ class Epilogue:
     def write(self, pixel: Expr, channel: Expr, sums: Sequence[Expr], lanes: int) -> None:
         """Finish `lanes` channels of one pixel, from sums over the raw inputs."""
         layer, program, fma = self._layer, self._program, self._dot.fma
+
+        def number(name: str) -> Expr:
+            return load(self._table, self._rows[name] + channel, lanes)
+
         at = pixel * self._channels + channel
-        low, high, residual_scale = (splat(load(self._scalars, i), lanes) for i in range(3))
         value = join(sums, lanes)
-        if layer.input_grid:
-            value = cast("float32", value + load(self._offsets, channel, lanes))
-        value = fma(value, load(self._scales, channel, lanes), load(self._biases, channel, lanes))
+        if self._offsets is not None:
+            value = value + load(self._offsets, channel, lanes)
+        value = cast("float32", value)
+        if layer.factors:
+            run = self._pixels // layer.factors
+            value = value * splat(load(self._factors, tirx.truncdiv(pixel, run)), lanes)
+        value = fma(value, number("scale"), number("bias"))
         if layer.has_residual:
-            value = fma(cast("float32", load(self._residual, at, lanes)), residual_scale, value)
-        if layer.gelu_gains is not None:
-            value = gelu(program, value) * load(self._gains, channel, lanes)
-        value = tirx.Min(high, tirx.Max(low, value))
+            residual = cast("float32", load(self._residual, at, lanes))
+            value = fma(residual, number("residual scale"), value)
+        if layer.activation:
+            value = ACTIVATIONS[layer.activation](program, program.let(value)) * number("gain")
+        value = tirx.Min(number("high"), tirx.Max(number("low"), value))
         if layer.output_grid:
             bits = tirx.reinterpret(vector_type("int32", lanes), value + ROUNDER)
-            value = cast("uint8", bits) + splat(load(self._zero_point, 0), lanes)
+            zero_point = splat(load(self._zero_point, 0), lanes)
+            value = cast(element_type(layer.output_grid), bits) + zero_point
         program.store(self._output, at, value)
+
+
+def _numbers(layer: Layer) -> dict[str, Bound]:
+    """What the epilogue needs to know of each channel."""
+    output, residual = layer.output_grid or _REAL, layer.residual_grid or _REAL
+    # Everything is measured in steps of the output's grid, unless an activation needs real numbers.
+    step = float(output.scale) / np.asarray(1 if layer.gains is None else layer.gains, np.float64)
+    unit = 1.0 if layer.activation else step
+    scales = np.asarray(1 if layer.weight_scales is None else layer.weight_scales, np.float64)
+    biases = layer.bias.astype(np.float64) - residual.zero_point * float(residual.scale)
+    bounds = [np.asarray(bound, np.float64) / output.scale for bound in layer.clamp]
+    if layer.output_grid:
+        least, most = (level - output.zero_point for level in output.format.levels)
+        bounds = [bound.clip(least, most) for bound in bounds]
+    return {
+        "scale": scales * (layer.input_grid or _REAL).scale / unit,
+        "bias": biases / unit,
+        "residual scale": float(residual.scale) / unit,
+        "gain": 1 / step,
+        "low": bounds[0],
+        "high": bounds[1],
+    }

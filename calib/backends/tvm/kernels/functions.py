@@ -1,7 +1,7 @@
 """Functions of float32 vectors, as polynomials: LLVM would call libm once for each lane."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from tvm import tirx
@@ -13,7 +13,22 @@ ROUNDER = 1.5 * 2**23
 
 _NEGLIGIBLE = -60.0  # Its exponential is nothing beside 1, yet products with it are not denormal.
 _POWER_OF_TWO = [math.log(2) ** n / math.factorial(n) for n in range(7)]
-_GELU_REACH = 4.25  # Beyond it, the normal distribution is within 1.1e-5 of 0 or 1.
+# `exp(-x)` is the 32nd power of this. Up to `_SILU_REACH` it falls, and there the sigmoid is 1.
+_ROOT_OF_EXP = [(-1 / 32) ** n / math.factorial(n) for n in range(5)]
+_SILU_REACH = 20.0
+# `1 / erfc(x)` is the 16th power of this: Abramowitz and Stegun, formula 7.1.28.
+_ROOT_OF_ERFC = (
+    1,
+    7.05230784e-2,
+    4.22820123e-2,
+    9.2705272e-3,
+    1.520143e-4,
+    2.765672e-4,
+    4.30638e-5,
+)
+# The same for the tail of the normal distribution, which is `erfc(x / sqrt 2) / 2`.
+_ROOT_OF_TAIL = [term * 2 ** (1 / 16 - n / 2) for n, term in enumerate(_ROOT_OF_ERFC)]
+_GELU_REACH = 10.0
 
 
 def number(value: float, lanes: int, dtype: str = "float32") -> Expr:
@@ -31,13 +46,38 @@ def exp_of_negative(program: Program, x: Expr) -> Expr:
     return program.let(fraction * tirx.reinterpret(vector_type("float32", lanes), exponent))
 
 
-def gelu(program: Program, x: Expr) -> Expr:
-    """To about 1e-4, which is enough for a result in 8 bits."""
+def _gelu(program: Program, x: Expr) -> Expr:
     lanes = lanes_of(x)
-    factor = program.let(tirx.Max(number(-_GELU_REACH, lanes), x))
-    bounded = program.let(tirx.Min(number(_GELU_REACH, lanes), factor))
-    odd = _polynomial(_NORMAL, program.let(bounded * bounded))
-    return factor * (bounded * odd + number(0.5, lanes))
+    size = program.let(tirx.Min(number(_GELU_REACH, lanes), tirx.abs(x)))
+    tail = size / _squared(program, _polynomial(_ROOT_OF_TAIL, size), times=4)
+    return tirx.Max(number(0, lanes), x) - tail
+
+
+def _silu(program: Program, x: Expr) -> Expr:
+    lanes = lanes_of(x)
+    bounded = program.let(tirx.Min(number(_SILU_REACH, lanes), x))
+    root = _squared(program, _polynomial(_ROOT_OF_EXP, bounded), times=4)
+    return x / (root * root + number(1, lanes))
+
+
+def _hard_swish(program: Program, x: Expr) -> Expr:
+    zero, slope, half, one = (number(each, lanes_of(x)) for each in (0, 1 / 6, 0.5, 1))
+    return x * tirx.Min(one, tirx.Max(zero, x * slope + half))
+
+
+# Each is within a few millionths of the true function.
+ACTIVATIONS: dict[str, Callable[[Program, Expr], Expr]] = {
+    "gelu": _gelu,
+    "hard_swish": _hard_swish,
+    "silu": _silu,
+}
+
+
+def _squared(program: Program, x: Expr, times: int) -> Expr:
+    x = program.let(x)
+    for _ in range(times):
+        x = program.let(x * x)
+    return x
 
 
 def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
@@ -45,13 +85,3 @@ def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
     for coefficient in reversed(lower):
         value = value * x + coefficient
     return value
-
-
-def _fit_normal(terms: int) -> np.ndarray:
-    """`p` such that `0.5 + x * p(x * x)` is the normal distribution."""
-    x = _GELU_REACH * np.cos(np.linspace(0, np.pi / 2, 200, endpoint=False))
-    wanted = np.array([math.erf(each / math.sqrt(2)) / 2 for each in x])
-    return np.polynomial.polynomial.polyfit(x * x, wanted / x, terms - 1, w=x * (1 + x))
-
-
-_NORMAL = list(_fit_normal(9))

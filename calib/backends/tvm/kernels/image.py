@@ -11,7 +11,7 @@ from calib.formats import Encoding
 
 
 def element_type(grid: Encoding | None) -> str:
-    return "float32" if grid is None else "uint8"
+    return "float32" if grid is None else grid.format.dtype
 
 
 class Image:

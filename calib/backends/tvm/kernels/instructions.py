@@ -1,13 +1,14 @@
 """What each instruction set multiplies in one step, and how many sums its registers hold."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
 from calib.backends.tvm.kernels.program import Expr, cast, join, lanes_of, splat, vector_type
 
 VECTORS = 2  # A register tile is this many vectors of output channels wide.
+MOST_WIDE_TERMS = (2**31 - 1) // (2**15 * 2**7)  # So many products of int16 and int8 fit int32.
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,18 @@ class Dot:
     step: Callable[[Expr, Expr, Expr], Expr]
     fma: Callable[[Expr, Expr, Expr], Expr]  # float32 `a * b + c`, rounded once.
     input_offset: int = 0  # What `step` takes off each input.
+    keeps_bytes: bool = False  # Whether weights stay int8 in memory, and are widened as they load.
+    most_terms: int | None = None  # A sum of more products than this could overflow.
 
     @property
     def width(self) -> int:
         """The output channels of a register tile."""
         return VECTORS * self.lanes
+
+    @property
+    def stored_type(self) -> str:
+        """That of the weights in memory."""
+        return "int8" if self.keeps_bytes else self.weight_type
 
 
 def _to_every_lane(x: Expr, like: Expr) -> Expr:
@@ -118,4 +126,13 @@ WIDE_DOTS = {
 FLOAT_DOTS = {
     name: Dot(dot.lanes, 1, dot.max_rows, "float32", "float32", "float32", _float_step, dot.fma)
     for name, dot in INTEGER_DOTS.items()
+}
+W8_DOTS = {name: replace(dot, keeps_bytes=True) for name, dot in FLOAT_DOTS.items()}
+W8A16_DOTS = {
+    name: replace(dot, keeps_bytes=True, most_terms=MOST_WIDE_TERMS)
+    for name, dot in {
+        **{name: dot for name, (dot, _) in WIDE_DOTS.items()},
+        "arm-dot": Dot(4, 1, 8, "int16", "int16", "int32", _integer_step, _native_fma),  # smlal
+        "portable": INTEGER_DOTS["portable"],
+    }.items()
 }

@@ -8,29 +8,39 @@ import numpy as np
 
 from calib.formats import Encoding
 
+Bound = float | np.ndarray  # For all channels, or one for each.
+
 
 @dataclass(frozen=True)
 class Layer:
-    """`clamp(convolution(x) + bias + residual)` on NHWC tensors.
+    """`clamp(gains * activation(convolution(x) * factors + bias + residual))` on NHWC tensors.
 
-    A dense layer is a 1x1 convolution. Each tensor is uint8 where it has a grid, else float32.
+    A dense layer is a 1x1 convolution. A tensor with a grid is uint8 or int16, any other float32.
     """
 
     input_shape: tuple[int, int, int, int]
-    weights: np.ndarray  # OIHW: int8 if the input has a grid, else float32.
+    weights: np.ndarray  # OIHW: int8 if they have scales, else float32.
     bias: np.ndarray  # float32, one per output channel.
     strides: tuple[int, int] = (1, 1)
     pads: tuple[int, int, int, int] = (0, 0, 0, 0)  # Top, left, bottom, right.
     dilations: tuple[int, int] = (1, 1)
     groups: int = 1
-    input_grid: Encoding | None = None
+    input_grid: Encoding | None = None  # If it is int16, its zero-point is 0.
     weight_scales: np.ndarray | None = None  # One per output channel, for int8 weights.
+    # How many factors come at run time, each for an equal run of pixels: a row or a sample.
+    factors: int = 0
     has_residual: bool = False  # The residual has the output's shape.
     residual_grid: Encoding | None = None
-    # If given, GELU comes before the clamp, and each channel is then multiplied by its gain.
-    gelu_gains: np.ndarray | None = None
-    clamp: tuple[float, float] = (-math.inf, math.inf)
+    activation: str | None = None  # A name in `functions.ACTIVATIONS`.
+    gains: np.ndarray | None = None  # One per output channel.
+    clamp: tuple[Bound, Bound] = (-math.inf, math.inf)
     output_grid: Encoding | None = None
+
+    @property
+    def ends_in_sum(self) -> bool:
+        """Whether nothing follows the bias and the residual, but perhaps the rounding."""
+        is_clamped = np.any(self.clamp[0] > -math.inf) or np.any(self.clamp[1] < math.inf)
+        return self.activation is None and self.gains is None and not is_clamped
 
     @property
     def output_shape(self) -> tuple[int, int, int, int]:
@@ -43,7 +53,7 @@ class Layer:
 
 
 class Kernel(NamedTuple):
-    """A scheduled PrimFunc, called as `function(x, *constants, [residual,] output)`."""
+    """A scheduled PrimFunc, called as `function(x, *constants, [factors,] [residual,] output)`."""
 
     function: Any
     constants: list[np.ndarray]

@@ -19,4 +19,4 @@ def pack_panels(matrices: np.ndarray, dot: Dot) -> np.ndarray:
     padded = pad_to_multiple(pad_to_multiple(matrices, 1, dot.width), 2, dot.depth)
     count, outputs, inputs = padded.shape
     split = padded.reshape(count, outputs // dot.width, dot.width, inputs // dot.depth, dot.depth)
-    return split.swapaxes(2, 3).astype(dot.weight_type, order="C")
+    return split.swapaxes(2, 3).astype(dot.stored_type, order="C")

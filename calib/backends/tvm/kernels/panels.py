@@ -1,13 +1,15 @@
 """The inner loop of a convolution: a few pixels times one panel of weights, in registers."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from tvm import tirx
 
 from calib.backends.tvm.kernels.instructions import VECTORS, Dot
 from calib.backends.tvm.kernels.packing import pack_panels
-from calib.backends.tvm.kernels.program import Buffer, Expr, Program, load, zeros
+from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, ceil_div, load, zeros
 
 Sums = list[list[Expr]]  # The vectors of each row of a tile.
 
@@ -54,10 +56,36 @@ class PlainPanels:
 
     def multiply(self, inputs: Buffer, rows: list[Expr], panel: Expr, ahead: Lookahead) -> Sums:
         program, dot = self._program, self.dot
+        start = program.let(panel * self._steps * dot.width * dot.depth)
+        if dot.most_terms is None or self.length <= dot.most_terms:
+            return self._sums(inputs, rows, start, ahead, 0, self._steps)
+
+        # The integer sums move into float32 ones before they can overflow.
+        length = dot.most_terms // dot.depth
+        zero = zeros("float32", dot.lanes)
+        totals = [[program.variable("total", zero) for _ in range(VECTORS)] for _ in rows]
+        with program.loop("part", ceil_div(self._steps, length)) as part:
+            steps = program.let(tirx.min(length, self._steps - part * length))
+            sums = self._sums(inputs, rows, start, ahead, part * length, steps)
+            for total, value in zip(chain(*totals), chain(*sums), strict=True):
+                program.assign(total, load(total, 0) + cast("float32", value))
+        return [[load(total, 0) for total in row] for row in totals]
+
+    def _sums(
+        self,
+        inputs: Buffer,
+        rows: list[Expr],
+        start: Expr,
+        ahead: Lookahead,
+        first: Expr,
+        steps: Expr,
+    ) -> Sums:
+        """Over these steps of the panel whose weights begin at `start`."""
+        program, dot = self._program, self.dot
         size = dot.width * dot.depth
-        start = program.let(panel * self._steps * size)
         tile = Tile(program, dot, len(rows))
-        with program.loop("step", self._steps) as step:
+        with program.loop("step", steps) as count:
+            step = first + count
             if ahead.distance:
                 program.prefetch(self._weights, start + ahead.offset(step, self._steps, size))
             values = [load(inputs, row + step * dot.depth, dot.depth) for row in rows]
@@ -81,7 +109,8 @@ class Tile:
         """One step: each row's values times the weights at `start`."""
         program, dot = self._program, self._dot
         size = dot.lanes * dot.depth
-        vectors = [program.let(load(weights, start + i * size, size)) for i in range(VECTORS)]
+        stored = (load(weights, start + i * size, size) for i in range(VECTORS))
+        vectors = [program.let(cast(dot.weight_type, vector)) for vector in stored]
         for value, row in zip(values, self._sums, strict=True):
             x = program.let(value)
             for total, w in zip(row, vectors, strict=True):

@@ -5,16 +5,17 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from tvm import relax
+from tvm import relax, tirx
 
 from calib.backends.tvm.expressions import dtype_of, operator_of, shape_of
 from calib.backends.tvm.passes.folding import as_array, can_fold, fold
 from calib.formats import Encoding, Format
 
-# Relax's names for the operators that `calib.graph.patterns` asks about.
+# Relax's names for the operators that `calib.graph.patterns` asks about, where it has them.
 _OPERATORS = {
     "Add": "add",
     "Cast": "astype",
+    "Clip": "clip",
     "DequantizeLinear": "dequantize",
     "Div": "divide",
     "Equal": "equal",
@@ -26,7 +27,9 @@ _OPERATORS = {
     "Not": "logical_not",
     "QuantizeLinear": "quantize",
     "ReduceMax": "max",
+    "Sigmoid": "sigmoid",
     "Softmax": "nn.softmax",
+    "Swish": "nn.silu",
     "Where": "where",
 }
 
@@ -64,7 +67,7 @@ class Dataflow:
         return value if operator_of(value) in operators else None
 
     def operands(self, value: relax.Expr, operator: str) -> Sequence[relax.Expr]:
-        call = self.call(value, _OPERATORS[operator])
+        call = self.call(value, _OPERATORS[operator]) if operator in _OPERATORS else None
         if call is None or (operator == "ReduceMax" and not _reduces_rows(call)):
             return ()
         return list(map(self.resolve, call.args))
@@ -84,6 +87,8 @@ class Dataflow:
         return array
 
     def number(self, value: relax.Expr) -> float | None:
+        if isinstance(value, tirx.FloatImm | tirx.IntImm):  # A bound of a `clip`.
+            return float(value.value)
         is_single = self.is_constant(value) and math.prod(shape_of(value)) == 1
         return float(self.array(value).item()) if is_single else None
 
@@ -101,11 +106,11 @@ class Dataflow:
         is_level = zero_point.is_integer() and least <= zero_point <= most
         return Encoding(stored, scale, int(zero_point)) if is_level else None
 
-    def unrounded(self, value: relax.Expr, dtype: str) -> tuple[relax.Expr, Encoding | None]:
-        """The integers behind a value and their encoding, if of this type; or else the value."""
+    def unrounded(self, value: relax.Expr, *dtypes: str) -> tuple[relax.Expr, Encoding | None]:
+        """The integers behind a value and their encoding, if of such a type; or else the value."""
         call = self.call(value, "dequantize")
         encoding = None if call is None else self.encoding(call)
-        if call is None or encoding is None or encoding.format.dtype != dtype:
+        if call is None or encoding is None or encoding.format.dtype not in dtypes:
             return value, None
         return call.args[0], encoding
 

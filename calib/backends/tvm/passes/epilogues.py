@@ -2,32 +2,32 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax
 
 from calib.backends.tvm.expressions import operator_of, static_shape
 from calib.backends.tvm.passes.dataflow import Dataflow
 from calib.backends.tvm.passes.layers import LayerGroup, start_layer
-from calib.graph.patterns import find_gelu
+from calib.graph.patterns import find_gelu, find_hard_swish, find_silu
 
-_UNCLAMPED = (-math.inf, math.inf)
+_ACTIVATIONS = {"gelu": find_gelu, "hard_swish": find_hard_swish, "silu": find_silu}
+_INTEGERS = ("uint8", "int16")  # What a kernel can read as a residual, and write.
 
 
 def find_layers(flow: Dataflow) -> dict[relax.Var, LayerGroup]:
     """Each layer, by the last value that it computes."""
     layers: dict[relax.Var, LayerGroup] = {}
     for variable, call in flow.values.items():
-        if (step := _STEPS.get(operator_of(call))) is None:
-            if layer := start_layer(flow, call):
-                layers[variable] = _named(layer, variable)
+        if layer := start_layer(flow, call):
+            layers[variable] = _named(layer, variable)
             continue
-        for x, layer in _layers_before(flow, layers, call):
-            is_open = layer.layer.output_grid is None and static_shape(variable) == layer.shape
-            if is_open and (longer := step(flow, layer, call, x)):
+        for x, longer in chain(_activated(flow, layers, variable), _stepped(flow, layers, call)):
+            if layers[x].layer.output_grid is None and static_shape(variable) == longer.shape:
                 del layers[x]
                 layers[variable] = _named(longer, variable)
                 break
@@ -39,82 +39,93 @@ def _named(layer: LayerGroup, variable: relax.Var) -> LayerGroup:
     return replace(layer, name=variable.name) if re.fullmatch(r"([gl]v\d*)?", layer.name) else layer
 
 
-def _layers_before(
-    flow: Dataflow, layers: dict[relax.Var, LayerGroup], call: relax.Call
-) -> list[tuple[relax.Var, LayerGroup]]:
-    """The layers whose results only this call reads, with the variable that each gives."""
+def _activated(
+    flow: Dataflow, layers: dict[relax.Var, LayerGroup], result: relax.Var
+) -> Iterator[tuple[relax.Var, LayerGroup]]:
+    """The layer of which `result` is an activation: its variable, and the two fused."""
+    for name, find in _ACTIVATIONS.items():
+        x, reads = find(flow, result) or (None, 0)
+        if x in layers and flow.readers[x] == reads and layers[x].layer.ends_in_sum:
+            yield x, _with(layers[x], activation=name)
+
+
+def _stepped(
+    flow: Dataflow, layers: dict[relax.Var, LayerGroup], call: relax.Expr
+) -> Iterator[tuple[relax.Var, LayerGroup]]:
+    """The same for each layer whose result only this call reads, if it can take the call in."""
+    if (step := _STEPS.get(operator_of(call))) is None:
+        return
     is_commutative = operator_of(call) in ("add", "maximum", "minimum", "multiply")
-    operands = list(call.args)[: 2 if is_commutative else 1]
-    found = [(x, layers[x]) for x in operands if x in layers and flow.has_one_reader(x)]
-    # The kernel's GELU is only exact enough for a result that is rounded.
-    if operator_of(call) == "quantize" and not found:
-        return _layers_before_gelu(flow, layers, operands[0])
-    return found
-
-
-def _layers_before_gelu(
-    flow: Dataflow, layers: dict[relax.Var, LayerGroup], value: relax.Expr
-) -> list[tuple[relax.Var, LayerGroup]]:
-    """Smoothing may have put a factor for each channel after the GELU."""
-    readings = [(value, relax.const(1.0, "float32"))]
-    if factors := flow.operands(value, "Mul"):
-        readings += [(factors[0], factors[1]), (factors[1], factors[0])]
-    for result, factor in readings:
-        x, reads = find_gelu(flow, result) or (None, 0)
-        is_private = flow.has_one_reader(value) and flow.has_one_reader(result)
-        if x in layers and is_private and flow.readers[x] == reads:
-            gains = _by_channel(flow, layers[x], factor)
-            if gains is not None and layers[x].layer.clamp == _UNCLAMPED:
-                return [(x, _with(layers[x], gelu_gains=gains))]
-    return []
+    for x in list(call.args)[: 2 if is_commutative else 1]:
+        is_private = x in layers and flow.has_one_reader(x)
+        if is_private and (longer := step(flow, layers[x], call, x)):
+            yield x, longer
 
 
 def _add(flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var) -> LayerGroup | None:
     """A bias, or a residual."""
     term, layer, is_sum = _other(call, x), group.layer, operator_of(call) == "add"
-    if layer.clamp != _UNCLAMPED:
+    if not layer.ends_in_sum:
         return None
     if flow.is_constant(term):
         bias = _by_channel(flow, group, term)
         return None if bias is None else _with(group, bias=layer.bias + (bias if is_sum else -bias))
     if layer.has_residual or not is_sum or static_shape(term) != group.shape:
         return None
-    residual, encoding = flow.unrounded(term, "uint8")
+    residual, encoding = flow.unrounded(term, *_INTEGERS)
     group = replace(group, inputs=(*group.inputs, residual))
     return _with(group, has_residual=True, residual_grid=encoding)
 
 
 def _scale(flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var) -> LayerGroup | None:
-    """A factor for each channel, as a batch normalisation has."""
-    factors, layer = _by_channel(flow, group, _other(call, x)), group.layer
-    if factors is None or layer.has_residual or layer.clamp != _UNCLAMPED:
+    """A gain for each channel, as a batch normalisation has."""
+    other, layer, is_product = _other(call, x), group.layer, operator_of(call) == "multiply"
+    if is_product and not flow.is_constant(other):
+        return _scale_at_run_time(group, other)
+    factors = _by_channel(flow, group, other)
+    if factors is None or not (np.isfinite(factors).all() and factors.all()):
         return None
-    if not (np.isfinite(factors).all() and factors.all()):
-        return None
-    gains = factors if operator_of(call) == "multiply" else 1 / factors
+    gains = factors if is_product else 1 / factors
+    ends = [bound * gains for bound in layer.clamp]
+    group = _with(group, clamp=(np.minimum(*ends), np.maximum(*ends)))
+    if layer.has_residual or layer.activation:
+        return _with(group, gains=gains if layer.gains is None else gains * layer.gains)
     if layer.weight_scales is not None:
         return _with(group, weight_scales=layer.weight_scales * gains, bias=layer.bias * gains)
     return _with(group, weights=layer.weights * gains[:, None, None, None], bias=layer.bias * gains)
 
 
+def _scale_at_run_time(group: LayerGroup, factors: relax.Expr) -> LayerGroup | None:
+    """A factor for each row or sample, which undoes a dynamic scale of the input."""
+    layer, shape = group.layer, static_shape(factors)
+    is_bare = len(group.inputs) == 1 and layer.ends_in_sum and not layer.bias.any()
+    if not is_bare or shape is None or len(shape) != len(group.shape):
+        return None
+    given, whole = ([each[axis] for axis in group.order] for each in (shape, group.shape))
+    # Each factor must serve one run of pixels, and all of their channels.
+    if given not in (whole[:axes] + [1] * (len(whole) - axes) for axes in range(len(whole))):
+        return None
+    return _with(replace(group, inputs=(*group.inputs, factors)), factors=math.prod(shape))
+
+
 def _clamp(flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var) -> LayerGroup | None:
     operator = operator_of(call)
-    bounds: list[Any] = [0.0, math.inf]
+    low: Any = 0.0
+    high: Any = math.inf
     if operator == "clip":
-        literals = (tirx.FloatImm, tirx.IntImm)
-        bounds = [each.value if isinstance(each, literals) else None for each in call.args[1:]]
+        low, high = map(flow.number, call.args[1:])
     elif operator != "nn.relu":
-        bound = flow.number(_other(call, x))
-        bounds = [bound, math.inf] if operator == "maximum" else [-math.inf, bound]
-    if None in bounds or not bounds[0] <= bounds[1]:
+        bound = _by_channel(flow, group, _other(call, x))
+        low, high = (bound, math.inf) if operator == "maximum" else (-math.inf, bound)
+    if low is None or high is None or not np.all(low <= high):
         return None
-    return _with(group, clamp=tuple(np.clip(group.layer.clamp, *bounds).tolist()))
+    return _with(group, clamp=tuple(np.clip(bound, low, high) for bound in group.layer.clamp))
 
 
 def _round(flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var) -> LayerGroup | None:
     encoding = flow.encoding(call)
-    is_byte = encoding is not None and encoding.format.dtype == "uint8"
-    return _with(group, output_grid=encoding) if is_byte else None
+    is_written = encoding is not None and encoding.format.dtype in _INTEGERS
+    return _with(group, output_grid=encoding) if is_written else None
 
 
 # Each takes the layer that gives `x`, and gives it with the call fused in, or else `None`.

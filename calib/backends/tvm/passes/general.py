@@ -11,6 +11,7 @@ from calib.backends.tvm.passes.folding import as_array
 from calib.backends.tvm.passes.loops import is_formula
 from calib.backends.tvm.passes.schedule import schedule
 from calib.backends.tvm.passes.tensors import STORE
+from calib.formats import Format
 
 # How `FuseOps` treats a function: its `OpPatternKind`.
 _FUSES_BOTH_WAYS, _ENDS_A_GROUP, _STANDS_ALONE = 1, 3, 8
@@ -101,26 +102,30 @@ def _with_one_scale(compute: Callable[..., te.Tensor]) -> Callable[..., relax.Ex
 
     def legalize(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         x, scale, zero_point = call.args
-        is_usual = {dtype_of(x), dtype_of(call), dtype_of(scale)} == {"float32", "uint8"}
+        types = {dtype_of(x), dtype_of(call), dtype_of(scale)}
+        is_usual = types in ({"float32", "uint8"}, {"float32", "int16"})
         zero = as_array(zero_point)
         if not is_usual or static_shape(scale) != () or zero is None or zero.size != 1:
             return _stock(builder, call)
-        return builder.call_te(compute, x, scale, relax.const(zero.item(), "float32"))
+        zero_point = relax.const(zero.item(), "float32")
+        return builder.call_te(compute, x, scale, zero_point, dtype_of(call))
 
     return legalize
 
 
-def quantize(x: te.Tensor, scale: te.Tensor, zero_point: te.Tensor) -> te.Tensor:
+def quantize(x: te.Tensor, scale: te.Tensor, zero_point: te.Tensor, dtype: str) -> te.Tensor:
+    least, most = map(float, Format(dtype).levels)
+
     def element(*index: tirx.Var) -> tirx.Expr:
         level = tirx.nearbyint(x(*index) / scale()) + zero_point()
-        return tirx.max(tirx.min(level, 255.0), 0.0).astype("int32").astype("uint8")
+        return tirx.max(tirx.min(level, most), least).astype("int32").astype(dtype)
 
     return te.compute(x.shape, element, name="quantize")
 
 
-def dequantize(x: te.Tensor, scale: te.Tensor, zero_point: te.Tensor) -> te.Tensor:
+def dequantize(x: te.Tensor, scale: te.Tensor, zero_point: te.Tensor, dtype: str) -> te.Tensor:
     def element(*index: tirx.Var) -> tirx.Expr:
-        return (x(*index).astype("int32").astype("float32") - zero_point()) * scale()
+        return (x(*index).astype("int32").astype(dtype) - zero_point()) * scale()
 
     return te.compute(x.shape, element, name="dequantize")
 

@@ -21,7 +21,7 @@ from calib.signature import Shape
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """A `Group` whose inputs are the layer's, and then its residual if it has one."""
+    """A `Group` whose inputs are the layer's, then its factors and its residual if it has them."""
 
     layer: Layer
     kind: str
@@ -32,13 +32,16 @@ class LayerGroup:
     name: str = ""
 
     def input_orders(self, inputs: Sequence[Tensor]) -> Sequence[Order]:
-        return (self.input_order, self.order)[: len(inputs)]
+        return (self.input_order, self.order, self.order)[: len(inputs)]
 
     def emit(self, inputs: Sequence[Tensor], cpu: Cpu, name: str) -> relax.Expr:
-        layer, (x, *residuals) = self.layer, inputs
+        layer, (x, *others) = self.layer, inputs
         kernel = build_kernel(layer, cpu)
         arguments = [x.store(self.input_order, layer.input_shape), *map(constant, kernel.constants)]
-        arguments += [residual.store(self.order, layer.output_shape) for residual in residuals]
+        if layer.factors:
+            arguments.append(others[0].store(self.order, [layer.factors]))
+        if layer.has_residual:
+            arguments.append(others[-1].store(self.order, layer.output_shape))
         result = relax.TensorType(layer.output_shape, element_type(layer.output_grid))
         return call_kernel(x.builder, kernel, self.kind, arguments, result, name)
 

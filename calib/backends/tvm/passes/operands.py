@@ -33,23 +33,37 @@ def _w8a8(flow: Dataflow, x: relax.Expr, weights: relax.Expr, order: Order) -> O
     return Operands("int8", integers, rounded[0], encoding, rounded[1]) if rounded else None
 
 
+def _w8a16(flow: Dataflow, x: relax.Expr, weights: relax.Expr, order: Order) -> Operands | None:
+    integers, encoding = flow.unrounded(x, "int16")
+    rounded = encoding and encoding.zero_point == 0 and _int8_weights(flow, weights, order)
+    return Operands("w8a16", integers, rounded[0], encoding, rounded[1]) if rounded else None
+
+
+def _w8(flow: Dataflow, x: relax.Expr, weights: relax.Expr, order: Order) -> Operands | None:
+    """Float weights that happen to be whole steps stay as they are: that kernel is no slower."""
+    rounded = _int8_weights(flow, weights, order, may_be_folded=False)
+    return Operands("w8", x, rounded[0], None, rounded[1]) if rounded else None
+
+
 def _float(flow: Dataflow, x: relax.Expr, weights: relax.Expr, order: Order) -> Operands:
     return Operands("float32", x, np.transpose(flow.array(weights), order))
 
 
-_FORMATS = (_w8a8, _float)
+_FORMATS = (_w8a8, _w8a16, _w8, _float)
 
 
 def _int8_weights(
-    flow: Dataflow, weights: relax.Expr, order: Order
+    flow: Dataflow, weights: relax.Expr, order: Order, may_be_folded: bool = True
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """Symmetric int8 levels and a scale for each output, if those are what the weights are."""
     if (permuting := flow.call(weights, "permute_dims")) is not None:
         axes = permutation(permuting)
-        return _int8_weights(flow, permuting.args[0], tuple(axes[axis] for axis in order))
+        return _int8_weights(
+            flow, permuting.args[0], tuple(axes[axis] for axis in order), may_be_folded
+        )
     restoring = flow.call(weights, "dequantize")
     if restoring is None:
-        return _recover_levels(np.transpose(flow.array(weights), order))
+        return _recover_levels(np.transpose(flow.array(weights), order)) if may_be_folded else None
     levels, *parameters = map(flow.array, restoring.args)
     scales, zero_points = (along_axis(restoring, x) for x in parameters)
     if levels.dtype != np.int8 or zero_points.any():

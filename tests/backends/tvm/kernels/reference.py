@@ -4,30 +4,35 @@ import numpy as np
 import tvm
 
 from calib.backends.tvm.kernels import Layer
-from calib.formats import Encoding
+from calib.backends.tvm.kernels.image import element_type
+from calib.formats import Encoding, Format
 from calib.formats.format import UINT8
+
+WORDS = Encoding(Format("int16"), 1.0, 0)
 
 
 def grid(scale, zero_point):
     return Encoding(UINT8, scale, zero_point)
 
 
-def random_layer(shape, outputs, size=(1, 1), *, integer=True, seed=0, **fields):
+def random_layer(shape, outputs, size=(1, 1), *, format="w8a8", seed=0, **fields):
     """A layer whose output is float, and holds its raw sums unless `fields` say otherwise."""
     rng = np.random.default_rng(seed)
     weights = rng.normal(0, 32, (outputs, shape[3] // fields.get("groups", 1), *size))
     weights = weights.round().clip(-127, 127)
     defaults = {"weights": weights.astype(np.float32), "bias": np.zeros(outputs, np.float32)}
-    if integer:
+    if format != "float":
         defaults["weights"] = weights.astype(np.int8)
-        defaults["input_grid"] = grid(1.0, 119)
+        defaults["input_grid"] = {"w8a8": grid(1.0, 119), "w8a16": WORDS, "w8": None}[format]
         defaults["weight_scales"] = np.ones(outputs, np.float32)
     return Layer(shape, **{**defaults, **fields})
 
 
 def random_tensor(shape, encoding, seed=1):
-    """Floats are small whole numbers, so that their sums are exact in any order."""
+    """Floats and words are small whole numbers, so that their sums are exact in any order."""
     values = np.random.default_rng(seed).integers(0, 256, shape)
+    if encoding and encoding.dtype == np.int16:
+        return (values * 5 - 640).astype(np.int16)
     return values.astype(np.uint8) if encoding else (values // 8 - 16).astype(np.float32)
 
 
@@ -58,15 +63,19 @@ def expected(layer, x, residual=None):
         for each in (layer.output_grid, layer.residual_grid)
     )
     scales = 1.0
-    if layer.input_grid:
-        scales = layer.weight_scales.astype(np.float64) * layer.input_grid.scale
+    if layer.weight_scales is not None:
+        scales = layer.weight_scales.astype(np.float64) * (layer.input_grid or WORDS).scale
     bias = layer.bias.astype(np.float64) - residual_zero * residual_step
     value = fma(exact_sums(layer, x), scales / step, bias / step)
     if layer.has_residual:
         value = fma(residual, residual_step / step, value)
     value = value.clip(*(np.float32(bound / step) for bound in layer.clamp))
     if layer.output_grid:
-        return (np.rint(value) + zero_point).clip(0, 255).astype(np.uint8)
+        return (
+            (np.rint(value) + zero_point)
+            .clip(*layer.output_grid.format.levels)
+            .astype(layer.output_grid.dtype)
+        )
     return value
 
 
@@ -75,7 +84,7 @@ def compile_kernel(kernel, cpu):
 
 
 def run(kernel, cpu, layer, x, residual=None):
-    output = np.full(layer.output_shape, 77, np.uint8 if layer.output_grid else np.float32)
+    output = np.full(layer.output_shape, 77, element_type(layer.output_grid))
     arrays = [x, *kernel.constants, *([residual] if layer.has_residual else []), output]
     tensors = [tvm.runtime.tensor(array) for array in arrays]
     compile_kernel(kernel, cpu)["main"](*tensors)

@@ -15,7 +15,7 @@ from calib.backends.tvm.kernels.attention import Attention, Layout
 from calib.backends.tvm.kernels.instructions import INTEGER_DOTS
 from calib.backends.tvm.kernels.integer_attention import Grids, build_integer_attention
 from tests.backends.tvm.kernels.reference import compile_kernel, expected, grid, random_tensor
-from tests.backends.tvm.kernels.test_kernels import SAME, fused_layer
+from tests.backends.tvm.kernels.test_kernels import FINE, SAME, fused_layer
 
 pytestmark = pytest.mark.slow
 
@@ -34,10 +34,10 @@ def harness(tmp_path_factory):
     return path
 
 
-def emulate(harness, folder, kernel, arrays):
+def emulate(harness, folder, kernel, arrays, instruction="sdot"):
     """Call the kernel on these arrays, and return what it wrote into the last."""
     module = compile_kernel(kernel, ARM)
-    assert "sdot" in module.inspect_source("asm")
+    assert instruction in module.inspect_source("asm")
     module.write_to_file(str(folder / "kernel.o"))
     # What stays unresolved only reports bad arguments.
     link = [COMPILER, "-static", "-Wl,--unresolved-symbols=ignore-all", harness, "kernel.o"]
@@ -62,13 +62,18 @@ def emulate(harness, folder, kernel, arrays):
         ),
     ],
 )
-def test_results_are_exact(harness, tmp_path, fields):
-    layer = fused_layer(**fields)
+@pytest.mark.parametrize(
+    ("instruction", "grids"),
+    [("sdot", {}), ("smlal", {"input_grid": FINE}), ("fmla", {"input_grid": None})],
+    ids=["w8a8", "w8a16", "w8"],
+)
+def test_results_are_exact(harness, tmp_path, fields, instruction, grids):
+    layer = fused_layer(**fields, **grids)
     x = random_tensor(layer.input_shape, layer.input_grid)
     residual = random_tensor(layer.output_shape, layer.residual_grid, seed=2)
     kernel = build_kernel(layer, ARM)
     arrays = [x, *kernel.constants, residual, np.zeros(layer.output_shape, np.uint8)]
-    got = emulate(harness, tmp_path, kernel, arrays)
+    got = emulate(harness, tmp_path, kernel, arrays, instruction)
     np.testing.assert_array_equal(got, expected(layer, x, residual))
 
 

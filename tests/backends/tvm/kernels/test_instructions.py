@@ -10,18 +10,20 @@ from tests.backends.tvm.kernels.reference import compile_kernel, random_layer
 
 
 @pytest.mark.parametrize(
-    ("name", "integer", "product", "registers"),
+    ("name", "format", "product", "registers"),
     [
-        ("avx512-vnni", True, r"vpdpbusd.*(%zmm\d+)", 14),
-        ("avx512-vnni", False, r"vfmadd231ps.*(%zmm\d+)", 14),
-        ("avx-vnni", True, r"\{vex\}\s+vpdpbusd.*(%ymm\d+)", 12),
-        ("avx2", True, r"vpaddd.*(%ymm\d+)", 10),
-        ("avx2", False, r"vfmadd231ps.*(%ymm\d+)", 12),
+        ("avx512-vnni", "w8a8", r"vpdpbusd.*(%zmm\d+)", 14),
+        ("avx512-vnni", "float", r"vfmadd231ps.*(%zmm\d+)", 14),
+        ("avx-vnni", "w8a8", r"\{vex\}\s+vpdpbusd.*(%ymm\d+)", 12),
+        ("avx2", "w8a8", r"vpaddd.*(%ymm\d+)", 10),
+        ("avx2", "float", r"vfmadd231ps.*(%ymm\d+)", 12),
+        ("avx512-vnni", "w8a16", r"vpdpwssd.*(%zmm\d+)", 14),
+        ("avx2", "w8", r"vfmadd231ps.*(%ymm\d+)", 12),
     ],
 )
-def test_the_inner_loop_keeps_its_sums_in_registers(name, integer, product, registers):
+def test_the_inner_loop_keeps_its_sums_in_registers(name, format, product, registers):
     cpu = find_cpu(name)
-    layer = random_layer((1, 14, 15, 1024), 512, integer=integer)
+    layer = random_layer((1, 14, 15, 1024), 512, format=format)
     assembly = compile_kernel(build_kernel(layer, cpu), cpu).inspect_source("asm")
     loops = re.findall(r"^(\.?LBB\w+):((?:(?!^\.?LBB).)*?)\tj\w+\t\1$", assembly, re.M | re.S)
     inner = max((body for _, body in loops), key=lambda body: len(re.findall(product, body)))

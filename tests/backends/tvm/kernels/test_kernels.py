@@ -5,13 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tvm
+from scipy.special import expit, ndtr
 
 from calib.backends.tvm.cpu import NAMES, find_cpu
 from calib.backends.tvm.kernels import build_kernel
-from tests.backends.tvm.kernels.reference import assert_exact, grid, random_layer, run
+from tests.backends.tvm.kernels.reference import WORDS, assert_exact, grid, random_layer, run
 
 SAME = (1, 1, 1, 1)
 SLOW = pytest.mark.slow
+FINE = replace(WORDS, scale=2**-13)
 
 
 def case(name, shape, outputs, size=(1, 1), marks=(), **fields):
@@ -37,10 +39,10 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize("integer", [True, False], ids=["int8", "float"])
+@pytest.mark.parametrize("format", ["w8a8", "w8a16", pytest.param("w8", marks=SLOW), "float"])
 @pytest.mark.parametrize(("shape", "outputs", "size", "fields"), SHAPES)
-def test_sums_are_exact(cpu, shape, outputs, size, fields, integer):
-    layer = random_layer(shape, outputs, size, integer=integer, **fields)
+def test_sums_are_exact(cpu, shape, outputs, size, fields, format):
+    layer = random_layer(shape, outputs, size, format=format, **fields)
     assert_exact(build_kernel(layer, cpu), cpu, layer)
 
 
@@ -63,7 +65,13 @@ def fused_layer(seed=0, shape=(1, 2, 3, 24), size=(1, 1), **fields):
     [
         pytest.param({}, id="uint8"),
         pytest.param({"residual_grid": None, "output_grid": None}, id="float-output"),
-        pytest.param({"input_grid": None, "integer": False}, id="float-input", marks=SLOW),
+        pytest.param(
+            dict.fromkeys(("input_grid", "residual_grid", "output_grid"), FINE), id="int16"
+        ),
+        pytest.param({"input_grid": None}, id="w8"),
+        pytest.param(
+            {"input_grid": None, "format": "float", "weight_scales": None}, id="float", marks=SLOW
+        ),
         pytest.param({"shape": (1, 12, 12, 37), "size": (3, 3)}, id="3x3", marks=SLOW),
         pytest.param({"shape": (1, 5, 5, 37), "size": (3, 3), "groups": 37}, id="dw", marks=SLOW),
     ],
@@ -86,6 +94,32 @@ def test_the_largest_products_do_not_saturate(cpu):
     layer = replace(random_layer((1, 1, 2, 64), 2), weights=weights, input_grid=grid(1.0, 0))
     output = run(build_kernel(layer, cpu), cpu, layer, np.full(layer.input_shape, 255, np.uint8))
     assert output.ravel().tolist() == [64 * 255 * 127, 64 * 255 * -128] * 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "groups"),
+    [
+        pytest.param((1, 1, 3, 512), (1, 1), 1, id="least-depth"),
+        pytest.param((1, 1, 3, 4099), (1, 1), 1, id="deep", marks=SLOW),
+        pytest.param((1, 32, 16, 2), (32, 16), 2, id="depthwise", marks=SLOW),
+    ],
+)
+def test_the_largest_16_bit_products_do_not_overflow(cpu, shape, size, groups):
+    layer = random_layer(shape, 2, size, format="w8a16", groups=groups)
+    layer.weights[0], layer.weights[1] = -128, 127
+    assert_exact(build_kernel(layer, cpu), cpu, layer, np.full(shape, -32768, np.int16))
+
+
+@pytest.mark.parametrize(
+    ("name", "gate"),
+    [("gelu", ndtr), ("silu", expit), ("hard_swish", lambda x: (x / 6 + 0.5).clip(0, 1))],
+)
+def test_activations_are_accurate_everywhere(cpu, name, gate):
+    x = np.append(np.linspace(-30, 30, 6001), [-1e30, -200, 200, 1e30]).astype(np.float32)
+    layer = random_layer((1, 1, x.size, 1), 3, format="float", activation=name)
+    layer.weights[:] = 1
+    output = run(build_kernel(layer, cpu), cpu, layer, x.reshape(layer.input_shape))
+    np.testing.assert_allclose(output[0, 0, :, 2], x * gate(x.astype(float)), 2e-6, 3e-6)
 
 
 @pytest.mark.parametrize("name", NAMES)
