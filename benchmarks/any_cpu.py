@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 import calib
-from benchmarks.reference import REFERENCES, argument_parser
+from benchmarks.reference import CLASSIFIERS, REFERENCES, argument_parser
 from calib.backends.process import ChildRunner
 from calib.comparison.timing import time_side_by_side
 from calib.cpus import describe_cpu
@@ -31,7 +31,7 @@ Batches = list[list[np.ndarray]]
 
 def ways(model: calib.Model, batches: Batches) -> Iterator[tuple[str, str, Program]]:
     """The runtime, the way, and its program."""
-    calibration = calib.calibrate(model, batches)
+    calibration = calib.calibrate(model, batches, formats="w8a8")
     whole = {INT8_WEIGHTS: calibration.adjustments.rounded(INT8_WEIGHTS)}
     unpaired = replace(calibration.adjustments, roundings=whole)
 
@@ -46,7 +46,7 @@ def ways(model: calib.Model, batches: Batches) -> Iterator[tuple[str, str, Progr
         yield runtime, "limited pairs", program(runtime, calibration)
     yield "onnxruntime", "uint8", program("onnxruntime", replace(calibration, adjustments=unpaired))
     with mock.patch.object(encoding, "smallest_paired_scales", seven_bits):
-        narrow = program("openvino", calib.calibrate(model, batches))
+        narrow = program("openvino", calib.calibrate(model, batches, formats="w8a8"))
     yield "openvino", "7 bits", narrow
 
 
@@ -68,13 +68,15 @@ def measure(name: str, options: argparse.Namespace) -> None:
     model = calib.load_model(reference.onnx(options.cache))
     load = partial(reference.loader, options.data)
     batches = pieces(load("evaluation"), options.samples)
-    with Session(model.onnx, ["logits"]) as session:
+    with Session(model.onnx, reference.outputs[:1]) as session:
         wanted = [session(batch)[0] for batch in batches]
     figures, runners = {}, {}
     with ExitStack() as stack:
         for runtime, way, program in ways(model, pieces(load("calibration"), options.samples)):
             row = f"{runtime} | {way}"
-            with Session(read_onnx(program.graph), ["logits"], optimise=False) as literal:
+            with Session(
+                read_onnx(program.graph), reference.outputs[:1], optimise=False
+            ) as literal:
                 exact = sqnr_db(literal, batches, wanted)
             # Whole weights must run even where they overflow, which calib would refuse.
             forced = replace(program, target=None, probe=None)
@@ -88,7 +90,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, list(REFERENCES))
+    parser = argument_parser(__doc__, CLASSIFIERS)
     parser.add_argument("--samples", type=int, default=96, help="to use of each split")
     options = parser.parse_args()
     print(describe_cpu())

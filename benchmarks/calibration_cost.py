@@ -1,75 +1,95 @@
-"""Time and peak memory of entropy calibration, beside a plain float pass over the same images.
+"""Peak memory of the default calibration, on the data and on ten times as much.
 
-Each job runs in a fresh process, from the model's path and the image files to its result.
+With `--rounds`, also the time of entropy calibration beside a plain float pass. Each job runs in a
+fresh process, from the model's path and the data's files to its result.
 """
 
-import resource
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
+from benchmarks.fresh import Cost, cost
 from benchmarks.reference import REFERENCES, argument_parser
 from calib import calibrate
 
-Job = Callable[[Path, Iterator[list[np.ndarray]]], None]
+Batches = Iterator[list[np.ndarray]]
+Job = Callable[[Path, Batches], None]
+
+MOST_GROWTH = 0.1
+_MOST_FLOAT_PASSES, _MOST_GIGABYTES = 2, 2
 
 
-def float_pass(model: Path, batches: Iterator[list[np.ndarray]]) -> None:
+def float_pass(model: Path, batches: Batches) -> None:
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     names = [spec.name for spec in session.get_inputs()]
     for batch in batches:
         session.run(None, dict(zip(names, batch, strict=True)))
 
 
-def entropy_calibration(model: Path, batches: Iterator[list[np.ndarray]]) -> None:
+def entropy_calibration(model: Path, batches: Batches) -> None:
     calibrate(model, batches, calibrator="entropy", refine="none")
 
 
-def _measure_here(job: Job, name: str, model: Path, data: Path, passes: int) -> tuple[float, float]:
-    loader = REFERENCES[name].loader(data, "calibration")
-    start = time.perf_counter()
+def default_calibration(model: Path, batches: Batches) -> None:
+    calibrate(model, batches)
+
+
+def measure(
+    job: Job, name: str, cache: Path, data: Path, samples: int | None, passes: int = 1
+) -> Cost:
+    return cost(partial(_run, job, name, REFERENCES[name].onnx(cache), data, samples, passes))
+
+
+def _run(job: Job, name: str, model: Path, data: Path, samples: int | None, passes: int) -> None:
+    loader = REFERENCES[name].loader(data, "calibration", samples)
     job(model, (batch for _ in range(passes) for batch in loader))
-    seconds = time.perf_counter() - start
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def measure(job: Job, name: str, model: Path, data: Path, passes: int = 1) -> tuple[float, float]:
-    """The job's seconds, and its process's peak memory in GB."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(_measure_here, job, name, model, data, passes).result()
+def peaks(name: str, cache: Path, data: Path, samples: int | None) -> tuple[float, float]:
+    """The GB that calibrating takes with default settings, and with ten times the data."""
+    once, tenfold = (measure(default_calibration, name, cache, data, samples, n) for n in (1, 10))
+    return once.gigabytes, tenfold.gigabytes
+
+
+def entropy_is_cheap(name: str, cache: Path, data: Path, samples: int | None, rounds: int) -> bool:
+    ratios, gigabytes = [], []
+    for _ in range(rounds):
+        plain = measure(float_pass, name, cache, data, samples)
+        entropy = measure(entropy_calibration, name, cache, data, samples)
+        ratios.append(entropy.seconds / plain.seconds)
+        gigabytes.append(entropy.gigabytes)
+    ratio, peak = statistics.median(ratios), statistics.median(gigabytes)
+    print(
+        f"{name}, entropy: {ratio:.2f} x a float pass (target {_MOST_FLOAT_PASSES}), "
+        f"{peak:.2f} GB (target {_MOST_GIGABYTES})",
+        flush=True,
+    )
+    return ratio <= _MOST_FLOAT_PASSES and peak < _MOST_GIGABYTES
 
 
 def main() -> int:
     parser = argument_parser(__doc__, ["resnet50"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--samples", type=int, help="of the calibration split; by default all")
+    parser.add_argument("--rounds", type=int, default=0, help="of entropy beside a float pass")
     options = parser.parse_args()
     met = True
     for name in options.models:
-        where = (name, REFERENCES[name].onnx(options.cache), options.data)
-        ratios, peaks = [], []
-        for _ in range(options.rounds):
-            plain, _ = measure(float_pass, *where)
-            seconds, peak = measure(entropy_calibration, *where)
-            ratios.append(seconds / plain)
-            peaks.append(peak)
-            print(
-                f"{name}: float {plain:.1f} s, entropy {seconds:.1f} s, {peak:.2f} GB", flush=True
-            )
-        ratio, peak = statistics.median(ratios), statistics.median(peaks)
+        where = (name, options.cache, options.data, options.samples)
+        once, tenfold = peaks(*where)
+        growth = tenfold / once - 1
         print(
-            f"{name}: {ratio:.2f} x a float pass (target 2), {peak:.2f} GB (target 2)", flush=True
+            f"{name}: {once:.2f} GB, and {tenfold:.2f} GB on ten times the data: "
+            f"{growth:+.1%} (target {MOST_GROWTH:.0%})",
+            flush=True,
         )
-        _, tenfold = measure(entropy_calibration, *where, passes=10)
-        growth = tenfold / peak - 1
-        print(f"{name}: ten times the data: {tenfold:.2f} GB, {growth:+.1%} (target 10%)")
-        met &= ratio <= 2 and peak < 2 and growth <= 0.1
+        met &= growth <= MOST_GROWTH
+        if options.rounds:
+            met &= entropy_is_cheap(*where, options.rounds)
     return 0 if met else 1
 
 

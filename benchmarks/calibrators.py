@@ -3,7 +3,7 @@
 import numpy as np
 
 import calib
-from benchmarks.reference import REFERENCES, argument_parser
+from benchmarks.reference import CLASSIFIERS, REFERENCES, argument_parser
 from calib.graph.session import Session
 
 METHODS = (
@@ -18,7 +18,7 @@ METHODS = (
 
 
 def main() -> None:
-    options = argument_parser(__doc__, list(REFERENCES)).parse_args()
+    options = argument_parser(__doc__, CLASSIFIERS).parse_args()
     print("| Model |", " | ".join(METHODS), "|")
     print("|---" * (len(METHODS) + 1) + "|")
     for name in options.models:
@@ -28,7 +28,7 @@ def main() -> None:
         held_out = batches[1::3]
         used = [batch for index, batch in enumerate(batches) if index % 3 != 1]
         calibration = calib.calibrate(model, used, refine="none")
-        with Session(model.onnx, ["logits"]) as session:
+        with Session(model.onnx, reference.outputs[:1]) as session:
             wanted = np.concatenate([session(batch)[0] for batch in held_out])
 
         cells = []

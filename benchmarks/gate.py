@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 import calib
-from benchmarks.reference import REFERENCES, argument_parser
+from benchmarks.reference import CLASSIFIERS, REFERENCES, argument_parser
 from calib.comparison.entry import Entry
 from calib.comparison.limits import Limits
 from calib.comparison.reference import Reference
@@ -98,7 +98,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, list(REFERENCES))
+    parser = argument_parser(__doc__, CLASSIFIERS)
     parser.add_argument("--split", choices=("evaluation", "calibration"), default="evaluation")
     parser.add_argument("--limit", type=int, help="the most samples to judge on")
     parser.add_argument("--factors", type=float, nargs="+", default=FACTORS)

@@ -13,9 +13,6 @@ import onnxruntime
 Feed = dict[str, np.ndarray]
 Quantizer = Callable[[Path, list[Feed], Path], None]  # From a model and its data to a file.
 
-# NNCF rounds before these, and not again after them.
-_KEEPS_GRID = ("Flatten", "Gather", "MaxPool", "Pad", "Reshape", "Slice", "Squeeze", "Transpose")
-
 
 class _Reader:
     """ONNX Runtime's data reader, with the two methods that its strided mode needs."""
@@ -58,6 +55,7 @@ def _nncf(model: Path, feeds: list[Feed], output: Path, transformer: bool) -> No
     quantized = nncf.quantize(
         onnx.load(model),
         nncf.Dataset(feeds),
+        preset=nncf.QuantizationPreset.MIXED,
         subset_size=len(feeds),
         model_type=nncf.ModelType.TRANSFORMER if transformer else None,
     )
@@ -78,9 +76,14 @@ def peers(transformer: bool) -> dict[str, Quantizer]:
     return quantizers | {"nncf": partial(_nncf, transformer=transformer)}
 
 
-def peer_path(cache: Path, model: str, peer: str) -> Path:
-    """Where a peer's quantized model is kept."""
-    return cache / f"{model}.{peer}.onnx"
+def with_exact_sums(path: Path, threads: int) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+    """A peer's model on ONNX Runtime's slower kernel, whose sums do not overflow without VNNI."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [spec.name for spec in session.get_inputs()]
+    return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
 
 
 def multiply_adds(path: Path, feed: Feed) -> dict[str, float]:
@@ -102,18 +105,3 @@ def multiply_adds(path: Path, feed: Feed) -> dict[str, float]:
         channels = result.shape[1 if node.op_type == "Conv" else -1]
         work[node.name] = float(result.size / channels * np.prod(shapes[node.input[1]]))
     return work
-
-
-def integer_share(path: Path, work: dict[str, float]) -> float:
-    """The share of that work whose two factors a peer's Q/DQ model rounds."""
-    nodes = onnx.load(path).graph.node
-    producers = {output: node for node in nodes for output in node.output}
-
-    def rounded(name: str) -> bool:
-        node = producers.get(name)
-        if node is not None and node.op_type in _KEEPS_GRID:
-            return rounded(node.input[0])
-        return node is not None and node.op_type == "DequantizeLinear"
-
-    integer = (node.name for node in nodes if all(map(rounded, node.input[:2])))
-    return sum(work.get(name, 0) for name in integer) / sum(work.values())

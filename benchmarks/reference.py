@@ -2,6 +2,7 @@
 
 The data folder holds `imagenet-sample/{calibration,evaluation}/`, each of images and a
 `labels.txt`, and `sst2/{calibration,evaluation}.tsv`, of a sentence, a tab and a label per line.
+Whisper hears those sentences as the program `espeak-ng` reads them.
 """
 
 import argparse
@@ -13,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-import calib
+from benchmarks.datasets import Load, images, sentences, speech
 from calib.files import atomic_write
 
 _DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_BATCH = 8
+_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_WHISPER = "openai/whisper-tiny"
 
 
 def _timm(name: str) -> Callable[[], Any]:
@@ -49,35 +51,38 @@ def _transformer(task: str, name: str) -> Callable[[], Any]:
     return load
 
 
-def _images(**preprocess: Any) -> Callable[[Path, str], calib.DataLoader]:
-    def load(data: Path, split: str) -> calib.DataLoader:
-        steps = calib.Preprocess(**preprocess)
-        return calib.image_folder(data / "imagenet-sample" / split, preprocess=steps)
-
-    return load
+def _whisper_encoder() -> Any:
+    return _transformer("WhisperModel", _WHISPER)().encoder
 
 
-def _sentences(data: Path, split: str) -> calib.DataLoader:
-    from transformers import AutoTokenizer
+def _first_outputs(module: Any, count: int) -> Any:
+    import torch
 
-    tokenizer = AutoTokenizer.from_pretrained(_DISTILBERT)
-    lines = (data / "sst2" / f"{split}.tsv").read_text(encoding="utf-8").splitlines()
-    texts, labels = zip(*(line.rsplit("\t", 1) for line in lines), strict=True)
-    batches = [
-        tokenizer(list(texts[start : start + _BATCH]), padding=True, return_tensors="np")
-        for start in range(0, len(texts), _BATCH)
-    ]
-    inputs = ["input_ids", "attention_mask"]
-    return calib.as_loader(batches, inputs=inputs, labels=np.array(labels, np.int64))
+    class FirstOutputs(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = module
+
+        def forward(self, *inputs: Any) -> Any:
+            outputs = self.net(*inputs)
+            return tuple(outputs.values())[:count] if isinstance(outputs, dict) else outputs
+
+    return FirstOutputs()
 
 
 @dataclass(frozen=True)
 class Reference:
     name: str
     module: Callable[[], Any]
-    loader: Callable[[Path, str], calib.DataLoader]  # From the data folder and the split.
+    loader: Load
     timed_inputs: dict[str, np.ndarray]
     transformer: bool = False
+    outputs: tuple[str, ...] = ("logits",)  # The module's first ones. The rest are not exported.
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the data's labels are the model's answers."""
+        return self.outputs == ("logits",)
 
     def onnx(self, cache: Path) -> Path:
         """The model at opset 17, exported on first use."""
@@ -96,15 +101,16 @@ class Reference:
             name: {0: "batch", 1: "tokens"} if array.ndim == 2 else {0: "batch"}
             for name, array in inputs.items()
         }
+        axes |= {name: {0: "batch"} for name in self.outputs}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.onnx.export(
-                self.module().eval(),
+                _first_outputs(self.module(), len(self.outputs)).eval(),
                 tuple(torch.tensor(array.repeat(2, axis=0)) for array in inputs.values()),
                 path,
                 input_names=list(inputs),
-                output_names=["logits"],
-                dynamic_axes={**axes, "logits": {0: "batch"}},
+                output_names=list(self.outputs),
+                dynamic_axes=axes,
                 opset_version=17,
                 dynamo=False,
             )
@@ -119,25 +125,53 @@ _TOKENS = {
 REFERENCES = {
     reference.name: reference
     for reference in (
-        Reference("resnet18", _timm("resnet18.a1_in1k"), _images(), _IMAGE),
-        Reference("resnet50", _timm("resnet50.a1_in1k"), _images(), _IMAGE),
-        Reference("efficientnet-lite0", _efficientnet_lite, _images(), _IMAGE),
+        Reference("resnet18", _timm("resnet18.a1_in1k"), images(), _IMAGE),
+        Reference("resnet50", _timm("resnet50.a1_in1k"), images(), _IMAGE),
+        Reference("efficientnet-lite0", _efficientnet_lite, images(), _IMAGE),
         Reference(
             "vit-b16",
             _transformer("AutoModelForImageClassification", "google/vit-base-patch16-224"),
-            _images(mean=(0.5,) * 3, std=(0.5,) * 3),
+            images(mean=(0.5,) * 3, std=(0.5,) * 3),
             _IMAGE,
             transformer=True,
         ),
         Reference(
             "distilbert",
             _transformer("AutoModelForSequenceClassification", _DISTILBERT),
-            _sentences,
+            sentences(_DISTILBERT),
             _TOKENS,
             transformer=True,
         ),
+        Reference("efficientnet-b0", _timm("efficientnet_b0.ra_in1k"), images(), _IMAGE),
+        Reference("mobilenetv3", _timm("mobilenetv3_large_100.ra_in1k"), images(), _IMAGE),
+        Reference(
+            "minilm",
+            _transformer("AutoModel", _MINILM),
+            sentences(_MINILM),
+            _TOKENS,
+            transformer=True,
+            outputs=("hidden",),
+        ),
+        Reference(
+            "detr",
+            _transformer("AutoModelForObjectDetection", "facebook/detr-resnet-50"),
+            images(resize=320, crop=320),
+            {"x": _RANDOM.standard_normal((1, 3, 320, 320), np.float32)},
+            transformer=True,
+            outputs=("logits", "boxes"),
+        ),
+        Reference(
+            "whisper-encoder",
+            _whisper_encoder,
+            speech(_WHISPER),
+            {"x": _RANDOM.standard_normal((1, 80, 3000), np.float32)},
+            transformer=True,
+            outputs=("hidden",),
+        ),
     )
 }
+
+CLASSIFIERS = [name for name, reference in REFERENCES.items() if reference.classifies]
 
 
 def argument_parser(description: str | None, models: Sequence[str]) -> argparse.ArgumentParser:

@@ -43,7 +43,7 @@ def race(name: str, options: argparse.Namespace) -> bool:
     }
     calibration_data = single_images(reference, "calibration", options)
     samples = single_images(reference, "evaluation", options)
-    with Session(models[_ONNX].onnx, ["logits"]) as session:
+    with Session(models[_ONNX].onnx, reference.outputs[:1]) as session:
         wanted = [session(sample)[0] for sample in samples]
 
     runners, scores, layers = {}, {}, {}

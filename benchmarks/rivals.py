@@ -19,8 +19,7 @@ class _Call(Runner):
         self._call = call
 
     def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        self._call(inputs)
-        return []
+        return list(self._call(inputs) or ())
 
     def close(self) -> None:
         self._call = None
@@ -47,7 +46,7 @@ class OpenVino(_TimedOnly):
         if program.target:
             settings["INFERENCE_PRECISION_HINT"] = program.target
         request = core.compile_model(model, "CPU", settings).create_infer_request()
-        return _Call(program, lambda inputs: request.infer(inputs, share_inputs=True))
+        return _Call(program, lambda inputs: request.infer(inputs, share_inputs=True).to_tuple())
 
 
 class Peak(_TimedOnly):

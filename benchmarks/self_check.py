@@ -10,11 +10,10 @@ import time
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 import calib
 from benchmarks.any_cpu import pieces, sqnr_db
-from benchmarks.reference import REFERENCES, argument_parser
+from benchmarks.datasets import single_samples
+from benchmarks.reference import CLASSIFIERS, REFERENCES, argument_parser
 from calib.backends.process import ChildRunner
 from calib.cpus import describe_cpu
 from calib.graph.session import Session
@@ -28,16 +27,8 @@ def measure(name: str, options: argparse.Namespace) -> bool:
     load = partial(reference.loader, options.data)
     calibration = calib.calibrate(model, pieces(load("calibration"), options.samples))
     shapes = {key: x.shape for key, x in reference.timed_inputs.items()}
-    # One sample at a time and sentences masked out to one length, so that one build serves.
-    samples = [
-        [
-            np.pad(x[index : index + 1], [(0, n) for n in np.subtract(shape, (1, *x.shape[1:]))])
-            for x, shape in zip(batch, shapes.values(), strict=True)
-        ]
-        for batch in pieces(load("evaluation"), options.samples)
-        for index in range(len(batch[0]))
-    ]
-    with Session(model.onnx, ["logits"]) as session:
+    samples = list(single_samples(load("evaluation", options.samples), list(shapes.values())))
+    with Session(model.onnx, reference.outputs[:1]) as session:
         wanted = [session(sample)[0] for sample in samples]
 
     scores, met = {}, True
@@ -58,7 +49,7 @@ def measure(name: str, options: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = argument_parser(__doc__, list(REFERENCES))
+    parser = argument_parser(__doc__, CLASSIFIERS)
     parser.add_argument("--backends", nargs="+", default=["openvino", "tvm", "relay"])
     parser.add_argument("--samples", type=int, default=32, help="to use of each split")
     options = parser.parse_args()

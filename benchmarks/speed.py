@@ -1,7 +1,6 @@
 """TVM beside ONNX Runtime and OpenVINO, in alternating rounds, each in a process of its own.
 
-The peers run their own quantizers' models: those that `benchmarks.accuracy` left in the cache
-folder, or else new ones.
+The peers run their own quantizers' models. calib's are in w8a8, since this measures the kernels.
 """
 
 import argparse
@@ -19,8 +18,8 @@ from typing import Any
 import numpy as np
 
 import calib
-from benchmarks.peers import multiply_adds, peer_path, peers
-from benchmarks.reference import REFERENCES, argument_parser
+from benchmarks.peers import multiply_adds, peers
+from benchmarks.reference import CLASSIFIERS, REFERENCES, argument_parser
 from benchmarks.rivals import PEAK_OPERATIONS, OpenVino, Peak
 from calib.backends.export import Export, export
 from calib.backends.process import ChildRunner
@@ -45,7 +44,7 @@ def contestants(
     batches = islice(reference.loader(options.data, "calibration"), _CALIBRATION_BATCHES)
     feeds = [dict(zip(shapes, batch, strict=True)) for batch in batches]
     model = calib.load_model(source)
-    calibration = calib.calibrate(model, feeds)
+    calibration = calib.calibrate(model, feeds, formats="w8a8")
     tvm, onnxruntime = calib.backend("tvm"), calib.backend("onnxruntime")
 
     def ours(backend: Backend, precision: str = "int8") -> tuple[Backend, Export]:
@@ -69,10 +68,7 @@ def contestants(
     for peer, quantizer in peers(reference.transformer).items():
         if peer == "ort-percentile":  # The same graph as with min-max.
             continue
-        path = peer_path(options.cache, name, peer)
-        if not path.exists():
-            path = peer_path(scratch, name, peer)
-            quantizer(source, feeds, path)
+        quantizer(source, feeds, path := scratch / f"{peer}.onnx")
         if peer == "nncf":
             yield "OpenVINO INT8, default floats", OpenVino(), theirs(path)
             yield "OpenVINO INT8, float32", OpenVino(), theirs(path, target="f32")
@@ -155,7 +151,7 @@ def race(name: str, options: argparse.Namespace, scratch: Path) -> bool:
 
 
 def main() -> int:
-    parser = argument_parser(__doc__, list(REFERENCES))
+    parser = argument_parser(__doc__, CLASSIFIERS)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=15)
