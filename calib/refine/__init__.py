@@ -8,7 +8,7 @@ from calib.refine.bias import BiasCorrection
 from calib.refine.depthwise import DepthwiseScales
 from calib.refine.ranges import DownstreamRanges
 from calib.refine.rescaling import Equalization, Smoothing
-from calib.refine.rounding import CompensatedRounding, StemRounding
+from calib.refine.rounding import CompensatedRounding, QuickRounding, StemRounding
 from calib.refine.workspace import Workspace
 from calib.registry import Registry
 
@@ -18,6 +18,7 @@ __all__ = [
     "DepthwiseScales",
     "DownstreamRanges",
     "Equalization",
+    "QuickRounding",
     "Refinement",
     "Smoothing",
     "StemRounding",
@@ -29,14 +30,16 @@ _BUILT_IN: dict[str, type[Refinement]] = {
     "equalization": Equalization,
     "smoothing": Smoothing,
     "stem-rounding": StemRounding,
+    "quick-rounding": QuickRounding,
     "compensated-rounding": CompensatedRounding,
     "bias-correction": BiasCorrection,
     "downstream-ranges": DownstreamRanges,
 }
+_RESCALING = ("depthwise-scales", "equalization", "smoothing")
 PRESETS = {
     "none": (),
-    "fast": tuple(name for name in _BUILT_IN if name != "compensated-rounding"),
-    "best": tuple(name for name in _BUILT_IN if name != "stem-rounding"),
+    "fast": (*_RESCALING, "quick-rounding", "bias-correction", "downstream-ranges"),
+    "best": (*_RESCALING, "compensated-rounding", "bias-correction", "downstream-ranges"),
 }
 PASSES = Registry[Refinement]("calib.refinements", Refinement, _BUILT_IN, reserved=PRESETS)
 Refine = str | Refinement | Iterable[str | Refinement]

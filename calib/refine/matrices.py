@@ -11,6 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from calib.graph.rules import Layer
 
+_STEM_CHANNELS = 4  # As many as a colour image with transparency has.
+
 
 def is_product(layer: Layer) -> bool:
     """Whether this module can describe the layer."""
@@ -25,6 +27,11 @@ def is_product(layer: Layer) -> bool:
 def keeps_channels_apart(layer: Layer) -> bool:
     """Whether it is depthwise, with one output for each input channel or several."""
     return layer.groups > 1 and layer.weights.shape[1] == 1
+
+
+def is_stem(layer: Layer) -> bool:
+    """Whether it is a convolution that reads an image or a sound itself."""
+    return window_size(layer) > 1 and input_channels(layer) <= _STEM_CHANNELS
 
 
 def window_size(layer: Layer) -> int:

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from scipy.linalg import blas
 
 from calib import progress
 from calib.formats.pairs import LARGEST_PAIR, paired_terms
@@ -19,17 +18,15 @@ from calib.refine import matrices
 from calib.refine.adjustments import Rounding, bias_slot
 from calib.refine.base import Refinement
 from calib.refine.bias import bias_shift
+from calib.refine.covariance import Covariance
 from calib.refine.workspace import Workspace
 
 _BYTES_AT_ONCE = 2**30  # Of covariances. A model that needs more takes several runs of the data.
 _MOST_TERMS = 8192  # Beyond this, a factorisation takes too much time and memory.
 _ROWS = 32768  # Patches for each layer, from all the data.
-# Where the data happened not to vary, the covariance says that a weight's error does no harm, and
-# the method would pile errors up there. Adding to the diagonal makes every error cost something:
-# a fixed share of the mean variance, and a further share that grows when there are few patches.
-_DAMPING, _DAMPING_WHEN_SCARCE = 0.01, 0.05
 _BLOCK = 64
-_STEM_CHANNELS = 4  # As many as a colour image with transparency has.
+
+_Sharing = tuple[list[Layer], Covariance]  # Layers that read the same patches.
 
 
 class CompensatedRounding(Refinement):
@@ -39,13 +36,14 @@ class CompensatedRounding(Refinement):
         random = np.random.default_rng(0)
         for covariances in _within_memory(workspace, filter(self._takes, workspace.layers)):
             rows = -(-_ROWS // workspace.batches)
-            inputs = [name_of(each.layers[0].input) for each in covariances]
+            inputs = [name_of(layers[0].input) for layers, _ in covariances]
             for tensors in workspace.run(inputs, "Measuring covariances"):
-                for covariance, name in zip(covariances, inputs, strict=True):
-                    covariance.add(tensors[name], rows, random)
+                for (layers, covariance), name in zip(covariances, inputs, strict=True):
+                    covariance.add(layers[0], tensors[name], rows, random)
             with progress.task("Rounding weights", len(covariances)) as task:
                 while covariances:
-                    _round_layers(workspace, covariances.pop())
+                    layers, covariance = covariances.pop()
+                    _round_layers(workspace, layers, covariance, covariance.mean_patch)
                     task.advance()
 
     def _takes(self, layer: Layer) -> bool:
@@ -59,62 +57,25 @@ class StemRounding(CompensatedRounding):
     """
 
     def _takes(self, layer: Layer) -> bool:
-        return matrices.window_size(layer) > 1 and matrices.input_channels(layer) <= _STEM_CHANNELS
+        return matrices.is_stem(layer)
 
 
-class _Covariance:
-    """Of the patches that some layers all read. Without a bias to take it, the mean counts too."""
+class QuickRounding(Refinement):
+    """The same for stems and for layers with few weights to each output, from the survey's run."""
 
-    def __init__(self, layers: list[Layer], mean_patch: np.ndarray) -> None:
-        self.layers, self.has_bias = layers, bias_slot(layers[0]) is not None
-        # Summing about a guess of the mean keeps float32 precise enough.
-        self._centre = mean_patch.astype(np.float32) * self.has_bias
-        groups, _, terms = mean_patch.shape
-        self._products = np.zeros((groups, terms, terms), np.float32)
-        self._sum, self._rows = np.zeros(mean_patch.shape), 0
-
-    def add(self, x: np.ndarray, most: int, random: np.random.Generator) -> None:
-        if not x.size:
-            return
-        rows = matrices.patches(self.layers[0], x, most, random) - self._centre
-        self._sum += rows.sum(axis=1, keepdims=True)
-        self._rows += rows.shape[1]
-        if len(rows) > 1:
-            self._products += rows.swapaxes(1, 2) @ rows
-        else:  # In place, and only the lower triangle.
-            blas.ssyrk(1.0, rows[0].T, beta=1.0, c=self._products[0].T, overwrite_c=True)
-
-    @property
-    def mean_patch(self) -> np.ndarray:
-        return self._centre + self._sum / max(self._rows, 1)
-
-    def factorise(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The terms from quietest to loudest, and `L` in that order with a diagonal of ones."""
-        if not np.isfinite(self._products).all():
-            return None
-        products = np.tril(self._products)
-        products += np.tril(products, -1).swapaxes(1, 2)
-        power = products.diagonal(axis1=1, axis2=2)
-        order = np.argsort(power.sum(axis=0), kind="stable")
-        level = power.mean(axis=1)[:, None, None]
-        products = products.take(order, axis=1).take(order, axis=2)
-        products /= np.where(level > 0, level, 1)
-        diagonal, scarcity = np.arange(len(order)), len(order) / max(self._rows, 1)
-        products[:, diagonal, diagonal] += _DAMPING + _DAMPING_WHEN_SCARCE * scarcity
-        try:
-            factor = np.linalg.cholesky(products)
-        except np.linalg.LinAlgError:
-            return None
-        factor /= factor[:, None, diagonal, diagonal]
-        return order, factor
+    def refine(self, workspace: Workspace) -> None:
+        for layer in workspace.layers:
+            survey = workspace.survey(layer)
+            if survey.covariance:
+                _round_layers(workspace, [layer], survey.covariance, survey.mean_patch)
 
 
-def _within_memory(workspace: Workspace, wanted: Iterable[Layer]) -> Iterator[list[_Covariance]]:
+def _within_memory(workspace: Workspace, wanted: Iterable[Layer]) -> Iterator[list[_Sharing]]:
     sharing: dict[object, list[Layer]] = {}
     for layer in wanted:
         key = layer.node if layer.spatial_axes else (layer.input, not bias_slot(layer))
         sharing.setdefault(key, []).append(layer)
-    held: list[_Covariance] = []
+    held: list[_Sharing] = []
     size = 0
     for layers in sharing.values():
         mean_patch = workspace.survey(layers[0]).mean_patch
@@ -124,19 +85,21 @@ def _within_memory(workspace: Workspace, wanted: Iterable[Layer]) -> Iterator[li
         if held and size + 4 * groups * terms**2 > _BYTES_AT_ONCE:
             yield held
             held, size = [], 0
-        held.append(_Covariance(layers, mean_patch))
+        held.append((layers, Covariance(layers[0], mean_patch)))
         size += 4 * groups * terms**2
     if held:
         yield held
 
 
-def _round_layers(workspace: Workspace, covariance: _Covariance) -> None:
+def _round_layers(
+    workspace: Workspace, layers: list[Layer], covariance: Covariance, mean_patch: np.ndarray
+) -> None:
     factorised = covariance.factorise()
     if factorised is None:
         return
     order, factor = factorised
     places = np.argsort(order)
-    for layer in covariance.layers:
+    for layer in layers:
         for format, roundings in workspace.roundings_of(layer):
             encoding = layer.encoding(format)
             steps = matrices.as_matrices(layer, encoding.in_steps(layer.weights))
@@ -146,7 +109,7 @@ def _round_layers(workspace: Workspace, covariance: _Covariance) -> None:
             rounded = compensate(steps, factor, pairs).take(places, axis=1)
             integers, shift = matrices.from_matrices(layer, rounded.swapaxes(1, 2)), None
             if covariance.has_bias:
-                shift = bias_shift(layer, encoding.restore(integers), covariance.mean_patch)
+                shift = bias_shift(layer, encoding.restore(integers), mean_patch)
             roundings[name_of(layer.node)] = Rounding(integers, shift)
 
 

@@ -1,11 +1,19 @@
 """What each layer's input looks like, channel by channel."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
+from calib.graph.editing import name_of
 from calib.graph.rules import Layer
 from calib.refine import matrices
+from calib.refine.covariance import Covariance
+
+# A covariance takes time as the square of the terms, so the survey takes it for small layers only.
+_MOST_TERMS, _MOST_STEM_TERMS = 256, 4096
+_ROWS_FOR_EACH_TERM, _FEWEST_ROWS = 16, 512
 
 
 @dataclass(eq=False)
@@ -19,6 +27,7 @@ class Survey:
     values: int  # In each channel.
     patch_sum: np.ndarray
     patches: int
+    covariance: Covariance | None = None
 
     @classmethod
     def of(cls, layer: Layer, x: np.ndarray, turn: int) -> "Survey":
@@ -44,13 +53,17 @@ class Survey:
             self.values + other.values,
             self.patch_sum + other.patch_sum,
             self.patches + other.patches,
+            self.covariance,
         )
 
-    def amplified(self, layer: Layer, gains: np.ndarray) -> "Survey":
-        """The survey of the same data with each channel multiplied by its gain."""
-        patch_sum = self.patch_sum * matrices.by_term(layer, gains)
-        extremes = self.low * gains, self.high * gains, self.half_peaks * gains
-        return Survey(*extremes, self.squares * gains**2, self.values, patch_sum, self.patches)
+    def amplify(self, layer: Layer, gains: np.ndarray) -> None:
+        """Become the survey of the same data with each channel multiplied by its gain."""
+        by_term = matrices.by_term(layer, gains)
+        self.low, self.high = self.low * gains, self.high * gains
+        self.half_peaks, self.squares = self.half_peaks * gains, self.squares * gains**2
+        self.patch_sum = self.patch_sum * by_term
+        if self.covariance:
+            self.covariance.amplify(by_term)
 
     @property
     def power(self) -> np.ndarray:
@@ -59,3 +72,27 @@ class Survey:
     @property
     def mean_patch(self) -> np.ndarray:
         return self.patch_sum / self.patches
+
+
+def survey_layers(
+    layers: Sequence[Layer], runs: Iterable[Mapping[str, np.ndarray]], samples: int
+) -> dict[ir.Node, Survey]:
+    """The survey of each layer whose input is finite, from runs of about so many samples."""
+    surveys: dict[ir.Node, Survey] = {}
+    random = np.random.default_rng(0)
+    for turn, tensors in enumerate(runs):
+        for layer in layers:
+            if not (x := tensors[name_of(layer.input)]).size:
+                continue
+            with np.errstate(all="ignore"):
+                survey = Survey.of(layer, x, turn)
+                terms = survey.patch_sum.shape[2]
+                if layer.node in surveys:
+                    survey = surveys[layer.node] + survey
+                elif terms <= (_MOST_STEM_TERMS if matrices.is_stem(layer) else _MOST_TERMS):
+                    survey.covariance = Covariance(layer, survey.mean_patch)
+                if survey.covariance:
+                    rows = max(_ROWS_FOR_EACH_TERM * terms, _FEWEST_ROWS)
+                    survey.covariance.add(layer, x, -(-rows * len(x) // samples), random)
+            surveys[layer.node] = survey
+    return {node: each for node, each in surveys.items() if np.isfinite(each.squares).all()}

@@ -12,7 +12,6 @@ import onnx_ir as ir
 from calib import progress
 from calib.calibrators import Calibrator, Range, choose_ranges
 from calib.data import Recording
-from calib.data.batch import batch_dimension
 from calib.data.rebatch import fit_batch
 from calib.errors import OptionError
 from calib.formats import Format
@@ -25,9 +24,10 @@ from calib.plan.placement import Placement
 from calib.refine import clips, matrices
 from calib.refine.adjustments import Adjustments, Multiplier, Rounding, Scaling
 from calib.refine.streams import Stream, find_gate
-from calib.refine.survey import Survey
+from calib.refine.survey import Survey, survey_layers
 from calib.stats import TensorStatistics
 from calib.stats.collect import collect
+from calib.stats.padding import Padding, find_padding
 
 SURVEYED_SAMPLES = 64
 
@@ -123,10 +123,10 @@ class Workspace:
     def run(
         self, tensors: Sequence[str], activity: str, samples: int | None = None
     ) -> Iterator[dict[str, np.ndarray]]:
-        """The named tensors of `graph` for one batch at a time, over about `samples` or all."""
+        """The named tensors of `graph` without padding, by batch, over about `samples` or all."""
         recording, names = self._recording, list(dict.fromkeys(tensors))
         stride = max(recording.num_samples // samples, 1) if samples else 1
-        padded_to = batch_dimension(self._source.inputs)
+        sources = {name: source for name, (source, _) in self._amplified.items()}
         self.graph.sort()  # A Mul is added at the end.
         exact = self._rescaled.clone()
         self.adjustments.raise_bounds(exact.graph)
@@ -136,11 +136,17 @@ class Workspace:
         ):
             for batch in islice(recording, 0, None, stride):
                 for piece in fit_batch(batch, self._source.inputs):
-                    yield {
-                        name: x[: piece.samples] if x.ndim > 1 and len(x) == padded_to else x
+                    real = {
+                        name: self._padding.drop_from(piece, sources.get(name, name), x)
                         for name, x in zip(names, session(piece.inputs), strict=True)
                     }
+                    if any(x.size for x in real.values()):
+                        yield real
                 task.advance()
+
+    @cached_property
+    def _padding(self) -> Padding:
+        return find_padding(self._source, self._recording)
 
     def amplify_stream(self, stream: Stream, gains: np.ndarray) -> None:
         """Multiply a stream's channels where they are written, and divide where they are read."""
@@ -175,7 +181,7 @@ class Workspace:
                 "refine: depthwise-scales, equalization and smoothing must come before other passes"
             )
         for layer in readers:
-            self._surveys[layer.node] = self.survey(layer).amplified(layer, gains)
+            self.survey(layer).amplify(layer, gains)
         for edit in edits:
             edit.apply(self._nodes, self._editor)
         self._rescalings += edits
@@ -190,16 +196,8 @@ class Workspace:
         layers = [x for x in map(as_layer, self.graph) if x and matrices.is_product(x)]
         layers = [layer for layer in layers if not layer.input.is_initializer()]
         inputs = [name_of(layer.input) for layer in layers]
-        surveys: dict[ir.Node, Survey] = {}
         runs = self.run(inputs, "Surveying channels", SURVEYED_SAMPLES) if layers else ()
-        for turn, tensors in enumerate(runs):
-            for layer, name in zip(layers, inputs, strict=True):
-                if tensors[name].size:
-                    with np.errstate(all="ignore"):
-                        survey = Survey.of(layer, tensors[name], turn)
-                        earlier = surveys.get(layer.node)
-                        surveys[layer.node] = earlier + survey if earlier else survey
-        return {node: each for node, each in surveys.items() if np.isfinite(each.squares).all()}
+        return survey_layers(layers, runs, min(SURVEYED_SAMPLES, self._recording.num_samples))
 
     @cached_property
     def _measured(self) -> tuple[dict[str, TensorStatistics], dict[str, TensorStatistics]]:
@@ -214,6 +212,8 @@ class Workspace:
             if name not in rectified and name not in clipped:
                 factors = editor.constant(f"{name}_gains", gains)
                 probes[name] = editor.node("Mul", f"{name}_probe", [values[source], factors])
+                probes[name].type = ir.TensorType(ir.DataType.FLOAT)
+                probes[name].shape = values[source].shape
         probed.graph.outputs.extend(probes.values())
         if (key := digest.hexdigest()) not in self._measurements:
             self._measurements[key] = collect(replace(self._source, onnx=probed), self._recording)
