@@ -4,71 +4,139 @@ The unit is the time of one multiply-add in the backend's float kernel for a den
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from calib.formats.format import FLOAT
+from calib.formats.format import FLOAT, W8A8
 from calib.plan.decisions import Choice, obstacle_to
+from calib.plan.placement import Kernel
 from calib.plan.plan import Plan
 
 # A depthwise layer does so little with each value that it waits for memory.
-_DEPTHWISE_SLOWDOWN = 8
+_DEPTHWISE_SLOWDOWN = 3
 # With fewer multiply-adds for a sample, a model's time goes into calling its kernels.
 _SMALLEST_TIMED_MODEL = 20e6
 
 
+class _Load(NamedTuple):
+    """What a layer does for one sample."""
+
+    work: float
+    float_values: float  # Those that come from float operators, or go to them,
+    integer_values: float  # and the rest of its input and output.
+
+    def time(self, kernel: Kernel) -> float:
+        """Of the layer alone. Only `w8a8` can take and give integers as they are."""
+        converted = self.float_values + self.integer_values * (kernel.format != W8A8)
+        return self.work * kernel.cost + converted * kernel.conversion
+
+
 def layer_times(plan: Plan) -> dict[str, dict[str, float]]:
-    """For each layer, its time in each format that it can have, beside the plan's other layers."""
-    outline, converted, times = plan.outline, _converted_values(plan), {}
-    for name, layer in outline.layers.items():
-        # Where the work is unknown, as in a model with a loop, all layers count the same.
-        work = plan.work[name] if plan.work else 1.0
-        work *= _DEPTHWISE_SLOWDOWN if layer.is_depthwise else 1
+    """For each layer, its time in each format that it can have, beside the plan's other layers.
+
+    A layer that leaves `w8a8` also pays for the values that its neighbours must then convert.
+    """
+    times = {}
+    for name, load in _loads(plan).items():
+        kernels = _kernels(plan, name)
+        own = {format: load.time(kernel) for format, kernel in kernels.items()}
+        own[FLOAT.name] = load.work
+        others = load.integer_values * kernels[W8A8.name].conversion if W8A8.name in kernels else 0
         times[name] = {
-            format: work * kernel.cost + converted[name] * kernel.conversion
-            for format, (kernel, _) in layer.options.items()
-            if not obstacle_to(outline, name, format, {})
-        } | {FLOAT.name: work}
+            format: time + others * (format != W8A8.name) for format, time in own.items()
+        }
     return times
 
 
 def never_slower_than_float(plan: Plan) -> Plan:
-    """Move each free layer that is slower than in float to its fastest format.
+    """Move the free layers that are slower than in float to their fastest formats.
 
-    That leaves its neighbours with values to convert, so they are looked at again.
+    That leaves their neighbours with values to convert, so those are looked at again.
     """
     if not plan.work or sum(plan.work.values()) < _SMALLEST_TIMED_MODEL:
         return plan
-    while moves := dict(_faster_formats(plan)):
+    while moves := dict(_slow_stretches(plan)) or dict(_slow_layers(plan)):
         plan = plan.with_choices(moves)
     return plan
 
 
-def _faster_formats(plan: Plan) -> Iterator[tuple[str, Choice]]:
+def _slow_layers(plan: Plan) -> Iterator[tuple[str, Choice]]:
     formats = plan.formats
     for name, times in layer_times(plan).items():
-        format = formats[name]
-        if name not in plan.choices and times[format] > times[FLOAT.name]:
-            # Float comes last, so a format that is as fast and smaller wins.
-            fastest = min(times, key=times.__getitem__)
-            yield name, Choice(fastest, f"{plan.backend} runs it slower in {format} than in float")
+        if name not in plan.choices and times[formats[name]] > times[FLOAT.name]:
+            yield name, _fastest(plan, times)
 
 
-def _converted_values(plan: Plan) -> dict[str, float]:
-    """How many values each layer takes from float operators, and gives to them."""
-    steps, float_ops = plan.outline.steps, plan.float_ops
-    integer = {name for name, layer in plan.layers.items() if layer.input}
-    floating = {*float_ops, *plan.outline.layers} - integer
-    made_in_float: set[str] = set()
+def _slow_stretches(plan: Plan) -> Iterator[tuple[str, Choice]]:
+    """Layers that hand each other integers may lose as a whole, though none gains by leaving."""
+    loads, layers = _loads(plan), plan.layers
+    for stretch in _stretches(plan):
+        if not plan.choices.keys().isdisjoint(stretch):
+            continue
+        kernels = {name: kernel for name in stretch if (kernel := layers[name].kernel)}
+        if sum(loads[name].time(kernels[name]) - loads[name].work for name in stretch) > 0:
+            for name in stretch:
+                load, options = loads[name], _kernels(plan, name)
+                times = {format: load.time(x) for format, x in options.items() if x.format != W8A8}
+                yield name, _fastest(plan, times | {FLOAT.name: load.work})
+
+
+def _fastest(plan: Plan, times: dict[str, float]) -> Choice:
+    """Float comes last, so a format that is as fast and smaller wins."""
+    reason = f"{plan.backend} would run it slower in {W8A8.name} than in float"
+    return Choice(min(times, key=times.__getitem__), reason)
+
+
+def _kernels(plan: Plan, layer: str) -> dict[str, Kernel]:
+    options = plan.outline.layers[layer].options
+    return {x: options[x].kernel for x in options if not obstacle_to(plan.outline, layer, x, {})}
+
+
+def _float_nodes(plan: Plan) -> set[str]:
+    """Those that cannot take 8-bit integers with a fixed scale."""
+    return {*plan.float_ops, *(name for name, x in plan.formats.items() if x != W8A8.name)}
+
+
+def _stretches(plan: Plan) -> list[list[str]]:
+    """The groups of `w8a8` layers that no float operator parts."""
+    floating = _float_nodes(plan)
+    joined_to: dict[str, str] = {}
+
+    def leader(tensor: str) -> str:
+        while joined_to.get(tensor, tensor) != tensor:
+            tensor = joined_to[tensor]
+        return tensor
+
+    steps = [step for step in plan.outline.steps.values() if step.name not in floating]
+    for step in steps:
+        for tensor in (each for each in step.operands if each in plan.sizes):
+            joined_to[leader(step.output)] = leader(tensor)
+    stretches: dict[str, list[str]] = {}
+    for step in (step for step in steps if step.name in plan.outline.layers):
+        stretches.setdefault(leader(step.output), []).append(step.name)
+    return list(stretches.values())
+
+
+def _loads(plan: Plan) -> dict[str, _Load]:
+    steps, floating = plan.outline.steps, _float_nodes(plan)
+    made_in_integers: set[str] = set()
     for step in steps.values():
-        if step.name in floating or (step.keeps_values and step.operands[0] in made_in_float):
-            made_in_float.add(step.output)
-    read_in_float: set[str] = set()
+        is_source = step.name in plan.outline.layers or not made_in_integers.isdisjoint(step.reads)
+        if is_source and step.name not in floating and step.output in plan.sizes:
+            made_in_integers.add(step.output)
+    read_in_integers: set[str] = set()
     for step in reversed(list(steps.values())):
-        passes_on = step.name not in integer and step.output in read_in_float
-        if step.name in floating or passes_on:
-            read_in_float.update(step.reads)
-    return {
-        name: plan.sizes.get(steps[name].operands[0], 0)
-        * (steps[name].operands[0] in made_in_float)
-        + plan.sizes.get(steps[name].output, 0) * (steps[name].output in read_in_float)
-        for name in plan.outline.layers
-    }
+        is_sink = step.name in plan.outline.layers or step.output in read_in_integers
+        if is_sink and step.name not in floating:
+            read_in_integers.update(step.operands)
+    loads = {}
+    for name, layer in plan.outline.layers.items():
+        # Where the work is unknown, as in a model with a loop, all layers count the same.
+        if not plan.work:
+            loads[name] = _Load(1, 0, 0)
+            continue
+        x, y = steps[name].operands[0], steps[name].output
+        taken, given = plan.sizes.get(x, 0), plan.sizes.get(y, 0)
+        integers = taken * (x in made_in_integers) + given * (y in read_in_integers)
+        work = plan.work[name] * (_DEPTHWISE_SLOWDOWN if layer.is_depthwise else 1)
+        loads[name] = _Load(work, taken + given - integers, integers)
+    return loads

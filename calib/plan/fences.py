@@ -18,14 +18,14 @@ def fence_float_nodes(graph: ir.Graph, excluded: Collection[str]) -> None:
     for node in list(graph):
         is_layer = role(node) is Role.LAYER and constant(node.inputs[1]) is not None
         source = node.inputs[0] if node.inputs else None
-        if (is_layer or node.name in excluded) and source is not None and _may_be_rounded(source):
+        if (is_layer or node.name in excluded) and source is not None and may_be_rounded(source):
             fenced = editor.node("Sum", f"{node.name}_float_input", [source])
             fenced.type, fenced.shape = source.type, source.shape
             node.replace_input_with(0, fenced)
     graph.sort()
 
 
-def _may_be_rounded(value: ir.Value | None) -> bool:
+def may_be_rounded(value: ir.Value | None) -> bool:
     """The optimiser moves a DequantizeLinear down past many operators, but never past a layer."""
     while value is not None and value.dtype in (None, ir.DataType.FLOAT):
         node = value.producer()

@@ -58,7 +58,7 @@ class OpenVinoBackend(Backend):
 
         if path.suffix != ".xml":
             raise OptionError(f"OpenVINO's models are named *.xml, not {path.name!r}")
-        convert(program.graph, path)
+        convert(program.graph, path, needs_paired_weights(program.target))
 
 
 class OpenVinoRunner(Runner):

@@ -9,16 +9,18 @@ from typing import Any
 import onnx_ir as ir
 
 from calib.backends.openvino.fusions import prevent_faulty_fusions
+from calib.backends.openvino.layers import respell_layers
 from calib.backends.openvino.library import import_openvino, read_model
 from calib.backends.openvino.misreads import RULES
 from calib.backends.rewrites import apply_rules
 from calib.graph.storage import read_onnx, write_onnx
 
 
-def convert(source: Path, target: Path) -> None:
+def convert(source: Path, target: Path, any_cpu: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="calib-", ignore_cleanup_errors=True) as folder:
         graph = read_onnx(source)
-        if apply_rules(graph, RULES, "OpenVINO"):
+        respelt = respell_layers(graph, any_cpu)
+        if apply_rules(graph, RULES, "OpenVINO") or respelt:
             source = Path(folder, "model.onnx")
             write_onnx(graph, source)
         del graph

@@ -21,6 +21,8 @@ _INFERRED_AS = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
 def infer(node: ir.Node, opset: int) -> None:
     """Set the types and shapes of the outputs, as far as ONNX can tell them."""
     inputs = {name_of(value): value for value in node.inputs if value is not None}
+    if node.domain and node.op_type in QDQ:  # To 16 bits, which ONNX's own gained late.
+        node.outputs[0].shape = _merged(operand(node).shape, node.outputs[0].shape)
     if node.domain or bodies(node) or any(v.type is None for v in inputs.values()):
         return
     types = {name: ir.serde.serialize_value(value).type for name, value in inputs.items()}

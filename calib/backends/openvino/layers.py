@@ -1,0 +1,95 @@
+"""Spellings that get each layer the kernel that its format was chosen for."""
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.backends.rewrites import Builder, apply_rules, known, rewrites
+from calib.backends.rewrites.values import array_of, length, operand, rank
+from calib.graph.editing import QDQ, made_by
+from calib.plan.fences import may_be_rounded
+
+# With fewer inputs for each output, moving the channels takes as long as the faster kernel saves.
+_FEWEST_INPUTS = 128
+# What biases, activations and their rounding are made of.
+_ELEMENTWISE = ("Add", "Div", "Erf", "Gelu", "Mul", "Pow", "Relu", "Sigmoid", "Tanh", *QDQ)
+_IMAGE = "calib.image"  # Under this key, a tensor notes the same values with the channels first.
+
+
+def respell_layers(model: ir.Model, any_cpu: bool) -> bool:
+    """Change the model in place, and say whether there was anything to change."""
+    stays_float = _hide_the_rounding.when(_has_int8_weights).when(_inherits_integers)
+    convolving = (
+        _multiply_by_convolving.when(_has_int8_weights).when(_is_large_int8_sequence),
+        _keep_the_channels_first.when(_reads_only_images),
+    )
+    changed = apply_rules(model, [stays_float], "OpenVINO")
+    return (any_cpu and apply_rules(model, convolving, "OpenVINO")) or changed
+
+
+@rewrites("Conv", "Gemm", "MatMul")
+def _hide_the_rounding(node: ir.Node, build: Builder) -> None:
+    """It would run a `w8` layer in integers, where its weights can overflow the sums."""
+    node.replace_input_with(0, build.Max(-np.inf, operand(node)))
+
+
+@rewrites("MatMul")
+def _multiply_by_convolving(node: ir.Node, build: Builder) -> ir.Value:
+    """Without VNNI its INT8 MatMul is slower than float, and a 1x1 convolution twice as fast."""
+    x, dense = operand(node), operand(node, 1).producer()
+    assert dense is not None
+    integers = np.ascontiguousarray(known(dense, 0).T)[:, :, None, None]
+    weights = build.DequantizeLinear(integers, *dense.inputs[1:], axis=0)
+    image = x.meta.get(_IMAGE)
+    if image is None:
+        image = build.Transpose(build.Unsqueeze(x, [1]) if rank(x) == 3 else x, perm=[0, 3, 1, 2])
+    return _channels_last(build, build.Conv(image, weights), like=x)
+
+
+@rewrites(*_ELEMENTWISE)
+def _keep_the_channels_first(node: ir.Node, build: Builder) -> ir.Value:
+    """The convolution then does the node's work, and the next layer needs no transposing."""
+
+    def moved(value: ir.Value) -> ir.Value | np.ndarray:
+        if (array := array_of(value)) is None:
+            return value.meta[_IMAGE]
+        return array.reshape(-1, 1, 1) if array.ndim else value
+
+    operands = list(filter(None, node.inputs))
+    result = build.op(node.op_type, *map(moved, operands), **node.attributes)
+    return _channels_last(build, result, like=next(x for x in operands if _IMAGE in x.meta))
+
+
+def _channels_last(build: Builder, image: ir.Value, like: ir.Value) -> ir.Value:
+    y = build.Transpose(image, perm=[0, 2, 3, 1])
+    y = build.Squeeze(y, [1]) if rank(like) == 3 else y
+    y.meta[_IMAGE] = image
+    return y
+
+
+def _has_int8_weights(node: ir.Node) -> bool:
+    source = made_by(node.inputs[1], "DequantizeLinear")
+    return source is not None and array_of(source.inputs[0]) is not None
+
+
+def _is_rounded(x: ir.Value) -> bool:
+    return made_by(x.meta.get(_IMAGE, x), "DequantizeLinear") is not None
+
+
+def _inherits_integers(node: ir.Node) -> bool:
+    """Whether the input was rounded only for others, as before a pooling that they share."""
+    return not _is_rounded(operand(node)) and may_be_rounded(operand(node))
+
+
+def _is_large_int8_sequence(node: ir.Node) -> bool:
+    x, weights = operand(node), operand(node, 1).producer()
+    assert weights is not None
+    is_large = length(operand(weights), 0) >= _FEWEST_INPUTS
+    return _is_rounded(x) and is_large and x.shape is not None and len(x.shape) in (3, 4)
+
+
+def _reads_only_images(node: ir.Node) -> bool:
+    """Besides numbers, and vectors with one for each channel."""
+    operands = list(filter(None, node.inputs))
+    others = [array_of(x) for x in operands if _IMAGE not in x.meta]
+    ranks = {rank(x) for x in operands if _IMAGE in x.meta}
+    return len(ranks) == 1 and all(x is not None and x.ndim <= 1 for x in others)
