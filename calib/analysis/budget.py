@@ -1,37 +1,42 @@
-"""`tune`: keep the least work in float that meets an accuracy budget."""
+"""`tune`: the search of `calibrate`, with the gate of `compare` as its goal."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from calib.analysis.halves import split
-from calib.analysis.search import Choice, cheapest_choice
 from calib.analysis.sensitivity import DEFAULT_SAMPLES
 from calib.analysis.tuning import Tuning
 from calib.backends.process import ChildRunner
 from calib.backends.process.handle import DEFAULT_TIMEOUT
-from calib.calibration import Calibration
-from calib.calibration.planning import choose_backend, plan_for, require_integer_layers
+from calib.calibration import Calibration, probes
+from calib.calibration.judge import Judge
+from calib.calibration.layer_noise import measure_noise
+from calib.calibration.planning import (
+    choose_backend,
+    plan_for,
+    plan_on,
+    require_integer_layers,
+    rescaled,
+)
 from calib.comparison import options
 from calib.comparison.bench import Bench
-from calib.comparison.figures import decibels, percent
 from calib.comparison.layers.measure import measure
-from calib.comparison.layers.records import LayerSensitivity
 from calib.comparison.limits import Limits
 from calib.comparison.records import Row
-from calib.comparison.samples import draw_samples
+from calib.comparison.samples import Samples, draw_samples
 from calib.comparison.scoring import Metric
 from calib.cpus import usable_cpus
 from calib.errors import BackendError, check_count
-from calib.formats.format import FLOAT
-from calib.graph import ModelSource
+from calib.graph import Model, ModelSource
 from calib.interface.base import Backend
-from calib.plan.decisions import Choice as FormatChoice
+from calib.plan import search
 from calib.plan.plan import Plan
+
+_MOST_RETURNS = 12  # The trials that are spent on taking moves back.
 
 
 def tune(
@@ -53,7 +58,7 @@ def tune(
     timeout: float | None = DEFAULT_TIMEOUT,
     use_labels: bool = True,
 ) -> Tuning:
-    """Find the layers to keep in float on half of the data, and judge the result on the other.
+    """Find the fastest formats that meet a budget on half of the data, and judge on the other.
 
     Args:
         model: The model that was calibrated.
@@ -71,7 +76,7 @@ def tune(
     check_count("threads", threads)
     check_count("batch_size", batch_size, optional=True)
     chosen, loaded = choose_backend(backend, plan, target), calibration.onnx_model(model)
-    plan = plan_for(calibration, loaded, chosen, scheme, target, plan)
+    given, plan = plan, plan_for(calibration, loaded, chosen, scheme, target, plan)
     require_integer_layers(plan, loaded)
     scheme, target = plan.scheme, plan.target
     if not chosen.can_be_simulated:
@@ -86,37 +91,38 @@ def tune(
         bench = Bench(loaded, calibration, searched, all_shapes, int(threads), timeout, resources)
         judge = _Judge(bench, chosen, scheme, target, metric, limits)
         found, _ = measure(loaded, calibration, searched, plan, chosen.label, DEFAULT_SAMPLES)
-        layers = [layer for layer in found.layers if layer.float_reason is None]
+        rows: dict[str, Row] = {}
 
-        @cache
-        def trial(choice: Choice) -> Row:
-            return judge(calibration.following(_keep_in_float(plan, choice), loaded))
+        def trial(candidate: Plan) -> Row:
+            if candidate.signature not in rows:
+                rows[candidate.signature] = judge(calibration.tuned_to(candidate, loaded))
+            return rows[candidate.signature]
 
-        def is_enough(choice: Choice) -> bool:
+        def is_enough(candidate: Plan) -> bool:
             """A search for the least would otherwise use up the allowance for sampling error."""
-            row = trial(choice)
-            return bool(row.passed) and not (choice and judge.gate.exceeds_max_drop(row))
+            row = trial(candidate)
+            return bool(row.passed) and not judge.gate.exceeds_max_drop(row)
 
-        before = trial(frozenset())
-        choice = cheapest_choice(layers, is_enough)
-        kept = choice or frozenset()
-        tuned_plan = _keep_in_float(plan, kept)
-        tuned = calibration.following(tuned_plan, loaded)
+        before = trial(plan)
+        tuned = plan if before.passed else _finer(calibration, loaded, plan, searched, is_enough)
+        is_new = tuned is not None and (given is not None or tuned is not plan)
+        result = calibration.tuned_to(tuned or plan, loaded) if is_new else calibration
         verdict = None
-        if choice is not None:
+        if tuned is not None:
             unseen = replace(bench, samples=held_out)
-            verdict = _Judge(unseen, chosen, scheme, target, metric, limits)(tuned)
+            verdict = _Judge(unseen, chosen, scheme, target, metric, limits)(result)
+        tuned = tuned or plan
         return Tuning(
-            calibration=tuned,
-            plan=tuned_plan,
-            layers=[layer for layer in layers if layer in kept],
+            calibration=result,
+            plan=tuned,
+            layers=[x for x in found.layers if tuned.formats[x.name] != plan.formats[x.name]],
             gate=judge.gate,
             before=before,
-            searched=trial(kept),
+            searched=trial(tuned),
             held_out=verdict,
             searched_samples=searched.count,
             held_out_samples=held_out.count,
-            trials=trial.cache_info().currsize,
+            trials=len(rows),
             sensitivity=found,
         )
 
@@ -149,14 +155,20 @@ class _Judge:
         return self.gate.judge(entry.row)
 
 
-def _keep_in_float(plan: Plan, choice: Choice) -> Plan:
-    layers = sorted(choice, key=lambda layer: layer.name)
-    kept = {layer.name: FormatChoice(FLOAT.name, _reason(layer)) for layer in layers}
-    return replace(plan, choices={**plan.choices, **kept})
-
-
-def _reason(layer: LayerSensitivity) -> str:
-    return (
-        "kept in float for the accuracy budget: alone in INT8 it leaves an output SQNR of "
-        f"{decibels(layer.output_sqnr_db)} dB, for {percent(layer.compute_share)} of the work"
-    )
+def _finer(
+    calibration: Calibration,
+    model: Model,
+    plan: Plan,
+    samples: Samples,
+    passes: Callable[[Plan], bool],
+) -> Plan | None:
+    """The fastest plan that passes, unless only float does."""
+    floats, every = rescaled(calibration, model), plan_on(calibration, model, probes.EVERY_FORMAT)
+    with Judge(floats, samples, model.inputs) as judge:
+        noise = measure_noise(floats, every, calibration.adjustments, judge, samples.count)
+    moves = [
+        move._replace(choices={name: x._replace(asked=True) for name, x in move.choices.items()})
+        for move in search.ranked_moves(plan, noise, "for the accuracy budget")
+    ]
+    found = search.fastest_passing(plan, moves, passes, 1, _MOST_RETURNS)
+    return found if any(layer.kernel for layer in found.layers.values()) and passes(found) else None

@@ -8,20 +8,20 @@ from dataclasses import dataclass, field
 from calib.calibration import Calibration
 from calib.comparison.figures import decibels, percent
 from calib.comparison.gate import ESTIMATE, Gate
-from calib.comparison.layers.records import LayerSensitivity, Sensitivity, table
+from calib.comparison.layers.records import LayerSensitivity, Sensitivity
 from calib.comparison.records import Row
 from calib.files import PathLike, write_json
 from calib.plan.plan import Plan
-from calib.text import printable
+from calib.text import aligned, printable
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
     """A calibration tuned to a budget, and the evidence. Check `passed` before using it."""
 
-    calibration: Calibration  # With `layers` excluded.
-    plan: Plan = field(repr=False)  # Likewise.
-    layers: list[LayerSensitivity]  # Those that the search keeps in float.
+    calibration: Calibration  # Its plan for this backend is `plan`.
+    plan: Plan = field(repr=False)
+    layers: list[LayerSensitivity]  # Those that the search moved to finer formats.
     gate: Gate
     before: Row  # The calibration as it came, on the searched half.
     searched: Row  # `calibration` on the searched half.
@@ -43,7 +43,12 @@ class Tuning:
     def save(self, path: PathLike) -> None:
         """Write the evidence as JSON. The calibration has a `save` of its own."""
         evidence = {k: value for k, value in vars(self).items() if k not in ("calibration", "plan")}
-        write_json(path, "calib-tuning", 1, {"passed": self.passed, **evidence})
+        write_json(
+            path,
+            "calib-tuning",
+            1,
+            {"passed": self.passed, "formats": self.plan.formats, **evidence},
+        )
 
     def _scores(self) -> Iterator[str]:
         row = self.before
@@ -62,14 +67,16 @@ class Tuning:
 
     def _choice(self) -> Iterator[str]:
         if self.layers:
-            yield "Kept in float, since they cause the most output noise for their work:"
-            yield from table(self.layers)
+            yield "Moved, since they cause the most output noise for the time that they save:"
+            moved = [self.plan.layers[layer.name] for layer in self.layers]
+            rows = [(layer.name, layer.format, layer.reason) for layer in moved]
+            yield from aligned([("layer", "format", "why"), *rows], (0, 1, 2), 1)
         elif self.held_out is not None:
-            yield "The search kept no more layers in float."
+            yield "The search moved no layer."
 
     def _verdict(self) -> str:
         if self.held_out is None:
-            return "Budget NOT MET: every trial missed it, even with only one layer in INT8."
+            return "Budget NOT MET: every trial missed it, and only float is left."
         if self.passed:
             return "Budget MET on the held-out samples."
         return (

@@ -1,5 +1,6 @@
 """From a model and its calibration to the program that one backend builds."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -8,9 +9,15 @@ from typing import Any
 
 from calib.backends.check.values import probe_values
 from calib.calibration import Calibration
+from calib.calibration.mixes import gave_up, kept_float
 from calib.calibration.native import NativeModel
-from calib.calibration.planning import plan_for, quantized_graph, require_integer_layers
-from calib.errors import OptionError, nearest
+from calib.calibration.planning import (
+    float_nodes,
+    plan_for,
+    quantized_graph,
+    require_integer_layers,
+)
+from calib.errors import CalibWarning, OptionError, nearest
 from calib.files import data_file
 from calib.graph import Model
 from calib.graph.storage import write_onnx
@@ -63,12 +70,15 @@ def export(
         return backend.finish_export(Export(program), model, calibration)
 
     given, plan = plan, plan_for(calibration, model, backend, scheme, target, plan)
-    if given is None:
+    if given is None and kept_float(plan) == calibration.exclusions:
         require_integer_layers(plan, model)
+    elif given is None and gave_up(plan):
+        message = f"every layer of {model.name} stays float on {backend.name}; its plan says why"
+        warnings.warn(message, CalibWarning, stacklevel=3)
     program = replace(program, target=plan.target)
     calibration = calibration.following(plan, model)
     quantized = quantized_graph(calibration, model, plan)
-    backend.respell(quantized, calibration.excluded)
+    backend.respell(quantized, float_nodes(plan))
     write_onnx(quantized, path)
     exported = Export(program, plan.scheme, plan.float_ops, plan.integer_share, plan)
     return backend.finish_export(exported, model, calibration)

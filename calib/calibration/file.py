@@ -6,18 +6,21 @@ import json
 import zipfile
 import zlib
 from array import array
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from calib import __version__
+from calib.calibration.goal import Findings, Goal, Mix
 from calib.errors import CalibrationError
 from calib.files import PathLike, atomic_write, note_inputs, parse_json
 from calib.files.archives import open_archive, read_array, read_member
 from calib.files.reading import LimitError
 from calib.formats.format import INT8_WEIGHTS, PAIRED_WEIGHTS
 from calib.graph.torch_export import ExportedInput
+from calib.plan.decisions import Choice
 from calib.refine.adjustments import Adjustments, Multiplier, Rounding, Scaling
 from calib.signature import ShapeRange, TensorSpec
 from calib.stats import Histogram, TensorStatistics
@@ -71,6 +74,9 @@ def write(calibration: Calibration, path: PathLike) -> None:
         "exclusion_reasons": dict(calibration.exclusion_reasons),
         "float_only": calibration.float_only,
         "ranges": dict(calibration.ranges),
+        "extremes": dict(calibration.extremes),
+        "goal": calibration.goal and asdict(calibration.goal),
+        "findings": asdict(calibration.findings),
         "statistics": [
             {"tensor": name, "size": tensor.size, "has_infinity": tensor.has_infinity}
             for name, tensor in calibration.statistics.items()
@@ -148,11 +154,30 @@ def _fields(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[str, Any
         "exclusion_reasons": dict(manifest.get("exclusion_reasons", {})),
         "float_only": tuple(manifest["float_only"]),
         "ranges": {name: (low, high) for name, (low, high) in manifest["ranges"].items()},
+        "extremes": {
+            name: (low, high) for name, (low, high) in manifest.get("extremes", {}).items()
+        },
+        "goal": _goal(manifest.get("goal")),
+        "findings": _findings(**manifest.get("findings", {"mixes": {}})),
         "statistics": {
             entry["tensor"]: _statistics(archive, f"statistics/{index}", entry)
             for index, entry in enumerate(manifest["statistics"])
         },
     }
+
+
+def _goal(entry: dict[str, Any] | None) -> Goal | None:
+    if entry is None:
+        return None
+    formats = tuple((pattern, format) for pattern, format in entry["formats"])
+    return Goal(formats, entry["min_sqnr_db"], tuple(entry["pinned"]))
+
+
+def _findings(mixes: dict[str, Any], **figures: Any) -> Findings:
+    def mix(choices: dict[str, Any], **measured: Any) -> Mix:
+        return Mix({name: Choice(*each) for name, each in choices.items()}, **measured)
+
+    return Findings({key: mix(**entry) for key, entry in mixes.items()}, **figures)
 
 
 def _describe_spec(spec: TensorSpec) -> dict[str, Any]:

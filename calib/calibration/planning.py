@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import warnings
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from calib.calibration.mixes import kept_float, with_chosen_formats
 from calib.calibration.scales import usable_ranges
 from calib.errors import BackendError, CalibError, CalibWarning, ModelError, OptionError
-from calib.formats.format import FLOAT, INT8_WEIGHTS, PAIRED_WEIGHTS
+from calib.formats.format import FLOAT, INT8_WEIGHTS, PAIRED_WEIGHTS, SCHEMES
 from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.interface import lookup
@@ -46,20 +48,26 @@ def plan_for(
             f"{backend.name} cannot run the scheme {scheme!r}; "
             f"choose from {', '.join(backend.schemes)}"
         )
-    graph = _with_plain_clips(calibration, model).graph
     placement = _fitted(placement_of(backend, target), calibration.adjustments)
+    plan = plan_on(calibration, model, placement)
+    exclusions = {name: Choice(FLOAT.name, x, True) for name, x in calibration.exclusions.items()}
+    plan = replace(plan, backend=backend.name, scheme=scheme, target=target, choices=exclusions)
+    return with_chosen_formats(plan, calibration.goal, calibration.findings)
+
+
+def plan_on(calibration: Calibration, model: Model, placement: Placement) -> Plan:
+    """The plan of some kernel rows, in which nothing is chosen yet."""
+    graph = _with_plain_clips(calibration, model).graph
     sizes = _sizes(calibration, graph)
     return Plan(
-        backend=backend.name,
-        scheme=scheme,
-        target=target,
+        backend="",
+        scheme=SCHEMES[0],
+        target=None,
         calibration_id=_identity(calibration),
         outline=outline_of(
             graph, usable_ranges(calibration, graph), calibration.extremes, placement
         ),
-        choices={
-            name: Choice(FLOAT.name, why, True) for name, why in calibration.exclusions.items()
-        },
+        choices={},
         work=multiply_adds(graph, sizes),
         sizes=sizes,
     )
@@ -108,15 +116,27 @@ def _kernels(placement: Placement) -> list[Kernel]:
     return [replace(row, where=None) for row in placement.rows]
 
 
-def quantized_graph(calibration: Calibration, model: Model, plan: Plan) -> ir.Model:
-    """The Q/DQ model that the plan describes."""
+def quantized_graph(
+    calibration: Calibration, model: Model, plan: Plan, watched: Collection[str] = ()
+) -> ir.Model:
+    """The Q/DQ model that the plan describes, with the `watched` tensors among its outputs."""
     _warn_if_refinement_is_lost(plan, calibration.adjustments)
     quantized = _with_plain_clips(calibration, model)
+    made = (value for node in quantized.graph for value in node.outputs)
+    quantized.graph.outputs.extend(x for x in made if x.name in watched and not x.is_graph_output())
     formats = {name: layer.weights.format for name, layer in plan.layers.items() if layer.weights}
     calibration.adjustments.round(quantized.graph, formats)
     write_qdq(quantized, plan.decisions, plan.outline.placement.float_weights)
     calibration.adjustments.raise_bounds(quantized.graph)
     return quantized
+
+
+def float_nodes(plan: Plan) -> set[str]:
+    """Those that a runtime must not quantize by itself: what was kept float, and `w8` layers."""
+    return {
+        *kept_float(plan),
+        *(name for name, x in plan.layers.items() if x.weights and not x.input),
+    }
 
 
 def rescaled(calibration: Calibration, model: Model) -> ir.Model:

@@ -7,8 +7,6 @@ alone in INT8.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +16,6 @@ from calib.formats.format import LAYER_FORMATS
 from calib.graph.editing import Editor, name_of
 from calib.graph.operators import Role, operators_in
 from calib.graph.rules import Layer, as_layer
-from calib.interface.base import Backend, Program, Runner
 from calib.plan.decisions import Decisions
 from calib.plan.placement import Placement, kernels
 from calib.plan.plan import Plan
@@ -27,6 +24,17 @@ from calib.plan.sites import Site
 from calib.refine.adjustments import Adjustments
 
 NO_ERROR = np.zeros((), np.float32)
+# The rows of an imagined backend that has every layer in every format.
+EVERY_FORMAT = Placement(
+    layers=frozenset(),
+    bridges=frozenset(),
+    kernels=tuple(
+        row
+        for format in LAYER_FORMATS.values()
+        if format.weights
+        for row in kernels(operators_in(Role.LAYER), format=format, spatial_axes=3)
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -35,23 +43,6 @@ class Twin:
 
     result: str
     input: Encoding | None
-
-
-class EveryFormat(Backend):
-    """No runtime, but the plans of one that has a kernel for every layer in every format."""
-
-    name = module = "onnxruntime"
-
-    def placement(self, target: str | None) -> Placement:
-        formats = [each for each in LAYER_FORMATS.values() if each.weights]
-        rows = (kernels(operators_in(Role.LAYER), format=x, spatial_axes=3) for x in formats)
-        return Placement(frozenset(), bridges=frozenset(), kernels=tuple(chain(*rows)))
-
-    def open(self, program: Program, threads: int | None) -> Runner:
-        raise NotImplementedError
-
-    def save(self, program: Program, path: Path) -> None:
-        raise NotImplementedError
 
 
 def result_of(layer: Layer) -> ir.Value:
@@ -85,9 +76,15 @@ def with_twins(
 
 def with_error_inputs(source: ir.Model, layers: Sequence[str]) -> ir.Model:
     """A copy with one more input for each of these layers, which is added to its result."""
+    return with_errors_at(source, [name_of(result_of(x)) for x in _layers(source, layers)])
+
+
+def with_errors_at(source: ir.Model, tensors: Sequence[str]) -> ir.Model:
+    """The same for tensors. The sum takes each one's name."""
     model = source.clone()
     editor = Editor(model.graph)
-    for result in [result_of(layer) for layer in _layers(model, layers)]:
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    for result in [values[name] for name in tensors]:
         # With no shape, it takes a whole tensor as well as `NO_ERROR`.
         error = ir.val(editor.name(f"{result.name}_error"), ir.DataType.FLOAT)
         model.graph.inputs.append(error)
@@ -96,8 +93,7 @@ def with_error_inputs(source: ir.Model, layers: Sequence[str]) -> ir.Model:
         disturbed.type, disturbed.shape = result.type, result.shape
         for node, index in readers:
             node.replace_input_with(index, disturbed)
-        if result.is_graph_output():
-            editor.replace_output(result, disturbed)
+        editor.replace_output(result, disturbed)
     model.graph.sort()
     return model
 

@@ -10,19 +10,21 @@ from typing import Any
 import onnx_ir as ir
 
 from calib.calibration import file, fit, planning
+from calib.calibration.goal import AUTO, Findings, Goal, Mix, mix_key
+from calib.calibration.mixes import kept_float
 from calib.calibration.native import NativeModel
 from calib.calibration.scales import describe_scales, float_only_tensors
 from calib.calibrators import Calibrator, Range, as_calibrator, choose_ranges
 from calib.errors import CalibrationError, OptionError, nearest
 from calib.files import PathLike
 from calib.formats import Encoding, QParams
-from calib.formats.format import FLOAT, INT8, INT8_WEIGHTS
+from calib.formats.format import FLOAT, INT8, INT8_WEIGHTS, W8A8
 from calib.graph import Model, ModelSource
 from calib.graph.editing import name_of
 from calib.graph.identity import fingerprint
 from calib.graph.torch_export import ExportedInput
 from calib.interface.base import Backend
-from calib.plan.plan import Plan
+from calib.plan.plan import Plan, summarise
 from calib.refine.adjustments import Adjustments
 from calib.signature import ShapeRange, TensorSpec
 from calib.stats import TensorStatistics
@@ -55,6 +57,16 @@ class Calibration:
     # Each node's first output, by which it is found again in a file that names its nodes otherwise.
     node_outputs: Mapping[str, str] = field(default_factory=dict, repr=False)
     exported_inputs: tuple[ExportedInput, ...] = field(default=(), repr=False)  # Of a module.
+    goal: Goal | None = field(default=None, repr=False)
+    findings: Findings = field(default_factory=Findings, repr=False)
+
+    @property
+    def sqnr_db(self) -> float | None:
+        """The worst output's SQNR with ONNX Runtime's plan, on the samples that were set aside.
+
+        It is TVM's for a format that only TVM has, and `None` if nothing was measured.
+        """
+        return next((mix.sqnr_db for mix in self.findings.mixes.values()), None)
 
     @property
     def exclusions(self) -> dict[str, str]:
@@ -94,13 +106,54 @@ class Calibration:
         return planning.plan_for(self, self.onnx_model(model), chosen, scheme, target)
 
     def following(self, plan: Plan, model: Model) -> Calibration:
-        """The calibration that keeps in float just what the plan was told to."""
-        reasons = {name: x.reason for name, x in plan.choices.items() if x.format == FLOAT.name}
-        if reasons == self.exclusions:
-            return self
-        float_only = float_only_tensors(model.onnx.graph, self.ranges, reasons)
+        """The calibration that excludes what the plan keeps float, and chooses nothing itself."""
+        return self._excluding(kept_float(plan)).with_float_only(model)
+
+    def tuned_to(self, plan: Plan, model: Model) -> Calibration:
+        """The calibration whose plan for that backend and scheme this is.
+
+        What the plan was told to keep float is excluded on every backend.
+        """
+        reasons = {name: x for name, x in kept_float(plan).items() if plan.choices[name].asked}
+        # With other exclusions, no plan is the one that was measured any more.
+        mixes = dict(self.findings.mixes) if reasons == self.exclusions else self._unmeasured_mixes
+        mixes[mix_key(plan.backend, plan.scheme)] = Mix(plan.choices, shares=plan.shares)
+        findings = replace(self.findings, mixes=mixes)
+        tuned = replace(self, excluded=tuple(reasons), exclusion_reasons=reasons, findings=findings)
+        return tuned.with_float_only(model)
+
+    def in_8_bits(self) -> Calibration:
+        """For tools that take one 8-bit scale for each tensor: what needs more is excluded.
+
+        That is what TensorRT's plan keeps float, whose symmetric scales ask the most.
+        """
+        for pattern, format in self.goal.formats if self.goal else ():
+            if format not in (AUTO, W8A8.name, FLOAT.name):
+                raise OptionError(
+                    f"the format {format!r} was asked for, by {pattern!r}, and a list of 8-bit "
+                    f"scales cannot say that; choose from {AUTO}, {W8A8}, {FLOAT}"
+                )
+        return self._excluding(self._float_in_8_bits | self.exclusions)
+
+    def with_float_only(self, model: Model) -> Calibration:
+        """The calibration with `float_only` found anew."""
+        nodes = {*self.excluded, *self._float_in_8_bits}
+        return replace(self, float_only=float_only_tensors(model.onnx.graph, self.ranges, nodes))
+
+    @property
+    def _unmeasured_mixes(self) -> dict[str, Mix]:
+        return {name: replace(mix, sqnr_db=None) for name, mix in self.findings.mixes.items()}
+
+    @property
+    def _float_in_8_bits(self) -> dict[str, str]:
+        mix = self.findings.mixes.get(mix_key("tensorrt", "symmetric"), Mix({}))
+        return {
+            name: each.reason for name, each in mix.choices.items() if each.format == FLOAT.name
+        }
+
+    def _excluding(self, reasons: Mapping[str, str]) -> Calibration:
         return replace(
-            self, excluded=tuple(reasons), exclusion_reasons=reasons, float_only=float_only
+            self, excluded=tuple(reasons), exclusion_reasons=reasons, goal=None, findings=Findings()
         )
 
     def scales(self, model: ModelSource, scheme: str = "asymmetric") -> dict[str, Any]:
@@ -108,17 +161,24 @@ class Calibration:
 
         They fit `adjusted(model, rounded=True)`, and not the model as it came.
         """
-        return describe_scales(self, self.adjusted(model, rounded=True), scheme)
+        return describe_scales(self.in_8_bits(), self.adjusted(model, rounded=True), scheme)
 
     def with_calibrator(self, calibrator: Calibrator | str) -> Calibration:
-        """Another method's ranges, unrefined, from the same statistics. The model does not run."""
+        """Another method's ranges, unrefined and unchecked, from the same statistics."""
         if not self.statistics:
             raise CalibrationError(f"a calibration by {self.method} has no statistics to reuse")
         calibrator = as_calibrator(calibrator)
         ranges = choose_ranges(self.statistics, calibrator)
         ranges |= {name: self.ranges[name] for name in self.overridden}
+        extremes = {name: (x.low, x.high) for name, x in self.statistics.items()}
         return replace(
-            self, method=repr(calibrator), ranges=ranges, refinements=(), adjustments=Adjustments()
+            self,
+            method=repr(calibrator),
+            ranges=ranges,
+            refinements=(),
+            adjustments=Adjustments(),
+            extremes={name: extremes[name] for name in self.extremes if name in extremes},
+            findings=replace(self.findings, mixes=self._unmeasured_mixes, noise={}),
         )
 
     def adjusted(self, model: ModelSource, *, rounded: bool = False) -> Model:
@@ -132,7 +192,8 @@ class Calibration:
             return loaded
         copy = planning.rescaled(self, loaded)
         if rounded:
-            names = (name_of(node) for node in copy.graph if node.name not in self.excluded)
+            excluded = {*self.excluded, *self._float_in_8_bits}
+            names = (name_of(node) for node in copy.graph if node.name not in excluded)
             self.adjustments.round(copy.graph, dict.fromkeys(names, INT8_WEIGHTS))
         mark_adjusted(copy, self)
         return Model(loaded.name, copy.metadata_props[_STAMPED_MODEL], copy, copy)
@@ -160,7 +221,12 @@ class Calibration:
     def __str__(self) -> str:
         data = f" from {counted(self.samples, 'sample')}" if self.samples else ""
         refined = f", refined by {', '.join(self.refinements)}" if self.refinements else ""
-        return f"{counted(len(self.ranges), 'range')} by {self.method}{data}{refined}"
+        made = f"{counted(len(self.ranges), 'range')} by {self.method}{data}{refined}"
+        if self.sqnr_db is None:
+            return made
+        (key, mix), findings = next(iter(self.findings.mixes.items())), self.findings
+        checked = f"{key.split()[0]}, on {counted(findings.samples, 'sample')}"
+        return f"{made}\n{checked}: {summarise(mix.sqnr_db, findings.optimistic, mix.shares)}"
 
 
 def mark_adjusted(model: ir.Model, calibration: Calibration) -> None:

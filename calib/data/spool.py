@@ -32,7 +32,7 @@ class Spool:
         self._batches = 0
 
     def append(self, batch: Batch) -> None:
-        size = self._file.tell() + sum(array.nbytes for array in _arrays(batch))
+        size = self._file.seek(0, os.SEEK_END) + sum(array.nbytes for array in _arrays(batch))
         if size > self._max_bytes or self._batches == self._max_batches:
             raise DataError(
                 f"The data had not ended at the spool's cap, after {self._batches} batches and "

@@ -29,6 +29,12 @@ class Format:
     paired: bool = False
     dynamic: bool = False
 
+    def __str__(self) -> str:
+        """Such as `int8 per_channel symmetric`. It stays the same when formats gain a field."""
+        return " ".join(
+            [self.dtype, *(name for name, value in vars(self).items() if value is True)]
+        )
+
     @property
     def levels(self) -> tuple[int, int]:
         """The smallest and the largest integer."""

@@ -17,7 +17,15 @@ from calib.logs import quiet_session_options
 class Session:
     """Gives the named tensors of a model for one batch at a time."""
 
-    def __init__(self, model: ir.Model, tensors: Sequence[str], *, optimise: bool = True) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        tensors: Sequence[str],
+        *,
+        optimise: bool = True,
+        literal: bool = False,
+    ) -> None:
+        """If `literal`, Q/DQ pairs are computed as written, and never become integer kernels."""
         probed = model.clone()
         values = ir.convenience.create_value_mapping(probed.graph, include_subgraphs=False)
         probed.graph.outputs.clear()
@@ -29,6 +37,8 @@ class Session:
         options.enable_mem_pattern = False  # It allocates a second time, after the first run.
         # Between runs the cores belong to NumPy.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if literal:
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The session may map the weights from this folder, so it lives as long.

@@ -136,7 +136,10 @@ class Backend(ABC):
         """The kernels that this backend has, from which its plans are made."""
 
     def respell(self, model: ir.Model, excluded: Collection[str]) -> None:  # noqa: B027
-        """Change what the runtime would get wrong, in the graph that is about to be written."""
+        """Change what the runtime would get wrong, in the graph that is about to be written.
+
+        `excluded` are the nodes that must compute in float, `w8` layers among them.
+        """
 
     def finish_export(self, export: Export, model: Model, calibration: Calibration) -> Export:
         """Rewrite the exported graph, or put more files beside it, before anything is built."""

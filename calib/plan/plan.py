@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,7 @@ class Plan:
     scheme: str
     target: str | None
     sqnr_db: float | None = None
+    optimistic: bool = field(default=False, repr=False)  # No samples could be set aside for that.
     calibration_id: str = field(repr=False)
     outline: Outline = field(repr=False)
     choices: Mapping[str, Choice] = field(repr=False)  # For the nodes that differ from the default.
@@ -45,6 +47,16 @@ class Plan:
     @cached_property
     def decisions(self) -> Decisions:
         return decide(self.outline, self.scheme, self.choices)
+
+    @cached_property
+    def signature(self) -> str:
+        """Plans of one calibration that have the same signature round the same tensors alike."""
+        layers, sites, *_ = self.decisions
+        weights = [
+            (name, f"{x.weights.format.signed()}") for name, x in layers.items() if x.weights
+        ]
+        rounded = [(x.tensor, f"{x.encoding.format}", sorted(x.readers or ())) for x in sites]
+        return hashlib.sha256(repr((weights, sorted(rounded))).encode()).hexdigest()
 
     @property
     def layers(self) -> dict[str, PlannedLayer]:
@@ -93,7 +105,14 @@ class Plan:
     def with_choices(self, choices: Mapping[str, Choice]) -> Plan:
         """The same for nodes by name, each with a reason. What was measured may hold no longer."""
         changed = replace(self, choices={**self.choices, **choices})
-        return changed if changed.formats == self.formats else replace(changed, sqnr_db=None)
+        if self.sqnr_db is None:
+            return changed
+        return changed if changed.signature == self.signature else replace(changed, sqnr_db=None)
+
+    def matching(self, pattern: str) -> list[str]:
+        """The layers that a name, a glob or an operator type means."""
+        operators = {name: self.outline.steps[name].operator for name in self.outline.layers}
+        return select(pattern, operators, "layer")
 
     def _able(self, pattern: str, format: str) -> list[str]:
         """The layers that a pattern means, and that can take the format."""
@@ -103,8 +122,7 @@ class Plan:
             raise OptionError(
                 f"{self.backend} has no format {format!r}; choose from {', '.join(known)}"
             )
-        operators = {name: self.outline.steps[name].operator for name in self.outline.layers}
-        names = select(pattern, operators, "layer")
+        names = self.matching(pattern)
         obstacles = {name: obstacle_to(self.outline, name, format, {}) for name in names}
         if able := [name for name in names if not obstacles[name]]:
             return able
@@ -125,8 +143,7 @@ class Plan:
 
     def summary(self) -> str:
         """The measured SQNR, and the share of the work in each format."""
-        measured = "unverified" if self.sqnr_db is None else f"SQNR {self.sqnr_db:.1f} dB"
-        return f"{measured}; {describe_shares(self.shares)}"
+        return summarise(self.sqnr_db, self.optimistic, self.shares)
 
     def _share(self, layer: str) -> str:
         return f"{self.work[layer] / sum(self.work.values()):.1%}" if self.work else "-"
@@ -141,6 +158,9 @@ class Plan:
         return "\n".join([f"{subject}: {self.summary()}", "", *aligned(rows, (0, 1, 2, 4), 1)])
 
 
-def describe_shares(shares: Mapping[str, float]) -> str:
-    parts = ", ".join(f"{share:.1%} {format}" for format, share in shares.items())
-    return f"work: {parts}" if parts else "no layers"
+def summarise(sqnr_db: float | None, optimistic: bool, shares: Mapping[str, float]) -> str:
+    measured = "unverified" if sqnr_db is None else f"SQNR {sqnr_db:.1f} dB"
+    if sqnr_db is not None and optimistic:
+        measured += " (optimistic: too few samples to set any aside)"
+    work = ", ".join(f"{share:.1%} {format}" for format, share in shares.items())
+    return f"{measured}; work: {work or 'none'}"

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from calib import progress
 from calib.calibrators import Calibrator, Range, choose_ranges
-from calib.data import Recording
+from calib.data import Batch, Recording
 from calib.data.rebatch import fit_batch
 from calib.errors import OptionError
 from calib.formats import Format
@@ -36,6 +37,15 @@ Measurements = dict[str, dict[str, TensorStatistics]]
 NOT_RESCALED = hashlib.sha256().hexdigest()
 
 
+class Batches(Protocol):
+    """A recording, or a part of one."""
+
+    num_batches: int
+    num_samples: int
+
+    def __iter__(self) -> Iterator[Batch]: ...
+
+
 class Workspace:
     """What a `Refinement` works on. Nothing is measured until a pass asks for it.
 
@@ -53,9 +63,13 @@ class Workspace:
         overrides: Mapping[str, Calibrator],
         placements: Sequence[Placement],
         measurements: Measurements | None = None,
+        fitted: Batches | None = None,
     ) -> None:
         self._measurements = {} if measurements is None else measurements
         self._source, self._recording = model, recording
+        self._fitted = (
+            fitted or recording
+        )  # Statistics come from all the data, and `run` from these.
         self._calibrator, self._overrides = calibrator, overrides
         self._rescaled = model.onnx.clone()
         self.graph = self._rescaled.graph
@@ -71,7 +85,7 @@ class Workspace:
 
     @property
     def batches(self) -> int:
-        return self._recording.num_batches
+        return self._fitted.num_batches
 
     @property
     def layers(self) -> list[Layer]:
@@ -124,7 +138,7 @@ class Workspace:
         self, tensors: Sequence[str], activity: str, samples: int | None = None
     ) -> Iterator[dict[str, np.ndarray]]:
         """The named tensors of `graph` without padding, by batch, over about `samples` or all."""
-        recording, names = self._recording, list(dict.fromkeys(tensors))
+        recording, names = self._fitted, list(dict.fromkeys(tensors))
         stride = max(recording.num_samples // samples, 1) if samples else 1
         sources = {name: source for name, (source, _) in self._amplified.items()}
         self.graph.sort()  # A Mul is added at the end.
@@ -197,7 +211,7 @@ class Workspace:
         layers = [layer for layer in layers if not layer.input.is_initializer()]
         inputs = [name_of(layer.input) for layer in layers]
         runs = self.run(inputs, "Surveying channels", SURVEYED_SAMPLES) if layers else ()
-        return survey_layers(layers, runs, min(SURVEYED_SAMPLES, self._recording.num_samples))
+        return survey_layers(layers, runs, min(SURVEYED_SAMPLES, self._fitted.num_samples))
 
     @cached_property
     def _measured(self) -> tuple[dict[str, TensorStatistics], dict[str, TensorStatistics]]:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import calib
-from calib.calibration.planning import quantized_graph
-from calib.calibration.probes import EveryFormat
+from calib.calibration.planning import plan_on, quantized_graph
+from calib.calibration.probes import EVERY_FORMAT
 from calib.graph.session import Session
 from calib.metrics import Sqnr
 from tests.graphs import normal, parse
@@ -39,7 +39,7 @@ def quiet_sqnr(kind, format, opset, positive):
     x[1:] /= 100
     x[2] = 0
     calibration = calib.calibrate(model, x, calibrator="min-max", refine="none")
-    plan = calibration.plan(model, EveryFormat()).with_formats(format)
+    plan = plan_on(calibration, model, EVERY_FORMAT).with_formats(format)
     score = Sqnr()
     with (
         Session(quantized_graph(calibration, model, plan), ["y"], optimise=False) as quantized,
@@ -60,12 +60,12 @@ def test_dynamic_layers_in_a_row_and_beside_static_ones():
     text = """(float[N, 16] x) => (float[N, 16] y, float[N, 16] a) {
         [first] a = Gemm(x, w, b)
         [second] c = Gemm(a, w, b)
-        [static] d = Gemm(a, w, b)
+        [static] d = Gemm(a, w)
         y = Add(c, d)
     }"""
     model, x = calib.load_model(parse(text, w=(16, 16), b=(16,))), normal(8, 16)
     calibration = calib.calibrate(model, x, calibrator="min-max", refine="none")
-    plan = calibration.plan(model, EveryFormat())
+    plan = plan_on(calibration, model, EVERY_FORMAT)
     plan = plan.with_formats({"*": "w8a8-dynamic", "static": "w8a8"})
     graph = quantized_graph(calibration, model, plan)
     with (

@@ -127,8 +127,9 @@ def test_a_new_format_takes_one_definition_and_one_row():
 
     plan = CALIBRATION.plan(MODEL, Extended()).with_formats({"*": "float", "Conv": "weights-only"})
     quantized = calib.quantize(MODEL, CALIBRATION, Extended(), plan=plan)
-    kinds = [node.op_type for node in onnx.load(quantized._program.graph).graph.node]
-    assert (kinds.count("DequantizeLinear"), kinds.count("QuantizeLinear")) == (len(LAYERS) - 1, 0)
+    stored = onnx.load(quantized._program.graph).graph.initializer
+    assert sum(x.data_type == x.INT8 and len(x.dims) == 4 for x in stored) == len(LAYERS) - 1
+    assert not plan.encodings
     with quantized.open() as run, calib.quantize(MODEL, CALIBRATION).open() as usual:
         np.testing.assert_allclose(run([X])[0], usual([X])[0], atol=0.1 * abs(usual([X])[0]).max())
     found = calib.inspect(MODEL, CALIBRATION, X, backend=Extended(), plan=plan)

@@ -12,6 +12,7 @@ from calib.backends.tensorrt.scales import cache_scales
 from calib.calibration import Calibration
 from calib.data import record
 from calib.errors import OptionError
+from calib.formats.format import FLOAT
 from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.graph.rules import as_layer
@@ -51,7 +52,9 @@ def add_data(
 ) -> Export:
     if data is None:
         raise OptionError(f"the route {route!r} needs data for TensorRT to calibrate on")
-    if calibration.excluded:
+    # What "auto" kept float answers to calib's scales, which these routes do not use.
+    choices = exported.plan.choices.values() if exported.plan else ()
+    if any(each.asked and each.format == FLOAT.name for each in choices):
         raise OptionError(
             f"the route {route!r} cannot keep the excluded nodes in float, since TensorRT finds a "
             'scale for every tensor; use the route "explicit" or "calibrator"'

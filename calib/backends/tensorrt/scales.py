@@ -17,6 +17,7 @@ def cache_scales(calibration: Calibration, graph: ir.Graph | None = None) -> dic
 
     `graph` is the one that TensorRT parses, where refinement may have given layers new inputs.
     """
+    calibration = calibration.in_8_bits()
     infinite = (name for name, tensor in calibration.statistics.items() if tensor.has_infinity)
     withheld = {*calibration.float_only, *infinite}
     if graph is not None:

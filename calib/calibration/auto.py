@@ -1,0 +1,174 @@
+"""Checking each built-in backend's plan on data, and making it finer until it reaches the floor."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from calib import progress
+from calib.calibration import planning, probes
+from calib.calibration.aside import Split
+from calib.calibration.goal import Findings, Goal, Mix, mix_key
+from calib.calibration.judge import LIMIT_DB, Judge, Score
+from calib.calibration.layer_noise import measure_noise
+from calib.calibration.mixes import gave_up, purpose
+from calib.calibration.result import Calibration
+from calib.calibrators import Range
+from calib.errors import CalibWarning, ModelError, OptionError
+from calib.graph import Model
+from calib.graph.session import Session
+from calib.interface import lookup
+from calib.interface.base import Backend
+from calib.plan import search
+from calib.plan.noise import Noise, as_noise, predicted_noise
+from calib.plan.plan import Plan
+
+_REFERENCE = "onnxruntime"
+_MOST_RETURNS = 4
+# A trial ends early once the verdict is plain: after so many samples, so far from the floor.
+_EARLY_ENDS = ((8, 6.0), (16, 3.0))
+# The figure that is reported wants more, and yet more if each sample gives only a few values.
+_ENOUGH_SAMPLES, _ENOUGH_VALUES = 32, 4096
+
+
+def choose_formats(
+    calibration: Calibration, model: Model, goal: Goal, split: Split, unseen: Mapping[str, Range]
+) -> Findings:
+    """`unseen` bounds each tensor as the samples that were not set aside do."""
+    floats, plans = planning.rescaled(calibration, model), _default_plans(calibration, model)
+    with Judge(floats, split.aside(), model.inputs) as judge:
+        trials = _Trials(calibration, model, judge, goal.floor_db, unseen, plans[0][0])
+        noise: Noise = {}
+        for index, (backend, plan) in enumerate(plans):
+            if not trials.passes(backend, plan) and search.ranked_moves(plan, {}, ""):
+                noise = noise or trials.measure_layers(floats)
+                plans[index] = backend, _finer(plan, backend, noise, trials)
+        scores = [(plan, trials.score(backend, plan)) for backend, plan in plans]
+    first, figure = scores[0]
+    _warn_if_missed(first, figure.sqnr_db, goal.floor_db)
+    mixes = {mix_key(plan.backend, plan.scheme): _mix(plan, score) for plan, score in scores}
+    excess = max(_excess(plan, score, noise) for plan, score in scores)
+    return Findings(mixes, figure.samples, not split.has_aside, noise, excess)
+
+
+def _mix(plan: Plan, score: Score) -> Mix:
+    found = {name: choice for name, choice in plan.choices.items() if not choice.asked}
+    return Mix(found, plan.signature, score.sqnr_db, plan.shares)
+
+
+def _excess(plan: Plan, score: Score, noise: Noise) -> float:
+    predicted = predicted_noise(plan, noise)
+    return max(as_noise(score.sqnr_db) / predicted, 1) if predicted and score.sqnr_db else 1.0
+
+
+def _default_plans(calibration: Calibration, model: Model) -> list[tuple[Backend, Plan]]:
+    """Those of the backends that have the formats that were asked for, ONNX Runtime's first."""
+    plans, refusals = [], []
+    for backend in map(lookup.backend, lookup.BACKEND_NAMES):
+        try:
+            plans.append((backend, planning.plan_for(calibration, model, backend, None, None)))
+        except OptionError as refusal:
+            refusals.append(refusal)
+    if not plans:
+        raise refusals[-1]
+    return plans
+
+
+def _finer(plan: Plan, backend: Backend, noise: Noise, trials: _Trials) -> Plan:
+    moves = search.ranked_moves(plan, noise, purpose(trials.floor_db))
+    allowed = as_noise(trials.floor_db)
+    finest = search.apply(plan, moves)
+    if any(x.kernel for x in finest.layers.values()) and not trials.passes(backend, finest):
+        # What was asked for misses the floor by itself. That is no reason to give up the rest.
+        allowed += as_noise(trials.score(backend, finest).sqnr_db or 0)
+    guess = search.predicted_count(plan, noise, moves, allowed)
+    with progress.task(f"Choosing formats for {backend.name}") as task:
+
+        def passes(trial: Plan) -> bool:
+            task.advance()
+            sqnr_db = trials.score(backend, trial).sqnr_db
+            return sqnr_db is None or as_noise(sqnr_db) <= allowed
+
+        if passes(plan):
+            return plan
+        return search.fastest_passing(plan, moves, passes, guess, _MOST_RETURNS)
+
+
+def _warn_if_missed(plan: Plan, sqnr_db: float | None, floor_db: float) -> None:
+    if sqnr_db is not None and sqnr_db < floor_db:
+        problem = (
+            f"the formats and ranges that were asked for leave {sqnr_db:.1f} dB on {plan.backend}"
+        )
+    elif gave_up(plan):
+        problem = f"only float layers reach it on {plan.backend}, so that is the plan"
+    else:
+        return
+    message = f"the floor is an SQNR of {floor_db:g} dB, and {problem}; `inspect` shows why"
+    warnings.warn(message, CalibWarning, stacklevel=5)
+
+
+@dataclass
+class _Trials:
+    """Runs plans on the samples that were set aside. Plans that compute alike run once."""
+
+    calibration: Calibration
+    model: Model
+    judge: Judge
+    floor_db: float
+    unseen: Mapping[str, Range]
+    reported: Backend  # The one whose figure users are told.
+    _scores: dict[str, Score] = field(default_factory=dict)
+
+    def passes(self, backend: Backend, plan: Plan) -> bool:
+        sqnr_db = self.score(backend, plan).sqnr_db
+        return sqnr_db is None or sqnr_db >= self.floor_db
+
+    def score(self, backend: Backend, plan: Plan) -> Score:
+        if plan.signature not in self._scores:
+            self._scores[plan.signature] = score = Score(self.judge)
+            if self.judge.tensors:
+                self._run(backend, plan, score)
+        return self._scores[plan.signature]
+
+    def measure_layers(self, floats: ir.Model) -> Noise:
+        calibration = self.calibration
+        every = self.narrowed(planning.plan_on(calibration, self.model, probes.EVERY_FORMAT))
+        return measure_noise(
+            floats, every, calibration.adjustments, self.judge, calibration.samples
+        )
+
+    def narrowed(self, plan: Plan) -> Plan:
+        """The plan with no range that only the samples set aside have made wider."""
+
+        def narrow(ranges: Mapping[str, Range]) -> dict[str, Range]:
+            bounds = ((name, ends, self.unseen.get(name, ends)) for name, ends in ranges.items())
+            return {name: (max(x[0], y[0]), min(x[1], y[1])) for name, x, y in bounds}
+
+        old = plan.outline
+        outline = replace(old, ranges=narrow(old.ranges), extremes=narrow(old.extremes))
+        return replace(plan, outline=outline)
+
+    def _run(self, backend: Backend, plan: Plan, score: Score) -> None:
+        """ONNX Runtime runs its own file as it would for a user, and simulates the others'."""
+        narrowed, watched = self.narrowed(plan), self.judge.tensors
+        graph = planning.quantized_graph(self.calibration, self.model, narrowed, watched)
+        if is_own := backend.name == _REFERENCE:
+            backend.respell(graph, planning.float_nodes(plan))
+        with Session(graph, self.judge.tensors, literal=not is_own) as session:
+            for piece in self.judge:
+                try:
+                    score.add(piece, session(piece.inputs))
+                except ModelError:  # Other picks made shapes that the rest of the model refuses.
+                    score.add(piece, [0 * each for each in piece.wanted])
+                if self._is_settled(score, backend is self.reported):
+                    return
+
+    def _is_settled(self, score: Score, to_report: bool) -> bool:
+        margin = (LIMIT_DB if score.sqnr_db is None else score.sqnr_db) - self.floor_db
+        if score.samples >= _ENOUGH_SAMPLES and score.values >= _ENOUGH_VALUES:
+            return True
+        distance = -margin if to_report else abs(margin)
+        return any(score.samples >= count and distance > far for count, far in _EARLY_ENDS)

@@ -1,0 +1,126 @@
+"""Measuring the worst output of a quantized model against the float model's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from scipy.spatial.distance import cdist
+
+from calib.data import Batch
+from calib.data.rebatch import fit_batch, rebatch
+from calib.data.spool import Spool
+from calib.graph.outputs import Witness, witnesses
+from calib.graph.session import Session
+from calib.metrics import Sqnr
+from calib.signature import TensorSpec
+
+LIMIT_DB = 200.0  # Stands for no error at all, and its negative for no signal.
+_PIECE = 2  # Samples in a run. Measuring layers holds every tensor of one run.
+_MOST_BYTES = 2**30  # Of the float model's outputs, which are kept for all trials.
+_MASKED = -1e4  # Models write this or less over the scores that they rule out.
+_MOST_COLOURS = 4  # A convolution with no more channels than this gives a picture, not classes.
+_MOST_ROWS = 2000  # That are matched with each other, where their order is free.
+_NOTHING = np.zeros(0, np.float32)
+
+
+class Piece(NamedTuple):
+    """A few samples, and what the float model makes of them."""
+
+    inputs: list[np.ndarray]
+    samples: int
+    wanted: list[np.ndarray]
+
+
+class Judge:
+    """Keeps the samples to judge on, on disk. The float model runs on each when it is needed."""
+
+    def __init__(self, floats: ir.Model, batches: Iterable[Batch], specs: Sequence[TensorSpec]):
+        self.witnesses = witnesses(floats.graph)
+        self.tensors = [each.tensor for each in self.witnesses]
+        fixed = any(isinstance(x.shape[0], int) for x in specs[:1] if x.shape)
+        small = batches if fixed else rebatch(batches, _PIECE, specs)
+        self._waiting = (piece for batch in small for piece in fit_batch(batch, specs))
+        self._spool, self._bytes, self._inputs = Spool(bounded=True), 0, len(specs)
+        self._session = Session(floats, self.tensors) if self.tensors else None
+
+    def __enter__(self) -> Judge:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._spool.close()
+        if self._session is not None:
+            self._session.__exit__()
+
+    def __iter__(self) -> Iterator[Piece]:
+        for batch in self._spool:
+            yield Piece(batch.inputs[: self._inputs], batch.samples, batch.inputs[self._inputs :])
+        while self._session and self._bytes < _MOST_BYTES and (new := next(self._waiting, None)):
+            # An output whose type was not declared may turn out to be a sequence.
+            wanted = [
+                x if isinstance(x, np.ndarray) else _NOTHING for x in self._session(new.inputs)
+            ]
+            self._bytes += sum(x.nbytes for x in wanted)
+            self._spool.append(Batch([*new.inputs, *wanted], None, new.samples))
+            yield Piece(new.inputs, new.samples, wanted)
+
+
+class Score:
+    """The SQNR of the worst witness so far. Logits are also judged with their mean taken out."""
+
+    def __init__(self, judge: Judge) -> None:
+        self._witnesses = judge.witnesses
+        self._ratios: dict[tuple[str, bool], Sqnr] = {}
+        self.samples = 0
+
+    def add(self, piece: Piece, outputs: Sequence[np.ndarray]) -> None:
+        self.samples += piece.samples
+        for witness, got, wanted in zip(self._witnesses, outputs, piece.wanted, strict=True):
+            if wanted.dtype.kind != "f" or not wanted.size:
+                continue
+            if witness.unordered or got.shape != wanted.shape:
+                got, wanted = _matched(got, wanted)
+            wanted = np.where((wanted <= _MASKED) & np.isclose(got, wanted, 0.01), np.nan, wanted)
+            self._ratios.setdefault((witness.tensor, False), Sqnr()).update(got, wanted)
+            if (axis := _class_axis(witness, wanted.shape)) is not None:
+                counted = np.isfinite(wanted)
+                centred = (x - _mean(x, counted, axis) for x in (got, wanted))
+                self._ratios.setdefault((witness.tensor, True), Sqnr()).update(*centred)
+
+    @property
+    def values(self) -> int:
+        """How many the least of the witnesses has had."""
+        return min((each.values for each in self._ratios.values()), default=0)
+
+    @property
+    def sqnr_db(self) -> float | None:
+        """An output that is always zero has no signal to lose, and is left out."""
+        known = [x.value for x in self._ratios.values() if x.signal and x.value is not None]
+        return min(max(min(known), -LIMIT_DB), LIMIT_DB) if known else None
+
+
+def _class_axis(witness: Witness, shape: tuple[int, ...]) -> int | None:
+    if witness.logits_of is None or not shape:
+        return None
+    if witness.logits_of.startswith("Conv") and len(shape) > 2:
+        is_picture = shape[1] <= _MOST_COLOURS and math.prod(shape[2:]) > 1
+        return 1 if shape[1] > 1 and not is_picture else None
+    return -1 if shape[-1] > 1 else None
+
+
+def _mean(x: np.ndarray, counted: np.ndarray, axis: int) -> np.ndarray:
+    total = np.sum(x, axis, np.float64, keepdims=True, where=counted)
+    return total / np.maximum(counted.sum(axis, keepdims=True), 1)
+
+
+def _matched(got: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row of the float model's, beside the nearest row of the quantized model's."""
+    width = wanted.shape[-1] if wanted.ndim > 1 else 1
+    rows = wanted.reshape(-1, width)[:_MOST_ROWS]
+    if not got.size or (got.ndim > 1 and got.shape[-1] != width):
+        return np.zeros_like(rows), rows
+    offered = got.reshape(-1, width)[: 2 * _MOST_ROWS]
+    return offered[np.nan_to_num(cdist(rows, offered), nan=np.inf).argmin(axis=1)], rows

@@ -1,0 +1,152 @@
+"""Measuring what each layer adds to the worst output, in each format.
+
+A layer's own error is cheap to find for all layers at once. How much of it reaches the output takes
+a run of the model for each, so that is measured for `w8a8` and taken to hold for the other formats.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import onnx_ir as ir
+
+from calib import progress
+from calib.calibration import probes
+from calib.calibration.judge import Judge, Piece, Score
+from calib.formats import Encoding
+from calib.formats.format import FLOAT, LAYER_FORMATS, UINT8, W8A8
+from calib.graph.editing import name_of
+from calib.graph.rules import as_layer
+from calib.graph.session import Session
+from calib.plan.decisions import Choice
+from calib.plan.noise import ROUNDED_OUTPUT, SYMMETRIC, Noise, as_noise
+from calib.plan.plan import Plan
+from calib.plan.sites import result_of
+from calib.refine.adjustments import Adjustments
+
+_MOST_PIECES = 4
+# The runs of one sample that may be spent: so many for each sample of the calibration, or as many
+# as do this many multiply-adds, which takes a few seconds.
+_RUNS_PER_SAMPLE, _FREE_WORK = 6, 1e11
+
+_Source = tuple[str, str]  # A layer, and `w8a8` or `ROUNDED_OUTPUT`.
+
+
+def measure_noise(
+    floats: ir.Model, plan: Plan, adjustments: Adjustments, judge: Judge, samples: int
+) -> Noise:
+    """`plan` has every format, as `probes.EVERY_FORMAT` gives. `samples` sets the time to spend."""
+    places = _places(floats, plan)
+    runs = max(
+        _RUNS_PER_SAMPLE * samples, _FREE_WORK / sum((plan.work or {"": _FREE_WORK}).values())
+    )
+    first = next(iter(judge))
+    affordable = runs / first.samples / len(places)
+    pieces = list(islice(judge, min(max(int(affordable), 1), _MOST_PIECES)))
+    # Where even one piece is too dear, neighbours are disturbed together and share the blame.
+    sources, size = list(places), math.ceil(1 / affordable)
+    groups = [sources[start : start + size] for start in range(0, len(sources), size)]
+
+    powers: dict[_Source, float] = defaultdict(float)
+    for key, variant in _variants(plan):
+        for errors, _ in _errors(floats, variant, adjustments, places, pieces):
+            for name, error in errors.items():
+                powers[name, key] += _power(error)
+
+    scores, signals = [Score(judge) for _ in groups], defaultdict[_Source, float](float)
+    tensors = list(dict.fromkeys(places.values()))
+    with (
+        Session(probes.with_errors_at(floats, tensors), judge.tensors) as run,
+        progress.task("Measuring layers", len(pieces) * len(groups)) as task,
+    ):
+        own = _errors(floats, plan, adjustments, places, pieces)
+        for piece, (errors, exact) in zip(pieces, own, strict=True):
+            for group, score in zip(groups, scores, strict=True):
+                added = dict.fromkeys(tensors, probes.NO_ERROR)
+                for source in group:
+                    (name, key), tensor = source, places[source]
+                    is_output = key == ROUNDED_OUTPUT
+                    error = _rounding(plan, tensor, exact[tensor]) if is_output else errors[name]
+                    added[tensor] = added[tensor] + error
+                    powers[source] += _power(error)
+                    signals[source] += _power(exact[tensor])
+                score.add(piece, run([*piece.inputs, *added.values()]))
+                task.advance()
+    return _table(groups, scores, powers, signals)
+
+
+def _table(
+    groups: Sequence[Sequence[_Source]],
+    scores: Sequence[Score],
+    powers: Mapping[_Source, float],
+    signals: Mapping[_Source, float],
+) -> Noise:
+    table: dict[str, dict[str, float]] = defaultdict(dict)
+    for group, score in zip(groups, scores, strict=True):
+        noise = 0.0 if score.sqnr_db is None else as_noise(score.sqnr_db)
+        blame = [powers[source] / (signals[source] or math.inf) for source in group]
+        for (name, key), share in zip(group, blame, strict=True):
+            table[name][key] = noise * share / (sum(blame) or 1)
+    for (name, key), power in powers.items():
+        gain = table[name][W8A8.name] / (powers[name, W8A8.name] or math.inf)
+        table[name].setdefault(key, power * gain)
+    return dict(table)
+
+
+def _places(floats: ir.Model, plan: Plan) -> dict[_Source, str]:
+    """The tensor at which each error enters."""
+    places = {}
+    for layer in filter(None, map(as_layer, floats.graph)):
+        name = name_of(layer.node)
+        if plan.layers[name].kernel:
+            places[name, W8A8.name] = name_of(probes.result_of(layer))
+            result = result_of(plan.outline.steps[name], ())
+            if layer.spatial_axes and result in plan.outline.ranges:
+                places[name, ROUNDED_OUTPUT] = result
+    return places
+
+
+def _variants(plan: Plan) -> Iterator[tuple[str, Plan]]:
+    yield SYMMETRIC, replace(plan, scheme="symmetric")
+    layers = [name for name, layer in plan.layers.items() if layer.kernel]
+    for format in (name for name in LAYER_FORMATS if name not in (W8A8.name, FLOAT.name)):
+        yield format, plan.with_choices(dict.fromkeys(layers, Choice(format, "")))
+
+
+def _errors(
+    floats: ir.Model,
+    plan: Plan,
+    adjustments: Adjustments,
+    places: Mapping[_Source, str],
+    pieces: Sequence[Piece],
+) -> Iterator[tuple[dict[str, np.ndarray], dict[str, np.ndarray]]]:
+    """For each piece: the error of each layer on its float input, and the float tensors."""
+    twinned, twins = probes.with_twins(floats, plan, adjustments)
+    names = list(dict.fromkeys([*places.values(), *(twin.result for twin in twins.values())]))
+    with Session(twinned, names, literal=True) as session:
+        for piece in pieces:
+            tensors = dict(zip(names, session(piece.inputs), strict=True))
+            errors = {
+                name: _difference(tensors.pop(twin.result), tensors[places[name, W8A8.name]])
+                for name, twin in twins.items()
+            }
+            yield errors, tensors
+
+
+def _rounding(plan: Plan, tensor: str, exact: np.ndarray) -> np.ndarray:
+    encoding = Encoding.covering(UINT8, *plan.outline.ranges[tensor])
+    return _difference(encoding.restore(encoding.round(np.nan_to_num(exact))), exact)
+
+
+def _difference(rounded: np.ndarray, exact: np.ndarray) -> np.ndarray:
+    finite = np.isfinite(exact) & np.isfinite(rounded)
+    return np.subtract(rounded, exact, out=np.zeros_like(exact), where=finite)
+
+
+def _power(x: np.ndarray) -> float:
+    return float(np.square(x, dtype=np.float64).sum(where=np.isfinite(x)))

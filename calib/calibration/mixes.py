@@ -1,0 +1,64 @@
+"""Giving a plan the formats that the user named, and those that `calibrate` or `tune` found."""
+
+from dataclasses import replace
+
+from calib.calibration.goal import AUTO, Findings, Goal, mix_key
+from calib.formats.format import FLOAT, W8A8
+from calib.plan import search
+from calib.plan.costs import never_slower_than_float
+from calib.plan.decisions import Choice
+from calib.plan.noise import as_noise
+from calib.plan.plan import Plan
+
+_UNVERIFIED_MARGIN_DB = 1.0
+
+
+def with_chosen_formats(plan: Plan, goal: Goal | None, findings: Findings) -> Plan:
+    """The mix that was verified, if this is the plan that was; else one from the layers' noise."""
+    plan = _with_named_formats(plan, goal) if goal else plan
+    mix = findings.mixes.get(mix_key(plan.backend, plan.scheme))
+    if mix is not None:
+        if mix.signature is None:
+            return plan.with_choices(mix.choices)
+        stored = replace(plan, choices={**mix.choices, **plan.choices})
+        if stored.signature == mix.signature:
+            return replace(stored, sqnr_db=mix.sqnr_db, optimistic=findings.optimistic)
+        plan = plan if findings.noise else stored
+    if goal is None:
+        return plan
+    plan = never_slower_than_float(plan)
+    if not findings.noise:
+        return plan
+    moves = search.ranked_moves(plan, findings.noise, purpose(goal.floor_db))
+    allowed = as_noise(goal.floor_db + _UNVERIFIED_MARGIN_DB) / findings.excess
+    return search.apply(plan, moves[: search.predicted_count(plan, findings.noise, moves, allowed)])
+
+
+def purpose(floor_db: float) -> str:
+    return f"for an SQNR of {floor_db:g} dB"
+
+
+def kept_float(plan: Plan) -> dict[str, str]:
+    """The nodes that are float by choice, each with the reason."""
+    return {name: each.reason for name, each in plan.choices.items() if each.format == FLOAT.name}
+
+
+def gave_up(plan: Plan) -> bool:
+    """Whether a search, and not the user, left no layer quantized."""
+    is_float = not any(layer.kernel for layer in plan.layers.values())
+    return is_float and not all(each.asked for each in plan.choices.values())
+
+
+def _with_named_formats(plan: Plan, goal: Goal) -> Plan:
+    """What was excluded stays float, whatever the patterns say."""
+    pinned = Choice(W8A8.name, "the range of its input was fixed by an override", True)
+    named = replace(plan, choices=dict.fromkeys(goal.pinned, pinned))
+    for pattern, format in goal.formats:
+        if format == AUTO:
+            freed = named.matching(pattern)
+            named = replace(
+                named, choices={k: v for k, v in named.choices.items() if k not in freed}
+            )
+        else:
+            named = named.with_formats({pattern: format})
+    return replace(plan, choices={**named.choices, **plan.choices})

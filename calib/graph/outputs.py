@@ -1,0 +1,84 @@
+"""Which tensors tell how good a model's outputs are, and how to compare them.
+
+An index has no SQNR, and one small error can reorder or resize a list of boxes. So for an output
+that is picked from scores, the scores stand in.
+"""
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from calib.graph.editing import bodies, constant, name_of, operator, read_by
+from calib.graph.operators import Role, Trait, has, role
+from calib.graph.rules import as_layer, is_random
+
+# The values of their inputs decide the order or the number of their results.
+_PICKING = ("ArgMax", "ArgMin", "Compress", "Hardmax", "NonMaxSuppression", "NonZero", "TopK")
+_STEPWISE = ("Ceil", "Floor", "Round", "Sign", "Unique")
+
+
+class Witness(NamedTuple):
+    """A tensor to compare with the float model's."""
+
+    tensor: str
+    logits_of: str | None = None  # The operator of the layer that gives it, if it may be logits.
+    unordered: bool = False  # Its rows may come in any order and number.
+
+
+def witnesses(graph: ir.Graph) -> list[Witness]:
+    """Those of all outputs that quantizing can change, and that do not depend on chance."""
+    changed: set[ir.Value] = set()
+    picked: set[ir.Value] = set()
+    random: set[ir.Value] = set()
+    for node in graph:
+        read = set(_reads(node))
+        is_changed = as_layer(node) or (read & changed and not has(node, Trait.READS_SHAPE))
+        if is_changed:
+            changed.update(node.outputs)
+        if read & picked or (is_changed and operator(node) in (*_PICKING, *_STEPWISE)):
+            picked.update(node.outputs)
+        if read & random or is_random(node):
+            random.update(node.outputs)
+
+    found: dict[str, Witness] = {}
+    for output in graph.outputs:
+        waiting, seen = [output], set()
+        while waiting:
+            value = waiting.pop()
+            if value in seen or value not in changed or (node := value.producer()) is None:
+                continue
+            seen.add(value)
+            if _is_float(value) and value not in picked and value not in random:
+                found[name_of(value)] = Witness(name_of(value), _logits_of(value))
+                continue
+            if as_layer(node) and value not in random:
+                # A second stage works on what the first picked, so no scores can stand in for it.
+                stage = output if _is_float(output) and output not in random else value
+                found[name_of(stage)] = Witness(name_of(stage), unordered=True)
+            waiting += _reads(node)
+    return list(found.values())
+
+
+def _reads(node: ir.Node) -> list[ir.Value]:
+    inner = (each for body in bodies(node) for each in body.all_nodes())
+    values = (value for each in (node, *inner) for value in read_by(each))
+    return [value for value in values if value.graph is node.graph]
+
+
+def _is_float(value: ir.Value) -> bool:
+    """Or of a type that only running the model will tell."""
+    is_tensor = value.type is None or isinstance(value.type, ir.TensorType)
+    return is_tensor and (value.dtype is None or value.dtype.is_floating_point())
+
+
+def _logits_of(value: ir.Value) -> str | None:
+    """Logits come straight from a layer, with at most a bias, a temperature or a reshape after."""
+    node = value.producer()
+    while node is not None and not as_layer(node):
+        tensors = [each for each in node.inputs if each and constant(each) is None]
+        is_affine = operator(node) in ("Add", "Div", "Mul", "Sub") and len(tensors) == 1
+        passes_on = has(node, Trait.COPIES) or operator(node) == "LogSoftmax"
+        if not tensors or not (is_affine or passes_on or has(node, Trait.POOLS)):
+            return None
+        node = tensors[0].producer()
+    return node.op_type if node is not None and role(node) is Role.LAYER else None

@@ -1,0 +1,42 @@
+"""What each layer adds to the model's output in each format, and so what a plan will lose."""
+
+import math
+from collections.abc import Mapping
+
+from calib.formats.format import W8A8
+from calib.plan.placement import Kernel
+from calib.plan.plan import Plan
+
+# By layer, and then by the name of a format or one of the two keys below: the power of the error
+# at the worst output, as a share of that output's own, with only this layer rounded.
+Noise = Mapping[str, Mapping[str, float]]
+SYMMETRIC = f"{W8A8.name} symmetric"
+ROUNDED_OUTPUT = "output"  # What a kernel adds that can only write 8 bits.
+# A symmetric scale is up to twice as coarse, which is four times the noise, but seldom all of it.
+_SYMMETRIC_OUTPUT = 3
+
+
+def layer_noise(measured: Mapping[str, float], kernel: Kernel | None, scheme: str) -> float:
+    """The noise of a layer that runs on this kernel. A plugin's own format counts as `w8a8`."""
+    if kernel is None:
+        return 0.0
+    is_symmetric = scheme == "symmetric"
+    usual = measured.get(SYMMETRIC if is_symmetric else W8A8.name, 0.0)
+    noise = usual if kernel.format == W8A8 else measured.get(kernel.format.name, usual)
+    if kernel.rounds_output:
+        noise += measured.get(ROUNDED_OUTPUT, 0.0) * (_SYMMETRIC_OUTPUT if is_symmetric else 1)
+    return noise
+
+
+def predicted_noise(plan: Plan, noise: Noise) -> float:
+    """The layers' errors are nearly independent, so their powers nearly add."""
+    layers = plan.layers.values()
+    return math.fsum(layer_noise(noise.get(x.name, {}), x.kernel, plan.scheme) for x in layers)
+
+
+def as_noise(sqnr_db: float) -> float:
+    return 10 ** (-sqnr_db / 10)
+
+
+def as_decibels(noise: float) -> float:
+    return -10 * math.log10(noise) if noise else math.inf

@@ -1,0 +1,119 @@
+"""Finding the fastest mix of formats that passes a test, in few trials: each runs a model.
+
+Noise roughly adds up, so this is a knapsack. Moves of one layer to a finer format are ranked by the
+noise that they remove for the time that they cost. Trials find how many of the first are needed,
+and then whether the dearest of those can be taken back.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from calib.formats.format import FLOAT
+from calib.plan.costs import layer_times
+from calib.plan.decisions import Choice
+from calib.plan.noise import Noise, as_decibels, layer_noise, predicted_noise
+from calib.plan.plan import Plan
+
+# Shares of the time of a whole model in float.
+_CLOSE_ENOUGH = 0.01  # Two mixes that differ by less are not worth another trial.
+# No move is free: it makes the file larger, or parts kernels that ran together.
+_LEAST_EXTRA_TIME = 0.02  # Of the layer's own time in float.
+
+
+class Move(NamedTuple):
+    """Some nodes go to a finer format."""
+
+    choices: dict[str, Choice]
+    noise: float  # That it removes,
+    time: float  # and that it adds, as a share of the model's time in float.
+
+
+def ranked_moves(plan: Plan, noise: Noise, purpose: str) -> list[Move]:
+    """All the way to float, for every layer that the user left free, the best bargain first."""
+    times = layer_times(plan)
+    whole = math.fsum(each[FLOAT.name] for each in times.values()) or 1.0
+    moves = [
+        move._replace(time=move.time / whole)
+        for name, layer in plan.layers.items()
+        if layer.kernel and not (name in plan.choices and plan.choices[name].asked)
+        for move in _moves_of(plan, name, noise, times[name], purpose)
+    ]
+    moves.sort(key=lambda move: -move.noise / move.time)
+    # Attention has no weights, and so no measured noise. It is the first to be given up.
+    products = [name for each in plan.decisions.attentions for name in (each.scores, each.mixing)]
+    if moves and products:
+        moves.insert(0, Move(dict.fromkeys(products, Choice(FLOAT.name, purpose)), 0.0, 0.0))
+    return moves
+
+
+def _moves_of(
+    plan: Plan, name: str, noise: Noise, times: dict[str, float], purpose: str
+) -> Iterator[Move]:
+    """Each is a worse bargain than the one before, so sorting keeps them in order."""
+    kernels = {format: each.kernel for format, each in plan.outline.layers[name].options.items()}
+    noises = {x: layer_noise(noise.get(name, {}), kernels.get(x), plan.scheme) for x in times}
+    least_time = _LEAST_EXTRA_TIME * times[FLOAT.name] or 1e-9
+    format = plan.layers[name].format
+    reason = f"{purpose}: alone in {format} it leaves {as_decibels(noises[format]):.1f} dB"
+    bargain = math.inf
+    while format != FLOAT.name:
+        offers = {
+            finer: (noises[format] - noises[finer], max(times[finer] - times[format], least_time))
+            for finer in times
+            if noises[finer] < noises[format] or finer == FLOAT.name
+        }
+        format = max(offers, key=lambda finer: offers[finer][0] / offers[finer][1])
+        gain, time = offers[format]
+        bargain = min(bargain, gain / time)
+        yield Move({name: Choice(format, reason)}, gain, max(time, gain / bargain if gain else 0))
+
+
+def apply(plan: Plan, moves: Sequence[Move]) -> Plan:
+    return plan.with_choices({k: v for move in moves for k, v in move.choices.items()})
+
+
+def predicted_count(plan: Plan, noise: Noise, moves: Sequence[Move], allowed: float) -> int:
+    """How many of the first moves leave no more noise than is allowed, if noise adds up."""
+    excess = predicted_noise(plan, noise) - allowed
+    removed = accumulate((move.noise for move in moves), initial=0.0)
+    return next((count for count, each in enumerate(removed) if each >= excess), len(moves))
+
+
+def fastest_passing(
+    plan: Plan, moves: Sequence[Move], passes: Callable[[Plan], bool], guess: int, most_returns: int
+) -> Plan:
+    """The plan fails as it is. With every move made it is taken to pass, and is not tried."""
+    failing, enough = _bracket(moves, lambda count: passes(apply(plan, moves[:count])), guess)
+    made = list(moves[:enough])
+    too_little = math.fsum(move.noise for move in moves[:failing])
+    for move in sorted(made, key=lambda move: -move.time):
+        rest = [each for each in made if each is not move]
+        removed = math.fsum(each.noise for each in rest)
+        is_last = not any(
+            each.choices.keys() & move.choices for each in made[made.index(move) + 1 :]
+        )
+        if most_returns and is_last and removed > too_little and move.time > _CLOSE_ENOUGH / 2:
+            most_returns -= 1
+            if passes(apply(plan, rest)):
+                made = rest
+            else:
+                too_little = removed
+    return apply(plan, made)
+
+
+def _bracket(moves: Sequence[Move], passes: Callable[[int], bool], guess: int) -> tuple[int, int]:
+    """A count of moves that fails, and one near it that passes."""
+    times = list(accumulate((move.time for move in moves), initial=0.0))
+    failing, enough = 0, len(moves)
+    count, stride = guess, max(len(moves) // 16, 1)
+    while enough - failing > 1 and times[enough] - times[failing] > _CLOSE_ENOUGH / 2:
+        count = min(max(count, failing + 1), enough - 1)
+        # Stride away from the guess, faster each time, until the two ends can be halved.
+        if passes(count):
+            enough, count = count, max(count - stride, (failing + count) // 2)
+        else:
+            failing, count = count, min(count + stride, (count + enough) // 2)
+        stride *= 2
+    return failing, enough
