@@ -1,6 +1,6 @@
 """A scale for each channel of a depthwise convolution's input, on runtimes that have just one.
 
-Each channel is amplified until it fills the tensor's range, and the weights that read it are
+Each channel is amplified until it nearly fills the tensor's range, and the weights that read it are
 divided by as much. Those have a scale for each channel, so their integers stay as they were.
 """
 
@@ -18,17 +18,17 @@ from calib.refine.rescaling import WORTH_A_MUL, WORTH_FOLDING, fold, free_stream
 from calib.refine.survey import Survey
 from calib.refine.workspace import Workspace
 
-# A channel may be louder later than it was in the survey, and then its gain gets it clipped. So
-# each keeps as much room as adds this share of the average channel's noise. That is a lot of room
-# for the quiet ones, whose extremes are the least sure, and little for those that matter most.
-_NOISE_FOR_ROOM = 0.25
+# A channel may be louder later than it was in the survey, and then its gain gets it clipped, which
+# costs far more than rounding. So each keeps some headroom, and as much more as adds this many times
+# the average channel's noise. That is most for the quiet ones, whose extremes are the least sure.
+_HEADROOM, _NOISE_FOR_ROOM = 1.4, 2.0
 _LARGEST_GAIN = 1024.0
 # How far the range may reach below zero, for each unit above. The channels share the zero-point.
 _BALANCES = 2.0 ** np.arange(-6, 6.5, 0.5)
 
 
 class DepthwiseScales(Refinement):
-    """Give each channel that a depthwise convolution reads the whole of the 8-bit range.
+    """Give each channel that a depthwise convolution reads most of the 8-bit range.
 
     Gains go into the layer before where they can, and otherwise into a Mul.
     """
@@ -58,6 +58,7 @@ def _scale_channels(workspace: Workspace, nodes: Sequence[ir.Node]) -> None:
 
 def _filling_gains(layers: Sequence[Layer], survey: Survey) -> Gains:
     below, above = np.maximum([-survey.low, survey.high], 0).astype(np.float64)
+    peak = np.maximum(below, above)
     importance = sum(
         np.square(layer.weights, dtype=np.float64).reshape(len(above), -1).sum(axis=1)
         for layer in layers
@@ -77,9 +78,9 @@ def _filling_gains(layers: Sequence[Layer], survey: Survey) -> Gains:
             break
         room = _NOISE_FOR_ROOM * typical / np.maximum(importance, typical / squares.max() * 1e-6)
         wanted = (squares + room) ** -0.5
-        # The largest value stays as large, so the range stays within the bound of any Clip.
-        peak = np.maximum(below, above)
-        gains = np.clip(wanted * peak.max() / (wanted * peak).max(), 1, _LARGEST_GAIN)
+        # No value grows past the largest, so the range stays within the bound of any Clip.
+        wanted *= peak.max() / (wanted * peak).max()
+        gains = np.clip(wanted / _HEADROOM, 1, _LARGEST_GAIN)
         if (error := float(np.sqrt(np.prod(noise(gains) / present)))) < best.error:
             best = Gains(gains.astype(np.float32), error)
     return best

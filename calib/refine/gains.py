@@ -32,8 +32,11 @@ class Gains:
     error: float  # The predicted error of the layers, as a share of what it is now.
 
 
-def choose_gains(readers: Sequence[tuple[Layer, Survey]]) -> Gains:
-    """The best of several recipes, for layers that read the same channels."""
+def choose_gains(readers: Sequence[tuple[Layer, Survey]], headroom: float = 1) -> Gains:
+    """The best of several recipes, for layers that read the same channels.
+
+    Its gains are divided by `headroom`.
+    """
     peaks = np.array([survey.half_peaks for _, survey in readers], np.float64)
     models = [_ErrorModel(layer, survey) for layer, survey in readers]
     best = Gains(np.ones(peaks.shape[2], np.float32), 1.0)
@@ -46,7 +49,7 @@ def choose_gains(readers: Sequence[tuple[Layer, Survey]]) -> Gains:
         tilt = np.maximum(weight, 1e-6) ** (1 - strength) if by_weight else 1.0
         recipe = partial(_gains, strength=strength, floor=floor, tilt=tilt)
         if _overshoot(recipe, halves) <= _LARGEST_OVERSHOOT:
-            gains = recipe(halves.max(axis=0))
+            gains = np.maximum(recipe(halves.max(axis=0)) / headroom, 1)
             error = float(np.mean([model.error(gains) for model in models] / present))
             if error < best.error:
                 best = Gains(gains, error)

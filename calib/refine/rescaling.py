@@ -15,6 +15,9 @@ from calib.refine.workspace import Workspace
 # The share of the error that may be left: for a change of constants, and for one more node to run.
 WORTH_FOLDING = 0.9
 WORTH_A_MUL = 0.6
+# The channels of a feature map are louder on new data than those of a normalised tensor are. A
+# range can grow with the rest of the calibration data, but not past a Clip.
+_HEADROOM = 2.0
 
 
 class Equalization(Refinement):
@@ -45,7 +48,8 @@ class Smoothing(Refinement):
                 sharing.setdefault((layer.input, layer.spatial_axes), []).append(layer.node)
         for nodes in sharing.values():
             layers = [workspace.layer(node) for node in nodes]
-            gains = choose_gains([(layer, workspace.survey(layer)) for layer in layers])
+            surveyed = [(layer, workspace.survey(layer)) for layer in layers]
+            gains = choose_gains(surveyed, _HEADROOM if layers[0].spatial_axes else 1)
             if gains.error < (WORTH_FOLDING if find_gate(layers) else WORTH_A_MUL):
                 workspace.amplify_input(layers, gains.values)
 
@@ -60,7 +64,10 @@ def free_stream(workspace: Workspace, layer: Layer) -> Stream | None:
 
 def fold(workspace: Workspace, stream: Stream) -> None:
     """Amplify a stream, if there are gains that suit all its readers."""
-    gains = choose_gains([(layer, workspace.survey(layer)) for layer in stream.readers])
+    gains = choose_gains(
+        [(layer, workspace.survey(layer)) for layer in stream.readers],
+        _HEADROOM if stream.clips else 1,
+    )
     if gains.error < WORTH_FOLDING:
         workspace.amplify_stream(stream, gains.values)
 
