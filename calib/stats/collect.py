@@ -9,12 +9,13 @@ import onnx_ir as ir
 
 from calib import progress
 from calib.cpus import usable_cpus
-from calib.data import Recording
+from calib.data import Batch, Recording
 from calib.errors import DataError
 from calib.graph import Model
 from calib.graph.editing import name_of, operator
 from calib.graph.session import Session
 from calib.signature import TensorSpec
+from calib.stats.padding import Padding, find_padding
 from calib.stats.reduction import BatchReduction
 from calib.stats.runs import Run, runs, samples_per_run
 from calib.stats.tensor import TensorStatistics
@@ -46,6 +47,7 @@ def collect_batches(model: Model, recording: Recording) -> Iterator[dict[str, Te
         if operator(node) == "Relu" and (source := node.inputs[0]) and not source.is_initializer()
     }
     names = [name for name in activations if name not in rectified]
+    names = list(dict.fromkeys([*names, *(spec.name for spec in model.outputs)]))
     with Session(model.onnx, names) as session:
         for measured in measure_batches(
             lambda inputs: _floats(names, session(inputs)),
@@ -54,6 +56,7 @@ def collect_batches(model: Model, recording: Recording) -> Iterator[dict[str, Te
             incidental=_incidental(model.onnx.graph),
             may_hold_nan=set(names) - _decisive(model.onnx.graph, rectified),
             makers={name_of(v): node for node in model.onnx.graph for v in node.outputs},
+            padding=find_padding(model, recording, names, session),
         ):
             for name, before in rectified.items():
                 if before in measured:
@@ -68,6 +71,7 @@ def measure_batches(
     incidental: Collection[str] = (),
     may_hold_nan: Collection[str] = (),
     makers: Mapping[str, ir.Node] | None = None,
+    padding: Padding | None = None,
 ) -> Iterator[dict[str, TensorStatistics]]:
     """Each batch's statistics of the named tensors that `run` gives for the inputs of a model.
 
@@ -86,6 +90,8 @@ def measure_batches(
                     reductions.setdefault(name, BatchReduction(3 if name in incidental else 4))
                     for name in tensors
                 ]
+                if padding:
+                    _drop_tokens(padding, inputs, tensors, reductions)
                 list(threads.map(BatchReduction.add, targets, tensors.values(), repeat(weight)))
                 del tensors  # Or the next run could not reuse their memory.
             with_nan = [name for name, reduction in reductions.items() if reduction.has_nan]
@@ -94,6 +100,20 @@ def measure_batches(
             size = batch.samples if recording.batched else 1
             yield {name: reduction.statistics(size) for name, reduction in reductions.items()}
             task.advance()
+
+
+def _drop_tokens(
+    padding: Padding,
+    inputs: list[np.ndarray],
+    tensors: dict[str, np.ndarray],
+    reductions: Mapping[str, BatchReduction],
+) -> None:
+    """Drop the padded tokens, in place. The rows that fill a fixed batch are left to `runs`."""
+    whole = Batch(inputs, None, padding.fixed_batch or 0)
+    for name in tensors.keys() & padding.layouts.keys():
+        # The model may rely on an infinity to hide the padding, and rounding would take that away.
+        reductions[name].has_infinity |= not np.isfinite(tensors[name]).all()
+        tensors[name] = padding.drop_from(whole, name, tensors[name])
 
 
 def _nan_error(tensor: str, batch: int, maker: ir.Node | None) -> DataError:

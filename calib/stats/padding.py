@@ -1,0 +1,99 @@
+"""Leaving out the padding: the tokens that a mask hides, and the rows that fill a fixed batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from calib.data import Batch
+from calib.data.batch import batch_dimension
+from calib.data.rebatch import fit_batch
+from calib.graph import Model
+from calib.graph.editing import name_of
+from calib.graph.rules import as_layer
+from calib.graph.session import Session
+from calib.stats.experiment import token_layouts
+from calib.stats.layout import Layout
+from calib.stats.masks import Mask, possible_masks
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Where the tensors of one model hold padding. `find_padding` makes it."""
+
+    fixed_batch: int | None = None
+    layouts: Mapping[str, tuple[Mask, Layout]] = field(default_factory=dict)
+
+    def drop(self, batch: Batch, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The tensors that the model gave for a batch, by name, without their padding."""
+        return {name: self.drop_from(batch, name, x) for name, x in tensors.items()}
+
+    def drop_from(self, batch: Batch, name: str, values: np.ndarray) -> np.ndarray:
+        """The same for values that are laid out like the tensor `name`."""
+        if (real := self._real(batch, name, values)) is not None:
+            return self.layouts[name][1].packed(values, real)
+        return values[: batch.samples] if values.shape[:1] == (self.fixed_batch,) else values
+
+    def blank(self, batch: Batch, name: str, values: np.ndarray) -> np.ndarray:
+        """The values in their own shape, with the padded tokens ruled out as masked logits are."""
+        if (real := self._real(batch, name, values)) is None:
+            return values
+        return np.where(real, values, values.dtype.type(-np.inf if values.dtype.kind == "f" else 0))
+
+    def _real(self, batch: Batch, name: str, values: np.ndarray) -> np.ndarray | None:
+        if name not in self.layouts:
+            return None
+        mask, layout = self.layouts[name]
+        real = mask.real(batch.inputs)
+        if len(real) == self.fixed_batch:
+            real[batch.samples :] = False
+            if layout.samples == (0, False) and len(values) == batch.samples:  # Cut already.
+                real = real[: batch.samples]
+        return layout.real(values.shape, real)
+
+
+def find_padding(
+    model: Model,
+    batches: Iterable[Batch],
+    names: Sequence[str] | None = None,
+    session: Session | None = None,
+) -> Padding:
+    """Where the named tensors hold padding. The model runs only if an input looks like a mask.
+
+    By default, all tensors are meant. A `session` gives those named, and then the other outputs.
+    """
+    graph, rows = model.onnx.graph, batch_dimension(model.inputs)
+    if names is None:
+        values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+        names = [name_of(value) for value in values if value.uses()]
+    names = list(dict.fromkeys([*names, *map(name_of, graph.outputs)]))
+    # Outputs that were added only to be measured have no say in what a mask is.
+    outputs = [name_of(value) for value in graph.outputs][: len(model.source.graph.outputs)]
+    layouts: dict[str, tuple[Mask, Layout]] = {}
+    batch = next(fit_batch(next(iter(batches)), model.inputs)) if len(model.inputs) > 1 else None
+    if batch and (masks := list(possible_masks(batch, model.inputs))):
+        with ExitStack() as resources:
+            opened = session or resources.enter_context(Session(model.onnx, names))
+
+            def run(inputs: list[np.ndarray]) -> dict[str, np.ndarray]:
+                results = zip(names, opened(inputs), strict=True)
+                return {n: x for n, x in results if isinstance(x, np.ndarray) and x.dtype != object}
+
+            for mask in masks:
+                for name, layout in token_layouts(run, outputs, mask, batch, model.inputs).items():
+                    layouts.setdefault(name, (mask, layout))
+        _keep_channels_whole(model, layouts)
+    return Padding(rows if isinstance(rows, int) else None, layouts)
+
+
+def _keep_channels_whole(model: Model, layouts: dict[str, tuple[Mask, Layout]]) -> None:
+    """A layer that mixes the tokens has a weight for each, padded or not."""
+    for layer in filter(None, map(as_layer, model.onnx.graph)):
+        name, shape = name_of(layer.input), layer.input.shape
+        if name in layouts and shape is not None:
+            channels = len(shape) - 1 - layer.spatial_axes
+            if any(place.axis == channels for place in layouts[name][1].tokens):
+                del layouts[name]
