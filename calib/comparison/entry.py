@@ -58,6 +58,8 @@ class Entry:
         if self.row.precision == "int8":
             float_ops = dict(export.float_ops)
             self.row = replace(self.row, float_ops=float_ops, integer_share=export.integer_share)
+            if plan := export.plan:
+                self.row = replace(self.row, shares=plan.shares, formats=plan.formats)
 
     def add_scores(self, scores: Scores, reference: Scores) -> None:
         drop = None if scores.agreement is None else 1 - scores.agreement

@@ -1,10 +1,12 @@
 """How a measured figure reads, in a table, on a page or in a sentence."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 from calib.comparison.records import EXACT_SQNR_DB
 
 DASH = "-"  # Nothing was measured.
+SHOWN = 8  # Names in a list, or lines of a table, before the rest are left out or folded away.
 
 
 def number(value: float | None, style: str, unit: str = "") -> str:
@@ -25,3 +27,12 @@ def percent(share: float | None) -> str:
     if share is None:
         return DASH
     return "<0.01%" if 0 < share < 0.0001 else f"{share:.2%}"
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
+    return ", ".join(names[:SHOWN]) + more
+
+
+def work(shares: Mapping[str, float]) -> str:
+    return "work: " + ", ".join(f"{share:.1%} {format}" for format, share in shares.items())

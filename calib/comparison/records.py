@@ -47,6 +47,8 @@ class Row:
     size_bytes: int | None = None
     integer_share: float | None = None
     float_ops: dict[str, str] = field(default_factory=dict)
+    shares: dict[str, float] = field(default_factory=dict)  # Of the work, by format.
+    formats: dict[str, str] = field(default_factory=dict)  # By layer.
 
     # The accuracy that is lost if the reference's probabilities are right. It needs no labels.
     estimated_drop: float | None = None

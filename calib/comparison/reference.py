@@ -37,11 +37,14 @@ class Reference:
         self._names = output_names
         self._metric = metric
         for number, (batch, outputs) in enumerate(self._run(runner, "the FP32 reference"), 1):
-            self._check(outputs, number)
+            self._check(batch, outputs, number)
             spool.append(Batch(outputs, batch.labels, batch.samples))
         self.classifier = find_classifier(spool, output_names, samples.labelled and metric is None)
+        results = ((stored, stored.inputs) for stored in spool)
+        if samples.padding.layouts:  # Only the inputs tell which tokens are padding.
+            results = ((batch, x.inputs) for batch, x in zip(samples, spool, strict=True))
         try:
-            self.scores = self._score((batch, batch.inputs) for batch in spool)
+            self.scores = self._score(results)
         except BackendError as error:
             raise ModelError(f"the float model cannot be scored: {error}") from error
 
@@ -69,16 +72,17 @@ class Reference:
                 task.advance(batch.samples)
 
     def _score(self, results: Iterable[tuple[Batch, list[np.ndarray]]]) -> Scores:
-        scorer = Scorer(self._names, self.classifier, self._metric)
+        scorer = Scorer(self._names, self.classifier, self._metric, self._samples.padding)
         for (batch, outputs), expected in zip(results, self._spool, strict=True):
             scorer.update(batch, outputs, expected.inputs)
         return scorer.scores()
 
-    def _check(self, outputs: Sequence[np.ndarray], number: int) -> None:
+    def _check(self, batch: Batch, outputs: Sequence[np.ndarray], number: int) -> None:
         if len(outputs) != len(self._names):
             raise BackendError(f"it gave {len(outputs)} outputs for {len(self._names)}")
         for name, output in zip(self._names, outputs, strict=True):
-            if output.dtype.kind == "f" and np.isnan(output).any():
+            judged = self._samples.padding.blank(batch, name, output)
+            if judged.dtype.kind == "f" and np.isnan(judged).any():
                 raise ModelError(
                     f"the float model's output {name!r} holds NaN in batch {number} of the"
                     " evaluation data, so there is nothing to compare with"

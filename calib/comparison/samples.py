@@ -23,6 +23,7 @@ from calib.errors import CalibWarning, OptionError
 from calib.graph import Model
 from calib.signature import Shape, TensorSpec, range_around
 from calib.stats import TensorStatistics
+from calib.stats.padding import Padding, find_padding
 
 # Two draws from one source differ in their extremes, but seldom by this factor.
 _UNLIKE_FACTOR = 10.0
@@ -36,6 +37,7 @@ class Samples:
         timed_inputs: A full batch of the most common shape.
         timed_shapes: Its shapes, by input name.
         free_shapes: For inputs with a free axis, the shapes to run, the timed one as the usual.
+        padding: Where the model's inputs and outputs hold tokens that a mask hides.
     """
 
     def __init__(
@@ -46,7 +48,11 @@ class Samples:
         batch_size: int | None,
         shapes: Mapping[str, Any],
         use_labels: bool = True,
+        model: Model | NativeModel | None = None,
     ) -> None:
+        self.padding = Padding()
+        if isinstance(model, Model):
+            self.padding = find_padding(model, recording, [spec.name for spec in specs])
         self.count = recording.num_samples
         self.labelled = recording.labelled and use_labels
         self._recording = recording
@@ -114,7 +120,8 @@ class Samples:
                 )
 
     def _note_extremes(self, batch: Batch) -> None:
-        for spec, array in zip(self._specs, batch.inputs, strict=True):
+        for spec, given in zip(self._specs, batch.inputs, strict=True):
+            array = self.padding.drop_from(batch, spec.name, given)
             if array.dtype.kind == "f" and (finite := array[np.isfinite(array)]).size:
                 low, high = self._extremes.get(spec.name, (math.inf, -math.inf))
                 low, high = min(low, float(finite.min())), max(high, float(finite.max()))
@@ -141,7 +148,7 @@ def draw_samples(
         data = refuse_feeding_defaults(model, data)
     with record(data, model.inputs, limit=limit) as recording:
         samples = Samples(
-            recording, model.inputs, model.outputs, batch_size, shapes or {}, use_labels
+            recording, model.inputs, model.outputs, batch_size, shapes or {}, use_labels, model
         )
         samples.warn_if_unlike(calibration.statistics)
         yield samples

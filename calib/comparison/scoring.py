@@ -15,6 +15,7 @@ from calib.comparison.records import bounded
 from calib.data import Batch
 from calib.errors import BackendError, OptionError
 from calib.metrics import CentredSqnr, Changes, Sqnr
+from calib.stats.padding import Padding
 
 Metric = Callable[[list[Any], Any], float]
 
@@ -40,8 +41,13 @@ class Scorer:
     """Gathers the scores of one row. Only a user's metric makes it keep any outputs."""
 
     def __init__(
-        self, output_names: Sequence[str], classifier: Classifier | None, metric: Metric | None
+        self,
+        output_names: Sequence[str],
+        classifier: Classifier | None,
+        metric: Metric | None,
+        padding: Padding | None = None,
     ) -> None:
+        self._padding = padding or Padding()
         self._likenesses = [_Likeness(name) for name in output_names]
         self._answers = Answers(classifier) if classifier else None
         self._metric = metric
@@ -53,15 +59,21 @@ class Scorer:
             raise BackendError(
                 f"it gave {len(outputs)} outputs, and the model has {len(reference)}"
             )
+        if self._metric is not None:
+            self._outputs.append(outputs)
+            if batch.labels is not None:
+                self._labels.append(batch.labels)
+        outputs, reference = self._judged(batch, outputs), self._judged(batch, reference)
         for likeness, output, wanted in zip(self._likenesses, outputs, reference, strict=True):
             likeness.update(output, wanted, batch.samples)
         if self._answers:
             labels = batch.labels if self._metric is None else None
             self._answers.update(outputs, reference, labels, batch.samples)
-        if self._metric is not None:
-            self._outputs.append(outputs)
-            if batch.labels is not None:
-                self._labels.append(batch.labels)
+
+    def _judged(self, batch: Batch, outputs: list[np.ndarray]) -> list[np.ndarray]:
+        """No range was made for padded tokens, so what comes out for them does not count."""
+        named = zip(self._likenesses, outputs, strict=True)
+        return [self._padding.blank(batch, each.name, output) for each, output in named]
 
     def scores(self) -> Scores:
         numeric = [each for each in self._likenesses if each.plain.values or each.reshaped]

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from calib.comparison.figures import DASH, decibels, number, significant
+from calib.comparison.figures import DASH, decibels, number, significant, some, work
 from calib.comparison.gate import ESTIMATE, Gate
 from calib.comparison.records import Row, Setup, row_name
+from calib.formats.format import W8A8
 from calib.text import aligned, counted, printable
 
 
@@ -96,6 +97,10 @@ def notes(gate: Gate, rows: Sequence[Row]) -> Iterator[str]:
         if row.integer_share is not None and row.integer_share < 1:
             percent = math.floor(1000 * row.integer_share) / 10  # Never rounded up to 100.
             yield f"{name} does {percent:g}% of its weight multiply-adds in integers"
+        if row.shares:
+            yield f"{name} {work(row.shares)}"
+        for format, layers in _finer_layers(row).items():
+            yield f"{name} has in {format}: {some(layers)}"
         if row.passed and gate.exceeds_max_drop(row):
             yield (
                 f"{name} passes although its drop is over {gate.max_drop:g}: that is within"
@@ -104,6 +109,14 @@ def notes(gate: Gate, rows: Sequence[Row]) -> Iterator[str]:
         if row.reason is not None:
             what = "misses the gate" if row.ran and row.passed is False else row.status
             yield f"{name} {what}: {row.reason.strip()}"
+
+
+def _finer_layers(row: Row) -> dict[str, list[str]]:
+    by_format: dict[str, list[str]] = {}
+    for layer, format in row.formats.items():
+        if format != W8A8.name:
+            by_format.setdefault(format, []).append(layer)
+    return by_format
 
 
 def verdict(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool | None) -> tuple[str, str]:

@@ -19,6 +19,7 @@ def describe(
     sections = [
         results.section(setup, gate, rows),
         *tradeoff.sections(setup, gate, rows),
+        *layers.format_sections(rows),
         *layers.sections(evidence),
         *layers.float_sections(rows),
         Section("Setup", [Facts(_facts(setup))]),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from calib.comparison.layers.records import Distribution, LayerSensitivity
+from calib.comparison.layers.records import Distribution, LayerSensitivity, is_finer
 from calib.comparison.records import EXACT_SQNR_DB
 from calib.pages import style
 
@@ -42,7 +42,7 @@ def draw_errors(
     own = _drawable([layer.sqnr_db for layer in layers])
     output = _drawable([layer.output_sqnr_db for layer in layers])
     dots.plot(numbers, own, "^", color=style.GREY, markersize=size - 1, alpha=0.6)
-    kept = np.array([layer.float_reason is not None for layer in layers])
+    kept = np.array([is_finer(layer) for layer in layers])
     for chosen, face in ((~kept, _BLUE), (kept, "white")):
         dots.plot(
             numbers[chosen], output[chosen], "o", color=_BLUE, markerfacecolor=face, markersize=size

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from calib.comparison.figures import decibels, percent
+from calib.comparison.figures import DASH, SHOWN, decibels, percent, some
 from calib.comparison.layers.records import (
     Distribution,
     Evidence,
     LayerSensitivity,
+    is_finer,
     noise,
     worst_first,
 )
-from calib.comparison.page import layer_charts
+from calib.comparison.page import causes, layer_charts
 from calib.comparison.records import Row, row_name
 from calib.pages import style
 from calib.pages.blocks import Block, Cell, Chart, Charts, Folded, Key, Paragraph, Section, Table
 from calib.text import counted
 
-_SHOWN = 8  # Lines of a table; the rest are folded away.
 _TITLE = "Error by layer"
 _HISTOGRAMS = (
     "The values that entered each layer on those samples, after any rescaling by refinement."
@@ -35,8 +35,24 @@ def sections(evidence: Evidence | None) -> Iterator[Section]:
         yield Section(_TITLE, [Paragraph(f"Not measured: {evidence.reason}")])
     else:
         yield Section(_TITLE, list(_errors(evidence)))
+        yield from causes.sections(evidence.layers)
         if evidence.tensors:
             yield Section("Inputs of the worst layers", [_histograms(evidence)])
+
+
+def format_sections(rows: Sequence[Row]) -> Iterator[Section]:
+    if not (planned := [row for row in rows if row.formats]):
+        return
+    formats = list(dict.fromkeys(format for row in planned for format in row.shares))
+    shares = [
+        [Cell(row_name(row)), *(Cell(percent(row.shares.get(x, 0))) for x in formats)]
+        for row in planned
+    ]
+    layers = dict.fromkeys(layer for row in planned for layer in row.formats)
+    lines = [[Cell(x), *(Cell(row.formats.get(x, DASH)) for row in planned)] for x in layers]
+    every = Table(["layer", *map(row_name, planned)], lines, left=range(len(planned) + 1))
+    by_row = Table(["share of the work", *formats], shares, left={0})
+    yield Section("Formats", [by_row, Folded("Each layer's format", every)])
 
 
 def float_sections(rows: Sequence[Row]) -> Iterator[Section]:
@@ -51,25 +67,35 @@ def float_sections(rows: Sequence[Row]) -> Iterator[Section]:
 def _errors(evidence: Evidence) -> Iterator[Block]:
     layers = evidence.layers
     yield Paragraph(
-        f"Each layer alone in INT8, with the {evidence.scheme} grids of {evidence.backend}, run on"
+        f"Each layer alone in w8a8, with the {evidence.scheme} scales of {evidence.backend}, run on"
         f" ONNX Runtime over {counted(evidence.samples, 'sample')}. Output dB is the SQNR that it"
         " leaves at the model's output, and own dB that of its own result; lower is worse."
     )
-    total = sum(noise(layer) for layer in layers if layer.float_reason is None) or 1.0
-    shares = [None if layer.float_reason else noise(layer) / total for layer in layers]
+    total = sum(noise(layer) for layer in layers if not is_finer(layer)) or 1.0
+    shares = [None if is_finer(layer) else noise(layer) / total for layer in layers]
     keys = [Key("output dB", style.COLOURS[0], "●"), Key("own dB", style.GREY, "▲")]
-    if any(layer.float_reason and layer.output_sqnr_db is not None for layer in layers):
-        keys.append(Key("output dB of a layer that is kept in float", style.COLOURS[0], "○"))
+    if any(is_finer(layer) and layer.output_sqnr_db is not None for layer in layers):
+        keys.append(Key("output dB of a layer that has a finer format", style.COLOURS[0], "○"))
     draw = partial(layer_charts.draw_errors, layers=layers, shares=shares)
     caption = "Layers' errors add up only roughly, so the shares are a guide."
     yield Charts([Chart("Where the error comes from", caption, draw, style.WIDE, keys)], across=1)
 
     places = {layer: place for place, layer in enumerate(layers)}
     lines = [_line(each, places[each] + 1, shares[places[each]]) for each in worst_first(layers)]
-    titles = ["#", "layer", "operator", "noise", "output dB", "own dB", "clipped", "compute"]
-    yield Table(titles, lines[:_SHOWN], left={0, 1, 2})
-    if rest := lines[_SHOWN:]:
-        yield Folded(f"The other {counted(len(rest), 'layer')}", Table(titles, rest, {0, 1, 2}))
+    titles = [
+        "#",
+        "layer",
+        "operator",
+        "format",
+        "noise",
+        "output dB",
+        "own dB",
+        "clipped",
+        "compute",
+    ]
+    yield Table(titles, lines[:SHOWN], left={0, 1, 2, 3})
+    if rest := lines[SHOWN:]:
+        yield Folded(f"The other {counted(len(rest), 'layer')}", Table(titles, rest, {0, 1, 2, 3}))
 
 
 def _line(layer: LayerSensitivity, number: int, share: float | None) -> list[Cell]:
@@ -77,6 +103,7 @@ def _line(layer: LayerSensitivity, number: int, share: float | None) -> list[Cel
         Cell(str(number), tone="muted"),
         Cell(layer.name, "stays float" if layer.float_reason else ""),
         Cell(layer.operator),
+        Cell(layer.format or DASH),
         Cell(percent(share)),
         *(Cell(decibels(value)) for value in (layer.output_sqnr_db, layer.sqnr_db)),
         *(Cell(percent(value)) for value in (layer.clipped_share, layer.compute_share)),
@@ -108,15 +135,10 @@ def _float_operators(row: Row) -> Iterator[Block]:
         by_reason.setdefault(reason, []).append(node)
     yield Paragraph(f"{name} keeps {counted(len(row.float_ops), 'operator')} in float.")
     lines = [
-        [Cell(reason), Cell(_some(nodes)), Cell(str(len(nodes)))]
+        [Cell(reason), Cell(some(nodes)), Cell(str(len(nodes)))]
         for reason, nodes in by_reason.items()
     ]
-    yield Table(["why", "operators", "count"], lines[:_SHOWN], left={0, 1})
-    if len(lines) > _SHOWN or max(map(len, by_reason.values())) > _SHOWN:
+    yield Table(["why", "operators", "count"], lines[:SHOWN], left={0, 1})
+    if len(lines) > SHOWN or max(map(len, by_reason.values())) > SHOWN:
         every = [[Cell(node), Cell(reason)] for node, reason in row.float_ops.items()]
         yield Folded(f"All {len(every)}", Table(["operator", "why"], every, left={0, 1}))
-
-
-def _some(nodes: Sequence[str]) -> str:
-    more = f" and {len(nodes) - _SHOWN} more" if len(nodes) > _SHOWN else ""
-    return ", ".join(nodes[:_SHOWN]) + more
