@@ -29,12 +29,14 @@ def calibrate(
     reader: Reader,
     **method: Any,
 ) -> None:
-    """Find the ranges of an ONNX model's tensors on sample data."""
+    """Find an ONNX model's ranges and formats on sample data."""
     reader.check_applies(data)
     model = calib.load_model(model_path)
     loader = reader.open(data, model, batch_size=batch_size, limit=limit)
     check_outputs(output=output)
-    calibration = calib.calibrate(model, loader, **options.given(**method))
+    arguments = options.calibrate_arguments(options.given(**method))
+    calibration = calib.calibrate(model, loader, **arguments)
     calibration.save(output)
-    say(calibration)
+    for line in str(calibration).splitlines():
+        say(line)
     wrote(output)

@@ -12,6 +12,7 @@ from calib.cli.outputs import check_outputs, page_options, show
 from calib.errors import OptionError
 
 _LAYER_SAMPLES = 8
+_METHOD = ("calibrator", "refine", "formats", "floor_db", "exclude", "overrides")
 
 _calibration_options = options.together(
     click.option(
@@ -132,9 +133,7 @@ def compare(
     **settings: Any,
 ) -> None:
     """Measure FP32 and INT8 on each backend, and gate on accuracy."""
-    method = options.given(
-        **{key: settings.pop(key) for key in ("calibrator", "refine", "exclude", "overrides")}
-    )
+    method = options.given(**{key: settings.pop(key) for key in _METHOD})
     if bool(calibration_path) == bool(calibration_data):
         raise OptionError("give either --calibration FILE or --calibration-data DATA")
     if calibration_path and (idle := options.given(calibration_limit=calibration_limit, **method)):
@@ -151,7 +150,7 @@ def compare(
         samples = reader.open(calibration_data, model, limit=calibration_limit)
     check_outputs(json=json_path, html=html_path, markdown=markdown_path)
     if calibration_data:
-        calibration = calib.calibrate(model, samples, **method)
+        calibration = calib.calibrate(model, samples, **options.calibrate_arguments(method))
 
     if html_path and settings["layer_samples"] is None:
         settings["layer_samples"] = _LAYER_SAMPLES

@@ -41,6 +41,11 @@ def flags(options: dict[str, Any]) -> str:
     return ", ".join(spelled.get(name, f"--{name}") for name in options)
 
 
+def calibrate_arguments(method: dict[str, Any]) -> dict[str, Any]:
+    """The API's names for the `method` options. `--min-sqnr-db` is taken by the gate."""
+    return {("min_sqnr_db" if key == "floor_db" else key): value for key, value in method.items()}
+
+
 def _show_progress(ctx: click.Context, option: click.Parameter, quiet: bool) -> None:
     if not quiet:
         ctx.find_root().with_resource(progress.shown())
@@ -53,9 +58,8 @@ def _override(text: str) -> tuple[str, str | tuple[float, ...]]:
     return name, choice if choice[0].isalpha() else values.numbers(choice)
 
 
-def _layer_format(text: str) -> tuple[str, str]:
-    pattern, _, name = text.rpartition("=")
-    return pattern or "*", name
+def _formats(ctx: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    return values.layer_formats(texts)
 
 
 model = click.argument("model_path", metavar="MODEL", type=PATH)
@@ -77,13 +81,20 @@ backend = click.option(
 )
 
 formats = click.option(
+    "--formats",
     "--format",
     "formats",
     multiple=True,
-    type=_layer_format,
-    callback=lambda ctx, option, pairs: dict(pairs),
+    callback=_formats,
     metavar="[LAYERS=]FORMAT",
-    help="A format for layers by name, glob or operator type, as in 'stem*=float'. Repeatable.",
+    help="A format such as w8a16, for all layers or for some by name, glob or operator type, as in "
+    "'stem*=float'. Repeatable; the last that matches wins.",
+)
+
+floor = click.option(
+    "--floor-db",
+    type=float,
+    help="The SQNR that calibration must reach, by moving layers to finer formats.  [default: 18]",
 )
 
 json = click.option("--json", "json_path", type=PATH, help="Also write the report here.")
@@ -111,6 +122,8 @@ method = together(
         help="How hard to work at recovering accuracy: none, fast or best, or passes joined by "
         "commas.  [default: fast]",
     ),
+    formats,
+    floor,
     click.option(
         "--exclude",
         multiple=True,

@@ -11,7 +11,7 @@ from calib.cli.outputs import say, wrote
 from calib.files import check_writable
 
 
-@click.command(short_help="Write the INT8 model that one backend deploys.")
+@click.command(short_help="Write the quantized model that one backend deploys.")
 @options.model
 @options.calibration
 @options.backend
@@ -27,7 +27,7 @@ def quantize(
     formats: dict[str, str],
     **build: Any,
 ) -> None:
-    """Write the INT8 model that one backend deploys, and list what stayed float."""
+    """Write the quantized model that one backend deploys, and list what stayed float."""
     model = calib.load_model(model_path)
     calibration = calib.Calibration.load(calibration_path)
     check_writable(output)
@@ -40,4 +40,6 @@ def quantize(
     say(quantized)
     for node, reason in quantized.float_ops.items():
         say(f"  {node}: {reason}")
+    if quantized.plan is not None:
+        say(quantized.plan.summary())
     wrote(output)

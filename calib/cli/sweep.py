@@ -5,12 +5,23 @@ from pathlib import Path
 import click
 
 import calib
-from calib.cli import options
+from calib.cli import options, values
 from calib.cli.outputs import check_outputs, page_options, show
 
 
 @click.command()
 @click.argument("path", metavar="FILE.toml", type=options.PATH)
+@click.option(
+    "--formats",
+    "--format",
+    "formats",
+    multiple=True,
+    type=values.joined_formats,
+    metavar="FORMATS",
+    help="Formats to try in place of the file's, as in w8 or '*=w8,stem*=float'. Repeat it for "
+    "each to try.",
+)
+@options.floor
 @click.option(
     "--store",
     type=options.PATH,
@@ -28,6 +39,8 @@ from calib.cli.outputs import check_outputs, page_options, show
 @options.quiet
 def sweep(
     path: Path,
+    formats: tuple[str | dict[str, str], ...],
+    floor_db: float | None,
     store: Path | None,
     csv_path: Path | None,
     json_path: Path | None,
@@ -39,7 +52,7 @@ def sweep(
     """Try every combination of the settings in a file."""
     from calib.cli.sweep_file import read_sweep
 
-    arguments = read_sweep(path)
+    arguments = read_sweep(path) | options.given(formats=formats, min_sqnr_db=floor_db)
     check_outputs(csv=csv_path, json=json_path, html=html_path, markdown=markdown_path)
     store = store or path.with_suffix(".trials")
     results = calib.sweep(**arguments, store=store, scheduler=scheduler, jobs=jobs)

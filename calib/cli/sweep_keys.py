@@ -19,14 +19,14 @@ _AXES: Kinds = {
     "samples": (int, str),
     "seeds": (int,),
     "refinements": (str, list),
-    "backends": (str, dict),
+    **dict.fromkeys(["formats", "backends"], (str, dict)),
 }
 SWEEP_KEYS: Kinds = {
     **_AXES,
     **dict.fromkeys(["target", "metric"], (str,)),
     **dict.fromkeys(["use_labels", "timed"], (bool,)),
     **dict.fromkeys(["threads", "batch_size"], (int,)),
-    "timeout": (float, int),
+    **dict.fromkeys(["min_sqnr_db", "timeout"], (float, int)),
 }
 _COUNTS = ("calibration_limit", "calibration_batch_size", "limit", "workers")
 _SIZES = ("resize", "crop", "letterbox")
@@ -84,6 +84,8 @@ def _for_api(key: str, value: Any) -> Any:
             return None
         case "refinements", str():
             return [part.strip() for part in value.split(",")]
+        case "formats", str():
+            return values.joined_formats(value)
         case "backends", dict():
             name = _checked("a backend's name", value.pop("name", None), (str,))
             return calib.backend(name, **value)

@@ -2,7 +2,7 @@
 
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import click
 
@@ -64,3 +64,18 @@ def function(text: str) -> Callable[..., float]:
     if not callable(found):
         raise click.BadParameter(f"expected MODULE:FUNCTION, but {text!r} is not a function")
     return found
+
+
+def layer_formats(texts: Iterable[str]) -> dict[str, str]:
+    """Each `[LAYERS=]FORMAT`, in the order in which they apply."""
+    formats: dict[str, str] = {}
+    for text in texts:
+        pattern, _, name = text.rpartition("=")
+        formats.pop(pattern or "*", None)  # A pattern that is given again must come last.
+        formats[pattern or "*"] = name
+    return formats
+
+
+def joined_formats(text: str) -> str | dict[str, str]:
+    """One value of a sweep's axis: a format's name, or `LAYERS=FORMAT` joined by commas."""
+    return layer_formats(part.strip() for part in text.split(",")) if "=" in text else text

@@ -1,6 +1,7 @@
 """What a sweep varies, checked before any work is done."""
 
 import itertools
+import json
 import math
 import os
 from collections import Counter
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from calib.calibration.goal import Goal, as_goal
 from calib.calibration.native import as_native
 from calib.calibrators import DEFAULT, Calibrator, as_calibrator
 from calib.comparison.options import choose_backends
@@ -19,6 +21,7 @@ from calib.graph.relax import is_relax
 from calib.graph.torch_program import is_program
 from calib.interface import lookup
 from calib.interface.base import Backend
+from calib.plan.plan import Formats
 from calib.refine import Refine, Refinement, as_passes
 
 _Item = TypeVar("_Item")
@@ -48,6 +51,14 @@ class Recovery:
     passes: tuple[Refinement, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Formats and a floor, as `calibrate` takes them."""
+
+    formats: Formats | None
+    min_sqnr_db: float | None
+
+
 class Draw(NamedTuple):
     """Which samples calibrate: so many, chosen by `seed`, or all as they come."""
 
@@ -61,9 +72,22 @@ class Trial(NamedTuple):
     model: str
     draw: Draw
     recovery: Recovery
+    request: Request
     method: Method
     scheme: str | None
     backend: Backend
+
+    @property
+    def goal(self) -> Goal | None:
+        return as_goal(self.request.formats, self.request.min_sqnr_db, self.recovery.passes)
+
+    @property
+    def formats(self) -> str:
+        """As text for the record. Patterns keep their order, since later ones win."""
+        given = self.request.formats
+        if given is None:
+            return "textbook" if self.goal is None else "auto"
+        return given if isinstance(given, str) else json.dumps(dict(given), ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -71,6 +95,7 @@ class Grid:
     models: dict[str, Source]
     draws: list[Draw]
     recoveries: list[Recovery]
+    requests: list[Request]
     methods: list[Method]
     schemes: list[str | None]
     backends: list[Backend]
@@ -79,7 +104,9 @@ class Grid:
         return itertools.starmap(Trial, itertools.product(*vars(self).values()))
 
 
-def make_grid(models: Any, calibration_data: Any, data: Any, **axes: Any) -> Grid:
+def make_grid(
+    models: Any, calibration_data: Any, data: Any, min_sqnr_db: float | None, **axes: Any
+) -> Grid:
     sources = _sources(models, calibration_data, data)
     listed = {name: _listed(values) for name, values in axes.items()}
     _check_size({"models": len(sources)} | {name: len(values) for name, values in listed.items()})
@@ -96,6 +123,7 @@ def make_grid(models: Any, calibration_data: Any, data: Any, **axes: Any) -> Gri
         sources,
         list(itertools.starmap(Draw, draws)),
         axis("refinements", _recovery),
+        axis("formats", lambda formats: _request(formats, min_sqnr_db)),
         axis("calibrators", _method),
         axis("schemes", _scheme),
         choose_backends([lookup.backend(each) for each in listed["backends"]]),
@@ -181,6 +209,11 @@ def _recovery(refine: Refine) -> Recovery:
     parts = _listed(refine)
     passes = tuple(as_passes(parts))
     return Recovery(",".join(map(_spelling, parts)) or "none", passes)
+
+
+def _request(formats: Formats | None, min_sqnr_db: float | None) -> Request:
+    as_goal(formats, min_sqnr_db, ())  # It refuses what no model could take.
+    return Request(formats, min_sqnr_db)
 
 
 def _spelling(choice: object) -> str:

@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from calib.calibration import Calibration
+from calib.calibration.aside import Split
 from calib.calibration.calibrate import calibrate_recording
+from calib.calibration.goal import Goal
 from calib.calibrators import Calibrator, MinMax
 from calib.comparison import host
 from calib.comparison.bench import Bench
@@ -27,7 +29,7 @@ from calib.data import Batch
 from calib.data.spool import read_batch, write_batch
 from calib.interface.base import Backend, Runner
 from calib.refine import Refinement
-from calib.refine.workspace import NOT_RESCALED, Measurements
+from calib.refine.workspace import NOT_RESCALED, Measurements, Workspace
 from calib.stats.collect import collect_batches, merged
 from calib.sweeps.cores import Cores
 from calib.sweeps.shelf import Shelf
@@ -86,7 +88,12 @@ class CollectRescaled(Job):
         model = self.model.load(shelf)
         found: Measurements = {}
         recording = self.data.open(shelf, model.inputs)
-        calibrate_recording(model, recording, MinMax(), self.passes, measurements=found)
+        # As in `calibrate`, the gains come from the samples that are not set aside.
+        split = Split(recording, model.inputs)
+        workspace = Workspace(model, recording, MinMax(), {}, (), found, split)
+        for refinement in self.passes:
+            refinement.refine(workspace)
+        _ = workspace.statistics  # Asking for them is what measures them.
         return [pickle.dumps(found)]
 
 
@@ -98,6 +105,7 @@ class Calibrate(Job):
     calibrator: Calibrator
     passes: tuple[Refinement, ...]
     exclude: tuple[str, ...]
+    goal: Goal | None
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -111,7 +119,13 @@ class Calibrate(Job):
                 known[key] = merged([known.get(key, {}), part])
         recording = self.data.open(shelf, model.inputs)
         calibration = calibrate_recording(
-            model, recording, self.calibrator, self.passes, self.exclude, measurements=known
+            model,
+            recording,
+            self.calibrator,
+            self.passes,
+            self.exclude,
+            measurements=known,
+            goal=self.goal,
         )
         with tempfile.TemporaryDirectory(prefix="calib-") as folder:
             calibration.save(path := Path(folder, "trial.calib"))
@@ -136,7 +150,13 @@ class Evaluate(Job):
         calibration = Calibration.load(shelf.folder / self.calibration)
         recording = self.data.open(shelf, model.inputs)
         samples = Samples(
-            recording, model.inputs, model.outputs, options.batch_size, {}, options.use_labels
+            recording,
+            model.inputs,
+            model.outputs,
+            options.batch_size,
+            {},
+            options.use_labels,
+            model,
         )
         samples.warn_if_unlike(calibration.statistics)
         threads, shapes = options.threads or usable_cpus(), samples.free_shapes

@@ -27,18 +27,20 @@ _OUTCOME = (
 
 def settings(trial: Trial, subject: Subject, options: Options) -> Record:
     """What the trial's record says of how it was run."""
-    drawn = subject.draws[trial.draw]
+    drawn, goal = subject.draws[trial.draw], trial.goal
     chosen = {
         "model": trial.model,
         "calibrator": trial.method.name,
         "samples": drawn.samples,
         "seed": trial.draw.seed,
         "refine": trial.recovery.name,
+        "formats": trial.formats,
         "scheme": trial.scheme,
         "backend": trial.backend.label,
         "method": repr(trial.method.calibrator),
         "passes": list(map(repr, trial.recovery.passes)),
         "backend_options": {"name": trial.backend.name, **trial.backend.options},
+        "min_sqnr_db": goal and goal.floor_db,
         "exclude": options.exclude,
         "target": options.target,
         "use_labels": options.use_labels,

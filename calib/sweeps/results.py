@@ -20,6 +20,7 @@ from calib.text import spreadsheet_text
 FORMAT = "calib-sweep"
 FORMAT_VERSION = 1
 
+_REQUIRED = {*AXES, "status", "reason"} - {"formats"}  # Stored trials may predate that axis.
 _FIELD_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys((*AXES, "status", "reason", "host", "cpu"), (str,)),
     **dict.fromkeys(("samples", "seed", "accuracy", "drop", "sqnr_db", "fps"), (int, float)),
@@ -93,7 +94,7 @@ class SweepResults(Readable):
 
 def _check_record(record: object, path: PathLike) -> None:
     """Refuse now what the table and the page would stumble over."""
-    if not isinstance(record, dict) or not record.keys() >= {*AXES, "status", "reason"}:
+    if not isinstance(record, dict) or not record.keys() >= _REQUIRED:
         raise CalibError(f"{path} is a damaged sweep result: a trial lacks its settings or status")
     for name, kind in _FIELD_TYPES.items():
         if (value := record.get(name)) is not None and not isinstance(value, kind):

@@ -14,6 +14,7 @@ from calib.errors import check_count
 from calib.files import PathLike
 from calib.interface.base import Backend
 from calib.interface.lookup import check_target
+from calib.plan.plan import Formats
 from calib.refine import Refine
 from calib.sweeps import records
 from calib.sweeps.dispatch import Dispatcher
@@ -36,8 +37,10 @@ def sweep(
     samples: Iterable[int | None] | int | None = None,
     seeds: Iterable[int] | int = 0,
     refinements: Iterable[Refine] | str = "fast",
+    formats: Iterable[Formats | None] | Formats | None = None,
     schemes: Iterable[str] | str | None = None,
     backends: Iterable[str | Backend] | str | Backend = "onnxruntime",
+    min_sqnr_db: float | None = None,
     exclude: str | Iterable[str] = (),
     target: str | None = None,
     metric: Metric | None = None,
@@ -52,7 +55,7 @@ def sweep(
     scheduler: str | None = None,
     jobs: int | None = None,
 ) -> SweepResults:
-    """Calibrate and evaluate in INT8 every combination of the settings. Each is one or a list.
+    """Calibrate and evaluate every combination of the settings. Each is one or a list.
 
     Args:
         models: A model, a list of them, or `{name: model}`. In a dict, a model that has its own
@@ -63,8 +66,10 @@ def sweep(
         samples: How many samples calibrate. `None` is the whole pool, as it comes.
         seeds: Each draws other samples from the pool.
         refinements: Each as `refine` for `calibrate`.
+        formats: Each as for `calibrate`: `"auto"`, a format's name or a dict of them.
         schemes: By default, each backend's best.
         backends: Names or `backend(...)` objects.
+        min_sqnr_db: The floor that calibration aims for, as for `calibrate`. It is not a gate.
         exclude: As for `calibrate`.
         target: As for `compare`, and so are `metric`, `limit`, `use_labels`, `threads`,
             `batch_size` and `timeout`.
@@ -89,10 +94,12 @@ def sweep(
         models,
         calibration_data,
         data,
+        min_sqnr_db,
         calibrators=calibrators,
         samples=samples,
         seeds=seeds,
         refinements=refinements,
+        formats=formats,
         schemes=schemes,
         backends=backends,
     )

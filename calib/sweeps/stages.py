@@ -1,12 +1,13 @@
 """From trials to jobs: statistics feed calibrations, and calibrations feed evaluations."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
 
-from calib.refine import Equalization, Refinement, Smoothing
+from calib.calibration.goal import passes_for
+from calib.refine import DepthwiseScales, Equalization, Refinement, Smoothing
 from calib.sweeps.dispatch import Dispatcher, Failure
 from calib.sweeps.grid import Trial
 from calib.sweeps.jobs import Calibrate, Collect, CollectRescaled, Evaluate, Job, Options
@@ -14,6 +15,7 @@ from calib.sweeps.shelf import Shelf
 from calib.sweeps.subjects import Subject
 
 _BATCHES_PER_JOB = 4
+_RESCALING = (DepthwiseScales, Equalization, Smoothing)
 
 Outcome = dict[str, Any] | Failure
 Part = tuple[str, ...]  # Names a model's statistics on one batch, or on a whole draw.
@@ -39,24 +41,29 @@ class Stages:
 
     def run(self, trials: Iterable[Trial]) -> None:
         """Run trials that come in the order of their grid."""
-        ordered: set[Part] = set()
-        orders = []
-        for _, group in groupby(trials, lambda t: (t.model, t.draw, t.recovery)):
-            sharing = list(group)
-            parts, jobs = self._statistics(sharing[0], ordered)
-            self._waiting.append(_Waiting(sharing, parts))
-            orders += [(job, partial(self._on_statistics, gives)) for job, gives in jobs]
-        self.dispatcher.order(orders)
+        by_model = groupby(trials, lambda trial: trial.model)
+        self.dispatcher.order([x for each in by_model for x in self._order_statistics(*each)])
         self.dispatcher.finish()
 
+    def _order_statistics(
+        self, name: str, trials: Iterable[Trial]
+    ) -> Iterator[tuple[Job, Callable[[Any], None]]]:
+        model, ordered = self.subjects[name].model.load(self.shelf), set[Part]()
+        for _, group in groupby(trials, lambda t: (t.draw, t.recovery, t.request)):
+            first = (sharing := list(group))[0]
+            passes = passes_for(first.goal, first.recovery.passes, model)
+            parts, jobs = self._statistics(first, passes, ordered)
+            self._waiting.append(_Waiting(sharing, parts))
+            yield from ((job, partial(self._on_statistics, gives)) for job, gives in jobs)
+
     def _statistics(
-        self, trial: Trial, ordered: set[Part]
+        self, trial: Trial, passes: Sequence[Refinement], ordered: set[Part]
     ) -> tuple[list[Part], list[tuple[Job, list[Part]]]]:
         """The parts that a trial needs, and jobs for those that have none yet."""
         subject = self.subjects[trial.model]
         model, data = subject.model, subject.draws[trial.draw]
         jobs: list[tuple[Job, list[Part]]] = []
-        if rescaling := _up_to_last_rescaling(trial.recovery.passes):
+        if rescaling := _up_to_last_rescaling(passes):
             parts: list[Part] = [(trial.model, data.digest, repr(rescaling))]
             if parts[0] not in ordered:
                 jobs.append((CollectRescaled(model, data, rescaling), parts))
@@ -93,6 +100,7 @@ class Stages:
                 method.calibrator,
                 first.recovery.passes,
                 self.options.exclude,
+                first.goal,
             )
             orders.append((job, partial(self._on_calibration, list(group))))
         self.dispatcher.order(orders)
@@ -115,5 +123,5 @@ class Stages:
 
 def _up_to_last_rescaling(passes: Sequence[Refinement]) -> tuple[Refinement, ...]:
     """These change the tensors, so the statistics depend on them, and on all of the data."""
-    ends = [n for n, each in enumerate(passes, 1) if isinstance(each, Equalization | Smoothing)]
+    ends = [n for n, each in enumerate(passes, 1) if isinstance(each, _RESCALING)]
     return tuple(passes[: max(ends, default=0)])

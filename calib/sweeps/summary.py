@@ -9,7 +9,7 @@ from calib.text import aligned, printable
 
 Record = dict[str, Any]
 
-AXES = ("model", "calibrator", "samples", "seed", "refine", "scheme", "backend")
+AXES = ("model", "calibrator", "samples", "seed", "refine", "formats", "scheme", "backend")
 _FIGURES = {
     "accuracy": ("accuracy", ".4f"),
     "drop": ("drop", ".4f"),
@@ -46,20 +46,22 @@ def tabulate(records: Sequence[Record]) -> Summary:
     for setting, group in groups.items():
         rows.append([*setting, *(_figure(group, name) for name in figures), _tally(group)])
     left = {column for column, axis in enumerate(varied) if axis != "samples"}
-    fixed = {axis: _word(records[0][axis]) for axis in AXES if axis not in (*varied, "seed")}
+    shared = (axis for axis in AXES if axis in records[0] and axis not in (*varied, "seed"))
+    fixed = {axis: _word(records[0][axis]) for axis in shared}
     notes = list(_notes(records, repeated=len(groups) < len(records)))
     return Summary(fixed, rows, left | {len(rows[0]) - 1}, notes)
 
 
 def varied_axes(records: Sequence[Record]) -> list[str]:
     """Those that differ between the records, the seed aside."""
-    return [axis for axis in AXES if axis != "seed" and len({each[axis] for each in records}) > 1]
+    axes = (axis for axis in AXES if axis != "seed")
+    return [axis for axis in axes if len({each.get(axis) for each in records}) > 1]
 
 
 def grouped(records: Sequence[Record], axes: Sequence[str]) -> dict[tuple[str, ...], list[Record]]:
     groups: dict[tuple[str, ...], list[Record]] = {}
     for record in records:
-        groups.setdefault(tuple(_word(record[axis]) for axis in axes), []).append(record)
+        groups.setdefault(tuple(_word(record.get(axis)) for axis in axes), []).append(record)
     return groups
 
 

@@ -24,6 +24,25 @@ def test_the_summary_goes_to_stdout_and_progress_to_stderr(cli):
     assert "Reading data\n" in result.err
 
 
+def test_it_ends_with_the_measured_sqnr_and_the_work_in_each_format(cli):
+    formats = "--format head=w8a8 --formats w8a8 --format head=float"
+    *_, last, _ = cli(f"{CALIBRATE} --data x.npy {formats}").out.splitlines()
+    calibration = calib.Calibration.load("new.calib")
+    assert calibration.plan("model.onnx").formats == {"conv": "w8a8", "head": "float"}
+    assert last.endswith(f"SQNR {calibration.sqnr_db:.1f} dB; work: 99.7% w8a8, 0.3% float")
+
+
+def test_a_higher_floor_is_reached(cli):
+    assert cli(f"{CALIBRATE} --data x.npy --floor-db 90").status == 0
+    assert calib.Calibration.load("new.calib").sqnr_db >= 90
+
+
+def test_an_unknown_format_is_refused_with_the_choices(cli):
+    result = cli(f"{CALIBRATE} --data x.npy --format w3")
+    assert result.status == 2
+    assert "'w3'; choose from auto, w8a8" in result.err
+
+
 def test_quiet_hides_progress_only(cli):
     loud, quiet = (cli(f"{CALIBRATE} --data x.npy {flag}") for flag in ("", "--quiet"))
     assert (quiet.status, quiet.out, quiet.err) == (0, loud.out, "")

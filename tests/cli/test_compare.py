@@ -29,6 +29,15 @@ def test_the_whole_job_on_images(cli):
     assert column("accuracy") == {"fp32": 1, "int8": 1}
 
 
+def test_the_floor_steers_calibration_and_is_not_the_gate(cli):
+    fresh = f"{COMPARE} --calibration-data x.npy --data x.npy --min-sqnr-db 90 --json report.json"
+    assert cli(f"{fresh} --format w8a8").status == 1
+    assert column("integer_share")["int8"] == 1
+    assert cli(f"{fresh} --floor-db 95").status == 0
+    refused = cli(f"{SAVED} --data x.npy --format w8 --floor-db 20")
+    assert "--format, --floor-db: only with --calibration-data" in refused.err
+
+
 def test_a_failed_gate_gives_status_1_and_still_reports(cli):
     # Steps this coarse round every pixel to 0, so that one class wins each time.
     coarse = "--calibration-data x.npy --calibrator global:10000 --refine none"

@@ -3,6 +3,7 @@ import onnx
 import onnxruntime
 import pytest
 
+import calib
 from calib.cli.values import named_shape
 
 QUANTIZE = "quantize model.onnx --calibration model.calib -o int8.onnx"
@@ -20,6 +21,13 @@ def test_the_written_model_runs_without_calib(cli):
     assert result.out.endswith("Wrote int8.onnx\n")
     [scores] = onnxruntime.InferenceSession("int8.onnx").run(None, {"x": np.load("x.npy")})
     assert scores.argmax(axis=1).tolist() == np.load("y.npy").tolist()
+
+
+def test_it_gives_the_sqnr_of_a_plan_that_was_measured_and_of_no_other(cli):
+    sqnr_db = calib.Calibration.load("model.calib").sqnr_db
+    assert cli(QUANTIZE).out.splitlines()[-2].startswith(f"SQNR {sqnr_db:.1f} dB; work: ")
+    edited = cli(f"{QUANTIZE} --format w8a8 --format conv=float").out.splitlines()[-2]
+    assert edited == "unverified; work: 99.7% float, 0.3% w8a8"
 
 
 @pytest.mark.parametrize(("scheme", "steps"), [("symmetric", 127), ("asymmetric", 255)])

@@ -38,6 +38,22 @@ def test_a_file_gives_a_table_files_and_a_store(cli, folder, monkeypatch):
     assert {path: path.stat().st_mtime_ns for path in stored} == stored
 
 
+def test_formats_come_from_the_file_or_the_command(cli, folder):
+    axis = 'formats = ["w8a8", {"*" = "w8a8", head = "float"}]\nmin_sqnr_db = 20\n'
+    (folder / "s.toml").write_text(ONE_MODEL.replace(', "percentile:99.9"', "") + axis)
+
+    def trials(options):
+        result = cli(f"sweep s.toml --csv r.csv {options}")
+        assert result.status == 0, result.err
+        with (folder / "r.csv").open(newline="") as file:
+            rows = csv.DictReader(file)
+            return [(x["formats"], x["min_sqnr_db"], float(x["integer_share"]) == 1) for x in rows]
+
+    mixed = '{"*": "w8a8", "head": "float"}'
+    assert trials("") == [("w8a8", "20.0", True), (mixed, "20.0", False)]
+    assert trials("--formats w8a8,head=float --floor-db 9") == [(mixed, "9.0", False)]
+
+
 def test_a_model_may_have_its_own_data_and_preprocessing(folder):
     own = """
     samples = [4, "all"]

@@ -44,6 +44,13 @@ def test_the_table_joins_seeds_and_escapes_names(results):
     assert lines[-1] == "1 failed: it broke"
 
 
+def test_trials_without_formats_stay_apart_from_those_with_them(tmp_path):
+    calib.SweepResults([record(), record(formats="w8", min_sqnr_db=25.0)]).save(tmp_path / "r.json")
+    results = calib.SweepResults.load(tmp_path / "r.json")
+    assert [line.split()[0] for line in str(results).splitlines()[2:]] == ["formats", "-", "w8"]
+    assert "25.0 dB" in results.to_markdown()
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

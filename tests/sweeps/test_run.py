@@ -62,7 +62,48 @@ def test_a_trial_is_what_calibrate_and_compare_give(job, tmp_path, monkeypatch):
         assert (record["host"], record["cpu"]) == (socket.gethostname(), report.setup.cpu)
         assert record["versions"] == report.setup.versions
         assert record["fps"] > 0
+    asked = [(record["formats"], record["min_sqnr_db"]) for record in results]
+    assert asked == [("textbook", None), ("auto", 18)]
     assert not list(tmp_path.glob("calib-sweep-*"))
+
+
+def test_each_of_the_formats_is_what_calibrate_gives(job, evaluations, measured_batches):
+    model, pool, _ = job
+    formats = ["auto", "w8", {"*": "w8", "Gemm": "float"}]
+    results = calib.sweep(*job, formats=formats, min_sqnr_db=12, **QUICK)
+    assert sum(measured_batches) == len(pool)
+    assert [(each["formats"], each["min_sqnr_db"]) for each in results] == [
+        (name, 12) for name in ("auto", "w8", '{"*": "w8", "Gemm": "float"}')
+    ]
+    found = {each.goal: each for each in evaluations}
+    for each in formats:
+        wanted = calib.calibrate(model, pool, refine="none", formats=each, min_sqnr_db=12)
+        trial = found[wanted.goal]
+        assert (trial.ranges, trial.sqnr_db) == (wanted.ranges, wanted.sqnr_db)
+        assert trial.plan(model, "tvm").formats == wanted.plan(model, "tvm").formats
+
+
+def test_formats_share_the_statistics_of_depthwise_scales(evaluations, measured_batches):
+    text = """(float[N, 4, 6, 6] x) => (float[N, 4, 4, 4] y) {
+        wide = Conv(x, w)  y = Conv<group = 4>(wide, d)
+    }"""
+    loudness = np.float32([1, 10, 100, 1000])[:, None, None, None]
+    model = parse(text, w=normal(4, 4, 1, 1) * loudness, d=normal(4, 1, 3, 3) / loudness)
+    x = normal(32, 4, 6, 6)
+    calib.sweep(model, x, x, formats=["auto", "w8a8"], calibrators=["mse", "min-max"], **QUICK)
+    assert (sum(measured_batches), len(evaluations)) == (len(x), 4)
+    assert all(each.adjustments.rescalings for each in evaluations)
+    wanted = calib.calibrate(model, x, refine="none", formats="auto")
+    assert wanted.ranges in [each.ranges for each in evaluations]
+
+
+def test_a_trial_runs_again_with_other_formats_or_another_floor(job, tmp_path, evaluations):
+    first, reordered = {"*": "w8", "Gemm": "float"}, {"Gemm": "float", "*": "w8"}
+    counts = []
+    for formats, floor in [(first, 5), (first, 5), (reordered, 5), (first, 6)]:
+        calib.sweep(*job, formats=formats, min_sqnr_db=floor, samples=1, store=tmp_path, **QUICK)
+        counts.append(len(evaluations))
+    assert counts == [1, 1, 2, 3]
 
 
 def test_each_batch_is_measured_once(job, evaluations, measured_batches):
@@ -196,6 +237,8 @@ def test_a_relax_module_and_its_weights_are_one_model():
         ({"target": "avx3"}, "unknown target"),
         ({"schemes": "even"}, "unknown scheme"),
         ({"refinements": ["most"]}, "unknown refine"),
+        ({"formats": ["w8", "w3"]}, "unknown format 'w3'; choose from auto"),
+        ({"min_sqnr_db": "high"}, "min_sqnr_db must be"),
         ({"backends": ["tvm", "tvm"]}, "two backends"),
         ({"executor": "tcp://127.0.0.1:1"}, "scheduler=ADDRESS"),
         ({"jobs": 2}, "needs an executor"),
