@@ -17,6 +17,9 @@ from benchmarks.reference import REFERENCES, argument_parser
 from benchmarks.scorecard import COLUMNS, Row, Scorecard, table_head, table_line
 from calib.cpus import describe_cpu
 
+# NNCF imports its torch backend even for an ONNX model.
+_QUANTIZERS = ("benchmarks.contest", "onnxruntime.quantization", "nncf.onnx", "nncf.torch")
+
 
 def measure(name: str, options: argparse.Namespace) -> Scorecard:
     try:
@@ -36,7 +39,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=9, help="of timing, in which rows alternate")
     parser.add_argument("--iterations", type=int, default=3, help="timed runs in a round")
     options = parser.parse_args()
-    import_ahead(["calib.calibration", "calib.backends", "onnxruntime.quantization", "nncf"])
+    import_ahead(_QUANTIZERS)
 
     print(
         f"{describe_cpu()}, {options.threads} threads, batch 1. Samples: "

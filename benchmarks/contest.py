@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import calib
-from benchmarks import calibration_cost, score
+from benchmarks import calibration_cost, fresh, score
 from benchmarks.datasets import single_samples
-from benchmarks.fresh import cost
 from benchmarks.peers import Feed, peers, with_exact_sums
 from benchmarks.reference import REFERENCES
 from benchmarks.rivals import OpenVino
@@ -97,7 +96,7 @@ class Contest:
 
     def _peer(self, name: str, row: Row) -> None:
         quantize, path = peers(self.reference.transformer)[name], self._file(name)
-        row.seconds = cost(partial(quantize, self.path, self.feeds, path)).seconds
+        row.seconds = fresh.seconds(partial(quantize, self.path, self.feeds, path))
         runtime = OpenVino() if name == "nncf" else calib.backend("onnxruntime")
         self.timed[name] = self._open_file(runtime, path, "int8")
         self._score(self.timed[name], row)
@@ -112,11 +111,11 @@ class Contest:
         self._step(BEST, self._best)
 
     def _default_calibration(self, name: str, row: Row) -> None:
-        seconds = cost(partial(_calibrate, self.path, self.feeds, self._file(name))).seconds
+        seconds = fresh.seconds(partial(_calibrate, self.path, self.feeds, self._file(name)))
         self.model = calib.load_model(self.path)
         self.calibration = calib.Calibration.load(self._file(name).with_suffix(".calib"))
         self.card.own_sqnr_db = self.calibration.sqnr_db
-        self.card.searched = False
+        self.card.searched = bool(self.calibration.findings.noise)
         row.seconds, row.note = seconds, f"sqnr_db is {self.calibration.sqnr_db:.1f}"
 
     def _backend(self, name: str, row: Row) -> None:
@@ -133,7 +132,7 @@ class Contest:
 
     def _best(self, name: str, row: Row) -> None:
         path = self._file(name)
-        row.seconds = cost(partial(_calibrate, self.path, self.feeds, path, refine="best")).seconds
+        row.seconds = fresh.seconds(partial(_calibrate, self.path, self.feeds, path, refine="best"))
         with self._open_file(calib.backend("onnxruntime"), path, "int8") as runner:
             self._score(runner, row)
 

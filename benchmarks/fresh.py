@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 from typing import NamedTuple
 
 _MEMORY_SHARE = 0.8  # A job that wants more of the machine's memory fails, and only it.
@@ -19,14 +20,23 @@ class Cost(NamedTuple):
 
 
 def cost(job: Callable[[], None]) -> Cost:
-    # A spawned process would start with this one's peak.
-    with ProcessPoolExecutor(1, get_context("forkserver")) as process:
-        return process.submit(_cost_here, job).result()
+    """From a new Python, so that the memory is the job's alone."""
+    return _cost_in("spawn", job)
+
+
+def seconds(job: Callable[[], None]) -> float:
+    """From a copy of a process that has only imported what `import_ahead` named."""
+    return _cost_in("forkserver", job).seconds
 
 
 def import_ahead(modules: Sequence[str]) -> None:
     """Import these once for all jobs, outside their seconds. Call it before the first job."""
     get_context("forkserver").set_forkserver_preload(list(modules))
+
+
+def _cost_in(start_method: str, job: Callable[[], None]) -> Cost:
+    with ProcessPoolExecutor(1, get_context(start_method)) as process:
+        return process.submit(_cost_here, job).result()
 
 
 def _cost_here(job: Callable[[], None]) -> Cost:
@@ -37,5 +47,10 @@ def _cost_here(job: Callable[[], None]) -> Cost:
     start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         job()
-    seconds = time.perf_counter() - start
-    return Cost(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9)
+    return Cost(time.perf_counter() - start, _peak_gigabytes())
+
+
+def _peak_gigabytes() -> float:
+    """Not from `getrusage`, by which a new process starts with its parent's peak."""
+    status = Path("/proc/self/status").read_text(encoding="utf-8")
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9

@@ -51,7 +51,7 @@ class Scorecard:
 
     rows: dict[str, Row] = field(default_factory=dict)
     own_sqnr_db: float = nan  # What the calibration says of itself.
-    searched: bool = False  # Whether its first check fell short.
+    searched: bool = False  # Whether some backend's first check fell short.
     memory_growth: float = nan
 
     def verdicts(self) -> dict[str, Verdict]:
