@@ -20,6 +20,8 @@ from calib.backends.tvm.kernels.winograd import build_winograd, choose_transform
 
 __all__ = ["Kernel", "Layer", "build_kernel"]
 
+_LEAST_PAIRED_DEPTH = 128  # In a shorter sum, padding and two short loops cost what pairs save.
+
 
 def build_kernel(layer: Layer, cpu: Cpu) -> Kernel:
     """The layer's PrimFunc, which holds no weight or scale, and the constants that do."""
@@ -40,7 +42,8 @@ def _build_w8a8(layer: Layer, cpu: Cpu) -> Kernel:
         if transform := choose_transform(layer, direct_cost):
             return build_winograd(layer, wide, transform)
     matrices = weight_matrices(layer)
-    if cpu.name == "avx2" and (paired := PairedPanels(matrices)).pays:
+    is_deep = matrices.shape[2] >= _LEAST_PAIRED_DEPTH
+    if cpu.name == "avx2" and is_deep and (paired := PairedPanels(matrices)).pays:
         return build_direct(layer, paired)
     return build_direct(layer, PlainPanels(matrices, dot))
 

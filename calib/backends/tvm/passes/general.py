@@ -7,6 +7,7 @@ from tvm import relax, te, tirx, topi
 
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.expressions import dtype_of, operator_of, static_shape
+from calib.backends.tvm.kernels.functions import ROUNDER
 from calib.backends.tvm.passes.folding import as_array
 from calib.backends.tvm.passes.loops import is_formula
 from calib.backends.tvm.passes.schedule import schedule
@@ -117,8 +118,10 @@ def quantize(x: te.Tensor, scale: te.Tensor, zero_point: te.Tensor, dtype: str) 
     least, most = map(float, Format(dtype).levels)
 
     def element(*index: tirx.Var) -> tirx.Expr:
-        level = tirx.nearbyint(x(*index) / scale()) + zero_point()
-        return tirx.max(tirx.min(level, most), least).astype("int32").astype(dtype)
+        # TVM cannot vectorise `nearbyint`, and LLVM would then vectorise across the wrong loop.
+        steps = tirx.max(tirx.min(x(*index) / scale(), most - zero_point()), least - zero_point())
+        bits = tirx.reinterpret("int32", steps + ROUNDER)
+        return (bits + zero_point().astype("int32")).astype(dtype)
 
     return te.compute(x.shape, element, name="quantize")
 

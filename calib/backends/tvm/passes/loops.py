@@ -1,7 +1,7 @@
 """Questions about the loops around one stage of a TIR schedule, and small changes to them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tvm
 from tvm import s_tir, tirx
@@ -41,34 +41,40 @@ class Stage:
         )
 
     @property
-    def reduces_rows(self) -> bool:
-        """Whether it reduces along the axis that is contiguous in its input."""
+    def row(self) -> LoopRV | None:
+        """The loop along the axis that is contiguous in its input, if it reduces that axis."""
         block = self.sch.get(self.block)
         if self.is_product or not self.reduced() or not block.reads:
-            return False
+            return None
         read = max(block.reads, key=lambda region: math.prod(map(int, region.source.shape)))
         axes = zip(read.source.shape, read.region, strict=True)
         indices = [span.min for length, span in axes if int(length) > 1]
-        reducing = [axis.var for axis in block.iter_vars if _is_reducing(axis)]
-        return bool(indices) and any(indices[-1].same_as(variable) for variable in reducing)
+        loops = (
+            self._loops(lambda axis: _is_reducing(axis) and axis.var.same_as(indices[-1]))
+            if indices
+            else []
+        )
+        return loops[-1] if loops else None
 
     def spatial(self, below: LoopRV | None = None) -> list[LoopRV]:
-        return self._loops(reducing=False, below=below)
+        return self._loops(lambda axis: not _is_reducing(axis), below)
 
     def reduced(self, below: LoopRV | None = None) -> list[LoopRV]:
-        return self._loops(reducing=True, below=below)
+        return self._loops(_is_reducing, below)
 
     def parallelize(self, last: LoopRV) -> None:
         """Share out all the loops down to `last` among the threads."""
         loops = list(self.sch.get_loops(self.block))
         self.sch.parallel(self.sch.fuse(*loops[: self._position(loops, last) + 1]))
 
-    def _loops(self, reducing: bool, below: LoopRV | None) -> list[LoopRV]:
+    def _loops(
+        self, is_wanted: Callable[[tirx.IterVar], bool], below: LoopRV | None = None
+    ) -> list[LoopRV]:
         realize = tvm.get_global_func("s_tir.schedule.GetSBlockRealize")(self.sch, self.block)
         variables = {
             variable
             for axis, index in zip(realize.block.iter_vars, realize.iter_values, strict=True)
-            if _is_reducing(axis) == reducing
+            if is_wanted(axis)
             for variable in tirx.analysis.undefined_vars(index)
         }
         loops = list(self.sch.get_loops(self.block))

@@ -54,12 +54,13 @@ def _split_row_reductions(sch: s_tir.Schedule) -> s_tir.Schedule:
     """Reduce a row to one vector first, since LLVM may not reorder a float sum by itself."""
     for block in [stage.block for stage in Stage.all(sch)]:
         stage = Stage(sch, block)
-        if stage.reduces_rows:
-            row = stage.reduced()[-1]
+        if (row := stage.row) is not None:
             width = vector_width(sch, row, _TILE_COLUMNS)
-            if width is not None and extent(sch, row) > width:
+            others = [loop for loop in stage.reduced() if not sch.get(loop).same_as(sch.get(row))]
+            if width is not None and (others or extent(sch, row) > width):
                 trial = sch.copy()
                 with contextlib.suppress(ScheduleError, InternalError):
+                    trial.reorder(*others, row)
                     trial.rfactor(trial.split(row, [None, width])[1], -1)
                     sch = trial
     return sch
@@ -106,7 +107,7 @@ def _nest_product(stages: list[Stage], threaded: bool) -> bool:
 
 def _nest_window(stages: list[Stage], threaded: bool) -> bool:
     """Pooling, and any reduction across rows: each lane of a vector has its own sum."""
-    if len(stages) != 2 or stages[0].reduces_rows or not stages[1].spatial():
+    if len(stages) != 2 or stages[0].row is not None or not stages[1].spatial():
         return False
     window, last = stages
     sch = last.sch
