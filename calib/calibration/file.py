@@ -21,7 +21,8 @@ from calib.files.reading import LimitError
 from calib.formats.format import INT8_WEIGHTS, PAIRED_WEIGHTS
 from calib.graph.torch_export import ExportedInput
 from calib.plan.decisions import Choice
-from calib.refine.adjustments import Adjustments, Multiplier, Rounding, Scaling
+from calib.refine.absorption import Absorption
+from calib.refine.adjustments import Adjustments, Multiplier, Rescaling, Rounding, Scaling
 from calib.signature import ShapeRange, TensorSpec
 from calib.stats import Histogram, TensorStatistics
 
@@ -198,7 +199,9 @@ def _statistics(archive: zipfile.ZipFile, folder: str, entry: dict[str, Any]) ->
     return TensorStatistics(lows, highs, weights, histogram, entry["size"], entry["has_infinity"])
 
 
-def _describe(rescaling: Scaling | Multiplier) -> dict[str, Any]:
+def _describe(rescaling: Rescaling) -> dict[str, Any]:
+    if isinstance(rescaling, Absorption):
+        return {"absorbed": rescaling.node}
     if isinstance(rescaling, Scaling):
         return {"node": rescaling.node, "input": rescaling.input}
     return {"layers": rescaling.layers, "input": rescaling.input, "output": rescaling.output}
@@ -209,10 +212,12 @@ def _held(rounding: Rounding) -> dict[str, np.ndarray]:
 
 
 def _adjustments(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Adjustments:
-    rescalings: list[Scaling | Multiplier] = []
+    rescalings: list[Rescaling] = []
     for index, entry in enumerate(manifest["rescalings"]):
         factors = read_array(archive, f"rescalings/{index}/factors.npy")
-        if "node" in entry:
+        if "absorbed" in entry:
+            rescalings.append(Absorption(entry["absorbed"], factors))
+        elif "node" in entry:
             rescalings.append(Scaling(entry["node"], entry["input"], factors))
         else:
             layers, operand = tuple(entry["layers"]), entry.get("input", 0)

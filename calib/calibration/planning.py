@@ -128,6 +128,7 @@ def quantized_graph(
     calibration.adjustments.round(quantized.graph, formats)
     write_qdq(quantized, plan.decisions, plan.outline.placement.float_weights)
     calibration.adjustments.raise_bounds(quantized.graph)
+    calibration.adjustments.drop_idle_multipliers(quantized.graph)
     return quantized
 
 

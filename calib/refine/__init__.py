@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from calib.errors import OptionError
+from calib.refine.affine import AffineFolding
 from calib.refine.base import Refinement
 from calib.refine.bias import BiasCorrection
 from calib.refine.depthwise import DepthwiseScales
@@ -13,6 +14,7 @@ from calib.refine.workspace import Workspace
 from calib.registry import Registry
 
 __all__ = [
+    "AffineFolding",
     "BiasCorrection",
     "CompensatedRounding",
     "DepthwiseScales",
@@ -26,6 +28,7 @@ __all__ = [
 ]
 
 _BUILT_IN: dict[str, type[Refinement]] = {
+    "affine-folding": AffineFolding,
     "depthwise-scales": DepthwiseScales,
     "equalization": Equalization,
     "smoothing": Smoothing,
@@ -35,7 +38,7 @@ _BUILT_IN: dict[str, type[Refinement]] = {
     "bias-correction": BiasCorrection,
     "downstream-ranges": DownstreamRanges,
 }
-_RESCALING = ("depthwise-scales", "equalization", "smoothing")
+_RESCALING = ("affine-folding", "depthwise-scales", "equalization", "smoothing")
 PRESETS = {
     "none": (),
     "fast": (*_RESCALING, "quick-rounding", "bias-correction", "downstream-ranges"),

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from calib.errors import CalibrationError
 from calib.formats import Format
 from calib.graph.editing import Editor, constant, input_at, name_of
 from calib.graph.rules import Layer, as_layer
 from calib.refine import clips
+from calib.refine.absorption import Absorption, undo_multiplier
+from calib.refine.constants import bias_slot, find_node, misfit, set_constant
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +23,11 @@ class Scaling:
     factors: np.ndarray
 
     def apply(self, nodes: Mapping[str, ir.Node], editor: Editor) -> None:
-        node = _find(nodes, self.node)
+        node = find_node(nodes, self.node)
         array = constant(input_at(node, self.input))
         if array is None or not _broadcasts(self.factors.shape, array.shape):
-            raise _misfit(self.node)
-        _set_constant(editor, node, self.input, array * self.factors)
+            raise misfit(self.node)
+        set_constant(editor, node, self.input, array * self.factors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,15 +40,18 @@ class Multiplier:
     input: int = 0
 
     def apply(self, nodes: Mapping[str, ir.Node], editor: Editor) -> None:
-        readers = [_find(nodes, name) for name in self.layers]
+        readers = [find_node(nodes, name) for name in self.layers]
         source = input_at(readers[0], self.input)
         if source is None or any(input_at(node, self.input) is not source for node in readers):
-            raise _misfit(self.layers[0])
+            raise misfit(self.layers[0])
         factors = editor.constant(f"{self.output}_factors", self.factors)
         product = editor.node("Mul", self.output, [source, factors])
         product.type, product.shape = source.type, source.shape
         for node in readers:
             node.replace_input_with(self.input, product)
+
+
+Rescaling = Scaling | Multiplier | Absorption
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,15 +68,15 @@ class Rounding:
     def apply(self, layer: Layer, editor: Editor, format: Format) -> None:
         if self.integers is not None:
             if self.integers.shape != layer.weights.shape:
-                raise _misfit(name_of(layer.node))
+                raise misfit(name_of(layer.node))
             encoding = layer.encoding(format.signed())
-            _set_constant(editor, layer.node, 1, encoding.restore(self.integers))
+            set_constant(editor, layer.node, 1, encoding.restore(self.integers))
         if self.bias_shift is not None:
             slot = bias_slot(layer)
             if slot is None or len(self.bias_shift) != layer.channels:
-                raise _misfit(name_of(layer.node))
+                raise misfit(name_of(layer.node))
             bias = constant(input_at(*slot))
-            _set_constant(editor, *slot, self.bias_shift + (0 if bias is None else bias))
+            set_constant(editor, *slot, self.bias_shift + (0 if bias is None else bias))
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +88,7 @@ class Adjustments:
     layer's name.
     """
 
-    rescalings: tuple[Scaling | Multiplier, ...] = ()
+    rescalings: tuple[Rescaling, ...] = ()
     roundings: Mapping[Format, Mapping[str, Rounding]] = field(default_factory=dict)
     clip_gains: Mapping[str, np.ndarray] = field(default_factory=dict)
 
@@ -102,11 +106,18 @@ class Adjustments:
         if self.clip_gains:
             nodes, editor = {name_of(node): node for node in graph}, Editor(graph)
             for name, gains in self.clip_gains.items():
-                if (top := clips.upper_bound(clip := _find(nodes, name))) is None:
-                    raise _misfit(name)
+                if (top := clips.upper_bound(clip := find_node(nodes, name))) is None:
+                    raise misfit(name)
                 if not clips.is_rounded_within(clip.outputs[0], top):
                     clips.bound_by_channel(editor, clip, top * gains)
             graph.sort()
+
+    def drop_idle_multipliers(self, graph: ir.Graph) -> None:
+        """Spare a Q/DQ graph the Muls before layers whose inputs turned out to stay float."""
+        values, editor = {value.name: value for x in graph for value in x.outputs}, Editor(graph)
+        for each in reversed(self.rescalings):
+            if isinstance(each, Multiplier) and each.output in values:
+                undo_multiplier(editor, values[each.output])
 
     def rounded(self, format: Format) -> Mapping[str, Rounding]:
         """The roundings that were made for a format. One for other scales would add error."""
@@ -121,40 +132,6 @@ class Adjustments:
                 rounding.apply(layer, editor, formats[name])
 
 
-def bias_slot(layer: Layer) -> tuple[ir.Node, int] | None:
-    """The node and input that hold the layer's bias, or could at no cost."""
-    if layer.node.op_type != "MatMul":
-        bias = constant(layer.bias)
-        is_vector = bias is not None and bias.shape == (layer.channels,)
-        return (layer.node, 2) if layer.bias is None or is_vector else None
-    add = layer.bias_add
-    return None if add is None else (add, int(add.inputs[0] is layer.output))
-
-
-def _set_constant(editor: Editor, node: ir.Node, index: int, array: np.ndarray) -> None:
-    old = input_at(node, index)
-    if old is not None and len(old.uses()) == 1 and not old.is_graph_output():
-        old.const_value = ir.tensor(array, name=old.name)
-        return
-    node.resize_inputs(max(len(node.inputs), index + 1))
-    node.replace_input_with(index, editor.constant(f"{node.name}_adjusted", array))
-    if old is not None and not old.uses() and not old.is_graph_output():
-        editor.graph.initializers.pop(name_of(old))
-
-
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(to), strict=False)
     return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
-
-
-def _find(nodes: Mapping[str, ir.Node], name: str) -> ir.Node:
-    if name not in nodes:
-        raise _misfit(name)
-    return nodes[name]
-
-
-def _misfit(node: str) -> CalibrationError:
-    return CalibrationError(
-        f"the calibration's refinement does not fit node {node!r}; calibrate again, or drop the "
-        "refinement with `with_calibrator`"
-    )

@@ -5,8 +5,9 @@ import numpy as np
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer
 from calib.refine import matrices
-from calib.refine.adjustments import Rounding, bias_slot
+from calib.refine.adjustments import Rounding
 from calib.refine.base import Refinement
+from calib.refine.constants import bias_slot
 from calib.refine.workspace import Workspace
 
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from calib.graph.editing import Editor, constant, input_at, name_of
 from calib.graph.rules import clamp_bounds
+from calib.refine.constants import drop_unused
 
 
 def upper_bound(node: ir.Node) -> float | None:
@@ -32,22 +33,19 @@ def is_rounded_within(value: ir.Value, bound: float) -> bool:
             return False
         if (np.rint(bound / scale) + zero_point < np.iinfo(zero_point.dtype).max).any():
             return False
-    return True
+    return not value.is_graph_output()
 
 
 def bound_by_channel(editor: Editor, clip: ir.Node, bounds: np.ndarray) -> None:
     """Turn the Clip into a Relu and a Min, whose result has the name that the Clip's had."""
     rectified, name = clip.outputs[0], name_of(clip.outputs[0])
-    readers = list(rectified.uses())
     limits = editor.constant(f"{name}_bounds", bounds.astype(np.float32))
     result = editor.node("Min", f"{name}_bounded", [rectified, limits])
     result.type, result.shape = rectified.type, rectified.shape
-    for node, index in readers:
-        node.replace_input_with(index, result)
+    rectified.replace_all_uses_with(result, replace_graph_outputs=True)
+    editor.graph[-1].replace_input_with(0, rectified)
     rectified.name, result.name = editor.name(unbounded_name(name)), name
-    settings = {value for value in clip.inputs[1:] if value}
+    settings = clip.inputs[1:]
     clip.resize_inputs(1)
     clip.op_type = "Relu"
-    for value in settings:
-        if not value.uses() and not value.is_graph_output():
-            editor.graph.initializers.pop(name_of(value), None)
+    drop_unused(editor.graph, settings)

@@ -5,7 +5,7 @@ from scipy.linalg import blas
 
 from calib.graph.rules import Layer
 from calib.refine import matrices
-from calib.refine.adjustments import bias_slot
+from calib.refine.constants import bias_slot
 
 # Where the data happened not to vary, the covariance says that a weight's error does no harm, and
 # rounding would pile errors up there. Adding to the diagonal makes every error cost something:

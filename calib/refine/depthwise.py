@@ -19,7 +19,7 @@ from calib.refine.survey import Survey
 from calib.refine.workspace import Workspace
 
 # A channel may be louder later than it was in the survey, and then its gain gets it clipped, which
-# costs far more than rounding. So each keeps some headroom, and as much more as adds this many times
+# costs far more than rounding. So each keeps some headroom, and as much more as adds a multiple of
 # the average channel's noise. That is most for the quiet ones, whose extremes are the least sure.
 _HEADROOM, _NOISE_FOR_ROOM = 1.4, 2.0
 _LARGEST_GAIN = 1024.0

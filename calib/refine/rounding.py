@@ -15,9 +15,10 @@ from calib.formats.pairs import LARGEST_PAIR, paired_terms
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer
 from calib.refine import matrices
-from calib.refine.adjustments import Rounding, bias_slot
+from calib.refine.adjustments import Rounding
 from calib.refine.base import Refinement
 from calib.refine.bias import bias_shift
+from calib.refine.constants import bias_slot
 from calib.refine.covariance import Covariance
 from calib.refine.workspace import Workspace
 

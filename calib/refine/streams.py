@@ -12,8 +12,7 @@ from calib.graph.rules import Layer, as_layer
 from calib.graph.work import dims
 from calib.refine import clips, matrices
 from calib.refine.adjustments import Scaling
-
-_MASK = 1e30  # A constant this large stands for infinity, and a gain would make it so.
+from calib.refine.constants import MASK
 
 
 @dataclass(eq=False)
@@ -141,7 +140,7 @@ def _take(
         array = constant(node.inputs[index])
         if array is None or array.size != stream.channels or array.dtype != np.float32:
             return False
-        if array.shape[-1 - axes :] != (stream.channels, *[1] * axes) or abs(array).max() > _MASK:
+        if array.shape[-1 - axes :] != (stream.channels, *[1] * axes) or abs(array).max() > MASK:
             return False
         into.append(Scaling(name_of(node), index, np.ones_like(array)))
     return True

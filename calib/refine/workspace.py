@@ -23,7 +23,8 @@ from calib.graph.rules import Layer, as_layer
 from calib.graph.session import Session
 from calib.plan.placement import Placement
 from calib.refine import clips, matrices
-from calib.refine.adjustments import Adjustments, Multiplier, Rounding, Scaling
+from calib.refine.absorption import Absorption
+from calib.refine.adjustments import Adjustments, Multiplier, Rescaling, Rounding, Scaling
 from calib.refine.streams import Stream, find_gate
 from calib.refine.survey import Survey, survey_layers
 from calib.stats import TensorStatistics
@@ -78,8 +79,9 @@ class Workspace:
         self._placements = placements
         self.overridden = frozenset(overrides)
         self._nodes, self._editor = {name_of(node): node for node in self.graph}, Editor(self.graph)
-        self._rescalings: list[Scaling | Multiplier] = []
+        self._rescalings: list[Rescaling] = []
         self._clip_gains: dict[str, np.ndarray] = {}
+        self._absorbed: set[str | None] = set()  # Tensors that `graph` no longer has.
         # Each rescaled tensor, as a tensor of the source model times a gain for each channel.
         self._amplified: dict[str, tuple[str, np.ndarray]] = {}
 
@@ -116,7 +118,8 @@ class Workspace:
     @cached_property
     def statistics(self) -> dict[str, TensorStatistics]:
         """Those of each tensor of `graph`."""
-        return self._measured[0] | self._measured[1]
+        every = self._measured[0] | self._measured[1]
+        return {name: each for name, each in every.items() if name not in self._absorbed}
 
     @property
     def source_statistics(self) -> dict[str, TensorStatistics]:
@@ -162,9 +165,16 @@ class Workspace:
     def _padding(self) -> Padding:
         return find_padding(self._source, self._recording)
 
+    def absorb(self, absorption: Absorption) -> None:
+        """Let a layer do the work of the node after it."""
+        self._absorbed.update(x.name for x in self._nodes[absorption.node].inputs if x)
+        self._rescale([absorption])
+
     def amplify_stream(self, stream: Stream, gains: np.ndarray) -> None:
         """Multiply a stream's channels where they are written, and divide where they are read."""
-        self._rescale(list(stream.scalings(gains)), stream.readers, gains)
+        for layer in stream.readers:
+            self.survey(layer).amplify(layer, gains)
+        self._rescale(list(stream.scalings(gains)))
         for value, axes in stream.tensors.items():
             self._note(name_of(value), name_of(value), gains.reshape(-1, *[1] * axes))
         for clip in stream.clips:
@@ -177,25 +187,21 @@ class Workspace:
         if gate := find_gate(layers):
             nodes, index = [gate[0]], gate[1]
         source = _input_name(nodes[0], index)
-        edits: list[Scaling | Multiplier] = [
+        edits: list[Rescaling] = [
             Scaling(name_of(layer.node), 1, matrices.along_inputs(layer, 1 / gains))
             for layer in layers
         ]
         multiplier = Multiplier(tuple(map(name_of, nodes)), f"{source}_smoothed", factors, index)
-        self._rescale([*edits, multiplier], layers, gains)
+        for layer in layers:
+            self.survey(layer).amplify(layer, gains)
+        self._rescale([*edits, multiplier])
         self._note(_input_name(nodes[0], index), source, factors)
         if gate:
             self._note(name_of(layers[0].input), name_of(layers[0].input), factors)
 
-    def _rescale(
-        self, edits: list[Scaling | Multiplier], readers: Sequence[Layer], gains: np.ndarray
-    ) -> None:
+    def _rescale(self, edits: list[Rescaling]) -> None:
         if self.roundings or "_measured" in vars(self):
-            raise OptionError(
-                "refine: depthwise-scales, equalization and smoothing must come before other passes"
-            )
-        for layer in readers:
-            self.survey(layer).amplify(layer, gains)
+            raise OptionError("refine: the passes that rescale tensors must come before the others")
         for edit in edits:
             edit.apply(self._nodes, self._editor)
         self._rescalings += edits
@@ -230,7 +236,9 @@ class Workspace:
                 probes[name].shape = values[source].shape
         probed.graph.outputs.extend(probes.values())
         if (key := digest.hexdigest()) not in self._measurements:
-            self._measurements[key] = collect(replace(self._source, onnx=probed), self._recording)
+            sources = {name_of(probe): self._amplified[name][0] for name, probe in probes.items()}
+            model, padding = replace(self._source, onnx=probed), self._padding.extended(sources)
+            self._measurements[key] = collect(model, self._recording, padding)
         statistics = dict(self._measurements[key])
         rescaled = {name: statistics.pop(name_of(probe)) for name, probe in probes.items()}
         rescaled |= {name: rescaled[after] for name, after in clipped.items()}

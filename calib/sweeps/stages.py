@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from calib.calibration.goal import passes_for
-from calib.refine import DepthwiseScales, Equalization, Refinement, Smoothing
+from calib.refine import AffineFolding, DepthwiseScales, Equalization, Refinement, Smoothing
 from calib.sweeps.dispatch import Dispatcher, Failure
 from calib.sweeps.grid import Trial
 from calib.sweeps.jobs import Calibrate, Collect, CollectRescaled, Evaluate, Job, Options
@@ -15,7 +15,7 @@ from calib.sweeps.shelf import Shelf
 from calib.sweeps.subjects import Subject
 
 _BATCHES_PER_JOB = 4
-_RESCALING = (DepthwiseScales, Equalization, Smoothing)
+_RESCALING = (AffineFolding, DepthwiseScales, Equalization, Smoothing)
 
 Outcome = dict[str, Any] | Failure
 Part = tuple[str, ...]  # Names a model's statistics on one batch, or on a whole draw.

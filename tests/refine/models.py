@@ -1,8 +1,10 @@
 """Small models with the faults that refinement is for, and data for them."""
 
 import numpy as np
+import onnx_ir as ir
 
 import calib
+from calib.calibration.planning import quantized_graph
 from tests.graphs import normal, parse, run, sqnr
 
 
@@ -55,6 +57,45 @@ def uneven_transformer():
         bias=(32,),
         **{f"w{n}": normal(32, 32, seed=n) / uneven(32, 1) for n in (1, 2, 3)},
     )
+
+
+def mobile_block():
+    """A frozen BatchNorm and ReLU6, then depthwise, SiLU, squeeze-and-excite and a projection."""
+    return parse(
+        """(float[N, 3, 8, 8] x) => (float[N, 4, 8, 8] y) {
+            [expand] a = Conv(x, w1)
+            scaled = Mul(a, factor)
+            shifted = Add(scaled, offset)
+            b = Clip(shifted, zero, six)
+            [depthwise] c = Conv<pads = [1, 1, 1, 1], group = 8>(b, w2)
+            sigmoid = Sigmoid(c)
+            d = Mul(c, sigmoid)
+            mean = ReduceMean<axes = [2, 3]>(d)
+            [excite] e = Conv(mean, w3)
+            gate = Sigmoid(e)
+            gated = Mul(d, gate)
+            [project] y = Conv(gated, w4)
+        }""",
+        w1=(8, 3, 1, 1),
+        factor=uneven(8, 1, 1) / 10,
+        offset=normal(8, 1, 1, scale=0.02),
+        zero=np.float32(0),
+        six=np.float32(6),
+        w2=normal(8, 1, 3, 3),
+        w3=normal(8, 8, 1, 1, scale=0.01),
+        w4=normal(4, 8, 1, 1) / uneven(8, 1, 1),
+    )
+
+
+def written(model, calibration, backend="tvm", formats="w8a8"):
+    """The Q/DQ model for a backend's plan, which any runtime can run."""
+    loaded = calib.load_model(model)
+    plan = calibration.plan(loaded, backend).with_formats(formats)
+    return ir.to_proto(quantized_graph(calibration, loaded, plan))
+
+
+def operators(model):
+    return [node.op_type for node in model.graph.node]
 
 
 def correlated(*shape, seed=0):

@@ -4,13 +4,13 @@ import pytest
 import calib
 from calib.formats.format import INT8_WEIGHTS
 from tests.graphs import normal, parse, small_resnet
-from tests.refine.models import uneven_resnet, uneven_transformer
+from tests.refine.models import mobile_block, uneven_resnet, uneven_transformer
 
 X = normal(12, 3, 8, 8)
 
 
 @pytest.mark.parametrize(
-    ("make", "x"), [(uneven_resnet, X), (uneven_transformer, normal(8, 6, 32))]
+    ("make", "x"), [(uneven_resnet, X), (uneven_transformer, normal(8, 6, 32)), (mobile_block, X)]
 )
 def test_a_stored_refinement_gives_the_same_model(make, x, tmp_path):
     refined = calib.calibrate(make(), x, refine="best")

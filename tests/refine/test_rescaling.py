@@ -1,4 +1,5 @@
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import calib
@@ -7,9 +8,11 @@ from tests.graphs import normal, parse, run, sqnr
 from tests.refine.models import (
     adjusted_output,
     int8_sqnr,
+    mobile_block,
     uneven,
     uneven_resnet,
     uneven_transformer,
+    written,
 )
 
 CASES = [("equalization", uneven_resnet, (3, 8, 8)), ("smoothing", uneven_transformer, (6, 32))]
@@ -42,6 +45,20 @@ def test_only_a_norm_that_others_read_costs_a_mul():
     assert [node.outputs[0].name for node in graph if node.op_type == "Mul"] == ["second_smoothed"]
 
 
+def test_the_gate_of_squeeze_and_excite_takes_the_projections_gains(tmp_path):
+    model, x, unseen = mobile_block(), normal(32, 3, 8, 8), normal(8, 3, 8, 8, seed=1)
+    refined = calib.calibrate(model, x, refine="smoothing")
+    added = [each for each in refined.adjustments.rescalings if not isinstance(each, Scaling)]
+    assert "gate_smoothed" in [each.output for each in added]
+    wanted, only = run(model, unseen)[0], {"*": "float", "project": "w8a8"}
+    assert sqnr(wanted, adjusted_output(model, refined, unseen, tmp_path)) > 100
+    before, after = (
+        sqnr(wanted, run(written(model, each, formats=only), unseen)[0])
+        for each in (calib.calibrate(model, x, refine="none"), refined)
+    )
+    assert after > before + 5
+
+
 def test_an_overridden_tensor_is_not_rescaled():
     x = normal(16, 3, 8, 8)
     refined = calib.calibrate(uneven_resnet(), x, refine="equalization", overrides={"h": (0, 50)})
@@ -61,6 +78,8 @@ def test_an_overridden_tensor_is_not_rescaled():
         ("b = Add(a, six)", ""),
         ("b = Add(a, x)", ""),
         ("b = Mul(a, a)", ""),
+        ("b = Relu(a) z = Mul(b, by_channel)", ", float[N, 8, 8, 8] z"),
+        ("b = Relu(a) z = Mul(b, by_column)", ", float[N, 8, 8, 8] z"),
         ("b = Transpose<perm = [0, 2, 1, 3]>(a)", ""),
         ("b = Relu(a)", ", float[N, 8, 8, 8] b"),
         ("one = Conv(x, single) b = Add(a, one)", ""),
@@ -78,6 +97,7 @@ def test_gains_cross_only_what_carries_them(between, outputs):
         loud=normal(8, 8, 1, 1, scale=0.01) * uneven(8, 1, 1, 1),
         quiet=normal(8, 8, 1, 1) / uneven(8, 1, 1),
         single=normal(1, 8, 1, 1, scale=0.01),
+        by_channel=normal(8, 1, 1),
         by_column=normal(8, scale=0.01),
         mask=np.float32([0] * 7 + [-3e38]).reshape(8, 1, 1),
         zero=np.float32(0),
@@ -86,7 +106,11 @@ def test_gains_cross_only_what_carries_them(between, outputs):
     )
     refined = calib.calibrate(model, normal(8, 8, 8, 8), refine="equalization")
     carries = between in ("b = Relu(a)", "b = Clip(a, zero, six)") and not outputs
-    assert bool(refined.adjustments.rescalings) == carries
+    assert bool(refined.adjustments.rescalings) == (carries or "by_channel" in between)
+    x = normal(2, 8, 8, 8, scale=100)
+    adjusted = ir.to_proto(refined.adjusted(model).onnx)
+    for wanted, got in zip(run(model, x), run(adjusted, x), strict=True):
+        assert sqnr(wanted, got) > 100
 
 
 def test_channels_that_only_happened_to_be_quiet_are_not_amplified():

@@ -7,7 +7,7 @@ from calib.graph.rules import as_layer
 from calib.refine import matrices, rounding
 from tests.backends.checks import one_layer
 from tests.graphs import normal, parse, run, sqnr
-from tests.refine.models import adjusted_output, correlated
+from tests.refine.models import adjusted_output, correlated, uneven
 
 WEIGHTS, X = normal(96, 16), correlated(512, 96)
 GEMM = parse("(float[N, 96] x) => (float[N, 16] y) { [layer] y = Gemm(x, w) }", w=WEIGHTS)
@@ -55,6 +55,24 @@ def test_compensated_rounding_beats_the_nearest_on_unseen_data(tmp_path):
     corrected = unseen @ NEAREST + (X @ (WEIGHTS - NEAREST)).mean(axis=0)
     got = adjusted_output(GEMM, refined, unseen, tmp_path, rounded=True)
     assert sqnr(wanted, got) > sqnr(wanted, corrected) + 8
+
+
+def test_small_layers_are_compensated_by_default_after_their_gains(tmp_path):
+    loudness = uneven(96)
+    model = parse(
+        "(float[N, 96] x) => (float[N, 16] y) { a = Mul(x, loudness) y = Gemm(a, w) }",
+        loudness=loudness,
+        w=WEIGHTS / loudness[:, None],
+    )
+    unseen = correlated(64, 96, seed=5)
+    nearest, default = (
+        sqnr(unseen @ WEIGHTS, adjusted_output(model, each, unseen, tmp_path, rounded=True))
+        for each in (
+            calib.calibrate(model, X, refine=["smoothing", "bias-correction"]),
+            calib.calibrate(model, X),
+        )
+    )
+    assert default > nearest + 6
 
 
 def test_any_tool_that_rounds_the_refined_weights_gets_the_same_integers():
