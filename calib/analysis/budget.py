@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -163,12 +164,14 @@ def _finer(
     passes: Callable[[Plan], bool],
 ) -> Plan | None:
     """The fastest plan that passes, unless only float does."""
-    floats, every = rescaled(calibration, model), plan_on(calibration, model, probes.EVERY_FORMAT)
-    with Judge(floats, samples, model.inputs) as judge:
-        noise = measure_noise(floats, every, calibration.adjustments, judge, samples.count)
+    every = plan_on(calibration, model, probes.EVERY_FORMAT)
+    with Judge(replace(model, onnx=rescaled(calibration, model)), samples) as judge:
+        noise = measure_noise(judge, every, calibration.adjustments, samples.count)
     moves = [
         move._replace(choices={name: x._replace(asked=True) for name, x in move.choices.items()})
         for move in search.ranked_moves(plan, noise, "for the accuracy budget")
     ]
-    found = search.fastest_passing(plan, moves, passes, 1, _MOST_RETURNS)
+    found = search.fastest_passing(
+        plan, noise, moves, lambda each: 0.0 if passes(each) else math.inf, 1, _MOST_RETURNS
+    )
     return found if any(layer.kernel for layer in found.layers.values()) and passes(found) else None

@@ -15,6 +15,8 @@ from calib.signature import TensorSpec
 _FEWEST_SAMPLES = 8  # With fewer, all are needed to calibrate.
 _MOST_ASIDE = 64
 _ONE_IN = 4
+# Among fewer values, it is mere chance whether one that was set aside is far the largest.
+_FEWEST_VALUES = 2048
 
 
 class Split:
@@ -91,4 +93,5 @@ def _measured_tensors(workspace: Workspace) -> list[str]:
 def _follows_data(workspace: Workspace, name: str) -> bool:
     """A range that reaches beyond all the data, as `Global` gives, owes nothing to any sample."""
     (low, high), tensor = workspace.ranges[name], workspace.statistics[name]
-    return max(-low, high) <= 1.001 * max(-tensor.low, tensor.high)
+    is_within = max(-low, high) <= 1.001 * max(-tensor.low, tensor.high)
+    return is_within and tensor.size >= _FEWEST_VALUES

@@ -6,15 +6,13 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-import onnx_ir as ir
-
 from calib import progress
 from calib.calibration import planning, probes
 from calib.calibration.aside import Split
 from calib.calibration.goal import Findings, Goal, Mix, mix_key
 from calib.calibration.judge import LIMIT_DB, Judge, Score
 from calib.calibration.layer_noise import measure_noise
-from calib.calibration.mixes import gave_up, purpose
+from calib.calibration.mixes import MARGIN_DB, gave_up, purpose
 from calib.calibration.result import Calibration
 from calib.calibrators import Range
 from calib.errors import CalibWarning, ModelError, OptionError
@@ -28,6 +26,7 @@ from calib.plan.plan import Plan
 
 _REFERENCE = "onnxruntime"
 _MOST_RETURNS = 4
+_HOPELESS = 4  # A plan that is predicted to have so many times the noise allowed is not even tried.
 # A trial ends early once the verdict is plain: after so many samples, so far from the floor.
 _EARLY_ENDS = ((8, 6.0), (16, 3.0))
 # The figure that is reported wants more, and yet more if each sample gives only a few values.
@@ -38,14 +37,20 @@ def choose_formats(
     calibration: Calibration, model: Model, goal: Goal, split: Split, unseen: Mapping[str, Range]
 ) -> Findings:
     """`unseen` bounds each tensor as the samples that were not set aside do."""
-    floats, plans = planning.rescaled(calibration, model), _default_plans(calibration, model)
-    with Judge(floats, split.aside(), model.inputs) as judge:
+    plans = _default_plans(calibration, model)
+    floats = replace(model, onnx=planning.rescaled(calibration, model))
+    with Judge(floats, split.aside()) as judge:
         trials = _Trials(calibration, model, judge, goal.floor_db, unseen, plans[0][0])
         noise: Noise = {}
+        excess = 1.0
         for index, (backend, plan) in enumerate(plans):
-            if not trials.passes(backend, plan) and search.ranked_moves(plan, {}, ""):
-                noise = noise or trials.measure_layers(floats)
-                plans[index] = backend, _finer(plan, backend, noise, trials)
+            is_hopeless = predicted_noise(plan, noise) > _HOPELESS * as_noise(goal.floor_db)
+            if search.ranked_moves(plan, {}, "") and (
+                is_hopeless or not trials.passes(backend, plan)
+            ):
+                noise = noise or trials.measure_layers()
+                plans[index] = backend, (plan := _finer(plan, backend, noise, excess, trials))
+                excess = _excess(plan, trials.score(backend, plan), noise)
         scores = [(plan, trials.score(backend, plan)) for backend, plan in plans]
     first, figure = scores[0]
     _warn_if_missed(first, figure.sqnr_db, goal.floor_db)
@@ -77,24 +82,25 @@ def _default_plans(calibration: Calibration, model: Model) -> list[tuple[Backend
     return plans
 
 
-def _finer(plan: Plan, backend: Backend, noise: Noise, trials: _Trials) -> Plan:
+def _finer(plan: Plan, backend: Backend, noise: Noise, excess: float, trials: _Trials) -> Plan:
+    """`excess` is how many times its predicted noise the last backend's mix turned out to have."""
     moves = search.ranked_moves(plan, noise, purpose(trials.floor_db))
-    allowed = as_noise(trials.floor_db)
+    allowed = as_noise(trials.floor_db + MARGIN_DB)
     finest = search.apply(plan, moves)
     if any(x.kernel for x in finest.layers.values()) and not trials.passes(backend, finest):
         # What was asked for misses the floor by itself. That is no reason to give up the rest.
         allowed += as_noise(trials.score(backend, finest).sqnr_db or 0)
-    guess = search.predicted_count(plan, noise, moves, allowed)
+        if as_noise(trials.score(backend, plan).sqnr_db or 0) <= allowed:
+            return plan
+    guess = search.predicted_count(plan, noise, moves, allowed / excess)
     with progress.task(f"Choosing formats for {backend.name}") as task:
 
-        def passes(trial: Plan) -> bool:
+        def trial(candidate: Plan) -> float:
             task.advance()
-            sqnr_db = trials.score(backend, trial).sqnr_db
-            return sqnr_db is None or as_noise(sqnr_db) <= allowed
+            sqnr_db = trials.score(backend, candidate).sqnr_db
+            return 0.0 if sqnr_db is None else as_noise(sqnr_db) / allowed
 
-        if passes(plan):
-            return plan
-        return search.fastest_passing(plan, moves, passes, guess, _MOST_RETURNS)
+        return search.fastest_passing(plan, noise, moves, trial, guess, _MOST_RETURNS)
 
 
 def _warn_if_missed(plan: Plan, sqnr_db: float | None, floor_db: float) -> None:
@@ -133,12 +139,10 @@ class _Trials:
                 self._run(backend, plan, score)
         return self._scores[plan.signature]
 
-    def measure_layers(self, floats: ir.Model) -> Noise:
+    def measure_layers(self) -> Noise:
         calibration = self.calibration
         every = self.narrowed(planning.plan_on(calibration, self.model, probes.EVERY_FORMAT))
-        return measure_noise(
-            floats, every, calibration.adjustments, self.judge, calibration.samples
-        )
+        return measure_noise(self.judge, every, calibration.adjustments, calibration.samples)
 
     def narrowed(self, plan: Plan) -> Plan:
         """The plan with no range that only the samples set aside have made wider."""

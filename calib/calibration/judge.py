@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 from scipy.spatial.distance import cdist
 
 from calib.data import Batch
+from calib.data.batch import batch_dimension
 from calib.data.rebatch import fit_batch, rebatch
 from calib.data.spool import Spool
+from calib.graph import Model
 from calib.graph.outputs import Witness, witnesses
 from calib.graph.session import Session
 from calib.metrics import Sqnr
-from calib.signature import TensorSpec
+from calib.stats.padding import Padding, find_padding
 
 LIMIT_DB = 200.0  # Stands for no error at all, and its negative for no signal.
 _PIECE = 2  # Samples in a run. Measuring layers holds every tensor of one run.
@@ -38,14 +40,22 @@ class Piece(NamedTuple):
 class Judge:
     """Keeps the samples to judge on, on disk. The float model runs on each when it is needed."""
 
-    def __init__(self, floats: ir.Model, batches: Iterable[Batch], specs: Sequence[TensorSpec]):
-        self.witnesses = witnesses(floats.graph)
+    def __init__(self, floats: Model, batches: Iterable[Batch]) -> None:
+        self.floats, specs = floats, floats.inputs
+        self.witnesses = witnesses(floats.onnx.graph)
         self.tensors = [each.tensor for each in self.witnesses]
-        fixed = any(isinstance(x.shape[0], int) for x in specs[:1] if x.shape)
-        small = batches if fixed else rebatch(batches, _PIECE, specs)
+        rest = iter(batches)
+        self._first = next(rest)
+        self._padding = self.padding(self.tensors)
+        small: Iterable[Batch] = chain([self._first], rest)
+        if not isinstance(batch_dimension(specs), int):
+            small = rebatch(small, _PIECE, specs)
         self._waiting = (piece for batch in small for piece in fit_batch(batch, specs))
         self._spool, self._bytes, self._inputs = Spool(bounded=True), 0, len(specs)
-        self._session = Session(floats, self.tensors) if self.tensors else None
+        self._session = Session(floats.onnx, self.tensors) if self.tensors else None
+
+    def padding(self, tensors: Sequence[str]) -> Padding:
+        return find_padding(self.floats, [self._first], tensors)
 
     def __enter__(self) -> Judge:
         return self
@@ -61,7 +71,8 @@ class Judge:
         while self._session and self._bytes < _MOST_BYTES and (new := next(self._waiting, None)):
             # An output whose type was not declared may turn out to be a sequence.
             wanted = [
-                x if isinstance(x, np.ndarray) else _NOTHING for x in self._session(new.inputs)
+                self._padding.blank(new, name, x) if isinstance(x, np.ndarray) else _NOTHING
+                for name, x in zip(self.tensors, self._session(new.inputs), strict=True)
             ]
             self._bytes += sum(x.nbytes for x in wanted)
             self._spool.append(Batch([*new.inputs, *wanted], None, new.samples))
@@ -122,5 +133,6 @@ def _matched(got: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarra
     rows = wanted.reshape(-1, width)[:_MOST_ROWS]
     if not got.size or (got.ndim > 1 and got.shape[-1] != width):
         return np.zeros_like(rows), rows
+    rows = rows[np.isfinite(rows).all(axis=1)]
     offered = got.reshape(-1, width)[: 2 * _MOST_ROWS]
     return offered[np.nan_to_num(cdist(rows, offered), nan=np.inf).argmin(axis=1)], rows

@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -18,6 +19,7 @@ import onnx_ir as ir
 from calib import progress
 from calib.calibration import probes
 from calib.calibration.judge import Judge, Piece, Score
+from calib.data import Batch
 from calib.formats import Encoding
 from calib.formats.format import FLOAT, LAYER_FORMATS, UINT8, W8A8
 from calib.graph.editing import name_of
@@ -28,6 +30,7 @@ from calib.plan.noise import ROUNDED_OUTPUT, SYMMETRIC, Noise, as_noise
 from calib.plan.plan import Plan
 from calib.plan.sites import result_of
 from calib.refine.adjustments import Adjustments
+from calib.stats.padding import Padding
 
 _MOST_PIECES = 4
 # The runs of one sample that may be spent: so many for each sample of the calibration, or as many
@@ -37,35 +40,35 @@ _RUNS_PER_SAMPLE, _FREE_WORK = 6, 1e11
 _Source = tuple[str, str]  # A layer, and `w8a8` or `ROUNDED_OUTPUT`.
 
 
-def measure_noise(
-    floats: ir.Model, plan: Plan, adjustments: Adjustments, judge: Judge, samples: int
-) -> Noise:
+def measure_noise(judge: Judge, plan: Plan, adjustments: Adjustments, samples: int) -> Noise:
     """`plan` has every format, as `probes.EVERY_FORMAT` gives. `samples` sets the time to spend."""
+    floats = judge.floats.onnx
     places = _places(floats, plan)
     runs = max(
         _RUNS_PER_SAMPLE * samples, _FREE_WORK / sum((plan.work or {"": _FREE_WORK}).values())
     )
-    first = next(iter(judge))
+    if not places or (first := next(iter(judge), None)) is None:
+        return {}
     affordable = runs / first.samples / len(places)
     pieces = list(islice(judge, min(max(int(affordable), 1), _MOST_PIECES)))
     # Where even one piece is too dear, neighbours are disturbed together and share the blame.
     sources, size = list(places), math.ceil(1 / affordable)
     groups = [sources[start : start + size] for start in range(0, len(sources), size)]
 
+    tensors = list(dict.fromkeys(places.values()))
+    errors_of = partial(_errors, floats, adjustments, places, pieces, judge.padding(tensors))
     powers: dict[_Source, float] = defaultdict(float)
     for key, variant in _variants(plan):
-        for errors, _ in _errors(floats, variant, adjustments, places, pieces):
+        for errors, _ in errors_of(variant):
             for name, error in errors.items():
                 powers[name, key] += _power(error)
 
     scores, signals = [Score(judge) for _ in groups], defaultdict[_Source, float](float)
-    tensors = list(dict.fromkeys(places.values()))
     with (
         Session(probes.with_errors_at(floats, tensors), judge.tensors) as run,
         progress.task("Measuring layers", len(pieces) * len(groups)) as task,
     ):
-        own = _errors(floats, plan, adjustments, places, pieces)
-        for piece, (errors, exact) in zip(pieces, own, strict=True):
+        for piece, (errors, exact) in zip(pieces, errors_of(plan), strict=True):
             for group, score in zip(groups, scores, strict=True):
                 added = dict.fromkeys(tensors, probes.NO_ERROR)
                 for source in group:
@@ -120,10 +123,11 @@ def _variants(plan: Plan) -> Iterator[tuple[str, Plan]]:
 
 def _errors(
     floats: ir.Model,
-    plan: Plan,
     adjustments: Adjustments,
     places: Mapping[_Source, str],
     pieces: Sequence[Piece],
+    padding: Padding,
+    plan: Plan,
 ) -> Iterator[tuple[dict[str, np.ndarray], dict[str, np.ndarray]]]:
     """For each piece: the error of each layer on its float input, and the float tensors."""
     twinned, twins = probes.with_twins(floats, plan, adjustments)
@@ -131,6 +135,9 @@ def _errors(
     with Session(twinned, names, literal=True) as session:
         for piece in pieces:
             tensors = dict(zip(names, session(piece.inputs), strict=True))
+            for name in set(places.values()):  # Errors are zero where a tensor is not finite.
+                batch = Batch(piece.inputs, None, piece.samples)
+                tensors[name] = padding.blank(batch, name, tensors[name])
             errors = {
                 name: _difference(tensors.pop(twin.result), tensors[places[name, W8A8.name]])
                 for name, twin in twins.items()
@@ -140,7 +147,9 @@ def _errors(
 
 def _rounding(plan: Plan, tensor: str, exact: np.ndarray) -> np.ndarray:
     encoding = Encoding.covering(UINT8, *plan.outline.ranges[tensor])
-    return _difference(encoding.restore(encoding.round(np.nan_to_num(exact))), exact)
+    return _difference(
+        encoding.restore(encoding.round(np.nan_to_num(exact, posinf=0, neginf=0))), exact
+    )
 
 
 def _difference(rounded: np.ndarray, exact: np.ndarray) -> np.ndarray:

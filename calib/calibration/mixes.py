@@ -10,7 +10,8 @@ from calib.plan.decisions import Choice
 from calib.plan.noise import as_noise
 from calib.plan.plan import Plan
 
-_UNVERIFIED_MARGIN_DB = 1.0
+# A search aims this far above the floor: it stops at a mix that happens to suit its samples.
+MARGIN_DB = 1.0
 
 
 def with_chosen_formats(plan: Plan, goal: Goal | None, findings: Findings) -> Plan:
@@ -30,7 +31,7 @@ def with_chosen_formats(plan: Plan, goal: Goal | None, findings: Findings) -> Pl
     if not findings.noise:
         return plan
     moves = search.ranked_moves(plan, findings.noise, purpose(goal.floor_db))
-    allowed = as_noise(goal.floor_db + _UNVERIFIED_MARGIN_DB) / findings.excess
+    allowed = as_noise(goal.floor_db + MARGIN_DB) / findings.excess
     return search.apply(plan, moves[: search.predicted_count(plan, findings.noise, moves, allowed)])
 
 

@@ -16,8 +16,13 @@ from calib.plan.decisions import Choice
 from calib.plan.noise import Noise, as_decibels, layer_noise, predicted_noise
 from calib.plan.plan import Plan
 
-# Shares of the time of a whole model in float.
-_CLOSE_ENOUGH = 0.01  # Two mixes that differ by less are not worth another trial.
+# Runs a plan, and gives its noise as a share of what is allowed. A test that only passes or fails
+# gives 0 or infinity.
+Trial = Callable[[Plan], float]
+
+# No more trials are spent to save this share of the float model's time, or once this much of the
+# allowed noise is used.
+_CLOSE_ENOUGH, _TIGHT = 0.005, 0.8
 # No move is free: it makes the file larger, or parts kernels that ran together.
 _LEAST_EXTRA_TIME = 0.02  # Of the layer's own time in float.
 
@@ -82,38 +87,46 @@ def predicted_count(plan: Plan, noise: Noise, moves: Sequence[Move], allowed: fl
 
 
 def fastest_passing(
-    plan: Plan, moves: Sequence[Move], passes: Callable[[Plan], bool], guess: int, most_returns: int
+    plan: Plan, noise: Noise, moves: Sequence[Move], trial: Trial, guess: int, most_returns: int
 ) -> Plan:
     """The plan fails as it is. With every move made it is taken to pass, and is not tried."""
-    failing, enough = _bracket(moves, lambda count: passes(apply(plan, moves[:count])), guess)
+    failing, enough, use = _bracket(plan, noise, moves, trial, guess)
     made = list(moves[:enough])
-    too_little = math.fsum(move.noise for move in moves[:failing])
+    too_much = predicted_noise(apply(plan, moves[:failing]), noise)
+    if use:  # The noise that is allowed, in the terms of the prediction.
+        too_much = min(too_much, predicted_noise(apply(plan, made), noise) / use)
     for move in sorted(made, key=lambda move: -move.time):
+        later = made[made.index(move) + 1 :]
+        if not most_returns or move.time < _CLOSE_ENOUGH:
+            break
+        if any(each.choices.keys() & move.choices for each in later):
+            continue
         rest = [each for each in made if each is not move]
-        removed = math.fsum(each.noise for each in rest)
-        is_last = not any(
-            each.choices.keys() & move.choices for each in made[made.index(move) + 1 :]
-        )
-        if most_returns and is_last and removed > too_little and move.time > _CLOSE_ENOUGH / 2:
+        if (left := predicted_noise(fewer := apply(plan, rest), noise)) < too_much:
             most_returns -= 1
-            if passes(apply(plan, rest)):
-                made = rest
-            else:
-                too_little = removed
+            made, too_much = (rest, too_much) if trial(fewer) <= 1 else (made, left)
     return apply(plan, made)
 
 
-def _bracket(moves: Sequence[Move], passes: Callable[[int], bool], guess: int) -> tuple[int, int]:
-    """A count of moves that fails, and one near it that passes."""
+def _bracket(
+    plan: Plan, noise: Noise, moves: Sequence[Move], trial: Trial, count: int
+) -> tuple[int, int, float]:
+    """A count of moves that fails, one near it that passes, and what the trial said of that."""
     times = list(accumulate((move.time for move in moves), initial=0.0))
-    failing, enough = 0, len(moves)
-    count, stride = guess, max(len(moves) // 16, 1)
-    while enough - failing > 1 and times[enough] - times[failing] > _CLOSE_ENOUGH / 2:
-        count = min(max(count, failing + 1), enough - 1)
-        # Stride away from the guess, faster each time, until the two ends can be halved.
-        if passes(count):
-            enough, count = count, max(count - stride, (failing + count) // 2)
+    failing, enough, use, stride = 0, len(moves), 0.0, 1
+    count = min(max(count, 1), enough - 1)
+    while enough - failing > 1 and times[enough] - times[failing] > _CLOSE_ENOUGH and use < _TIGHT:
+        if not failing < count < enough:
+            count = (failing + enough) // 2
+        found = trial(tried := apply(plan, moves[:count]))
+        # Go where the prediction, corrected by this trial, points; but further each time.
+        aim = count
+        if 0 < found < math.inf:
+            allowed = predicted_noise(tried, noise) / found * (1 + _TIGHT) / 2
+            aim = predicted_count(plan, noise, moves, allowed)
+        if found <= 1:
+            enough, use, count = count, found, min(aim, count - stride)
         else:
-            failing, count = count, min(count + stride, (count + enough) // 2)
+            failing, count = count, max(aim, count + stride)
         stride *= 2
-    return failing, enough
+    return failing, enough, use
