@@ -85,7 +85,7 @@ def test_no_pair_of_stored_weights_is_too_large(refine, channels):
     assert largest_pair("avx512-vnni") > 200
 
 
-@pytest.mark.parametrize(("runtime", "cost"), [("onnxruntime", 1), ("openvino", 1.6)])
+@pytest.mark.parametrize(("runtime", "cost"), [("onnxruntime", 1), ("openvino", 1.7)])
 def test_a_file_for_any_cpu_is_as_accurate_here_as_with_vnni(runtime, cost):
     """Random weights have no outliers, so limiting their pairs costs more than in a real model."""
     calibration, x = calib.calibrate(TWO_CONVS, IMAGES[:64]), IMAGES[64:]

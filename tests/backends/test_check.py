@@ -178,7 +178,9 @@ def test_a_model_that_magnifies_rounding_raises_no_alarm(ending, seed):
         v=(16, 2),
     )
     x = normal(64, 16)
-    quantized = calib.quantize(model, calib.calibrate(model, x), RoundsAfresh())
+    with pytest.warns(calib.CalibWarning, match="the floor is"):
+        calibration = calib.calibrate(model, x, formats="w8a8")
+    quantized = calib.quantize(model, calibration, RoundsAfresh())
     with quantized.open() as runner:
         assert sqnr(run(quantized._program.graph, x)[0], runner([x])[0]) < 15
 

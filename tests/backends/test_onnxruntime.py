@@ -81,3 +81,75 @@ def test_a_closed_runner_says_so():
     runner.close()
     with pytest.raises(calib.BackendError, match="runner is closed"):
         runner([x])
+
+
+DENSE = parse(
+    """(float[N, 5, 64] x) => (float[N, 8] y) {
+        a = MatMul(x, w)
+        b = Add(a, bias)
+        c = Flatten(b)
+        y = Gemm<transB = 1>(c, v, last)
+    }""",
+    w=(64, 16),
+    bias=(16,),
+    v=(8, 80),
+    last=(8,),
+)
+
+
+@pytest.mark.parametrize(
+    ("format", "wanted"),
+    [("w8a8-dynamic", {"MatMulIntegerToFloat", "QGemm"}), ("w8", {"MatMul", "Gemm"})],
+)
+def test_each_format_gets_its_own_kernels(tmp_path, format, wanted):
+    calibration, path = calib.calibrate(DENSE, normal(4, 5, 64)), tmp_path / "model.onnx"
+    plan = calibration.plan(DENSE).with_formats(format)
+    calib.quantize(DENSE, calibration, plan=plan).save(path)
+    fused = kernels(path)
+    assert {op for op in fused if "MatMul" in op or "Gemm" in op} == wanted
+    assert "DequantizeLinear" not in fused
+    matrices = [each for each in onnx.load(path).graph.initializer if min(each.dims, default=0) > 1]
+    sizes = [onnx.numpy_helper.to_array(x).itemsize for x in matrices if len(x.dims) == 2]
+    assert sizes == [1, 1]
+
+
+@pytest.mark.parametrize("activation", ["Clip(a, zero, six)", "Tanh(a)"])
+def test_gains_for_the_rounding_cost_a_w8_layer_nothing(tmp_path, activation):
+    model = parse(
+        f"""(float[N, 8, 8, 8] x) => (float[N, 8, 6, 6] y) {{
+            a = Conv(x, w)
+            b = {activation}
+            y = Conv<group = 8>(b, v)
+        }}""",
+        w=normal(8, 8, 1, 1) * np.geomspace(0.002, 2, 8, dtype=np.float32).reshape(8, 1, 1, 1),
+        v=normal(8, 1, 3, 3) * np.geomspace(100, 1, 8, dtype=np.float32).reshape(8, 1, 1, 1),
+        zero=np.float32(0),
+        six=np.float32(6),
+    )
+    x, path = normal(8, 8, 8, 8), tmp_path / "model.onnx"
+    calibration = calib.calibrate(model, x, refine=["depthwise-scales"])
+    assert calibration.adjustments
+    plan = calibration.plan(model).with_formats("w8")
+    calib.quantize(model, calibration, plan=plan).save(path)
+    assert kernels(path) == ["FusedConv", "Conv"]
+    assert sqnr(run(model, x)[0], onnxruntime.InferenceSession(path).run(None, {"x": x})[0]) > 38
+
+
+@pytest.mark.parametrize(
+    ("layer", "x", "w", "gains"),
+    [
+        ("MatMul", (2, 3, 4), (4, 4), (4,)),
+        ("Gemm<transB = 1>", (2, 4), (4, 4), (1, 4)),
+        ("Conv", (2, 4, 4, 4), (6, 4, 1, 1), (4, 1, 1)),
+        ("Conv<group = 2>", (2, 4, 4, 4), (6, 2, 3, 3), (1, 4, 1, 1)),
+        ("Conv", (2, 4, 4, 4), (6, 4, 1, 1), (4,)),  # Along the width, so it must stay.
+    ],
+)
+def test_factors_of_the_channels_go_into_w8_weights(tmp_path, layer, x, w, gains):
+    free, path = ", ".join("?" * len(x)), tmp_path / "model.onnx"
+    text = f"(float{list(x)} x) => (float[{free}] y) {{ a = Mul(x, gains) y = {layer}(a, w) }}"
+    model, x = parse(text, w=w, gains=gains), normal(*x)
+    calibration = calib.calibrate(model, x, refine="none")
+    calib.quantize(model, calibration, plan=calibration.plan(model).with_formats("w8")).save(path)
+    assert sqnr(run(model, x)[0], run(path, x)[0]) > 38
+    assert ("Mul" in kernels(path)) == (layer == "Conv" and gains == (4,))

@@ -205,3 +205,61 @@ def test_sums_do_not_saturate_without_vnni():
         wide = calib.quantize(model, calib.calibrate(model, x), "openvino", target="avx-vnni")
         print(pytest.raises(calib.BackendUnavailableError, wide.open).value)"""
     assert "no VNNI" in python(code, ONEDNN_MAX_CPU_ISA="AVX2")
+
+
+@pytest.mark.parametrize("format", ["w8a8", "w8a8-dynamic"])
+@pytest.mark.parametrize(("axes", "shape"), [("N, T", (2, 5)), ("2, 3, 4", (2, 3, 4))])
+def test_wide_dense_layers_run_as_integer_convolutions(format, axes, shape, tmp_path):
+    model = parse(
+        f"""(float[{axes}, 128] x) => (float[{axes}, 8] y, float[{axes}, 128] c) {{
+            a = MatMul(x, w)
+            b = Add(a, bias)
+            gate = Sigmoid(b)
+            c = Mul(b, gate)
+            y = MatMul(c, v)
+        }}""",
+        w=(128, 128),
+        bias=(128,),
+        v=(128, 8),
+    )
+    x = normal(*shape, 128)
+    calibration = calib.calibrate(model, x, calibrator="min-max", refine="none")
+    plan = calibration.plan(model, "openvino").with_formats(format)
+    compiled = deployed(calib.quantize(model, calibration, plan=plan), tmp_path)
+    kinds = [node.get_rt_info()["layerType"].astype(str) for node in layers_of(compiled)]
+    assert (kinds, precisions(compiled)) == (["Convolution"] * 2, ["u8"] * 2)
+    for name, wanted in zip("yc", run(model, x), strict=True):
+        assert sqnr(wanted, compiled(x)[name]) > 32
+    # With VNNI, the dense kernel is fast and needs no transposing.
+    calib.quantize(model, calibration, "openvino", target="avx512-vnni").save(tmp_path / "vnni.xml")
+    assert "Convolution" not in (tmp_path / "vnni.xml").read_text()
+
+
+def test_a_normalisation_after_an_integer_layer_keeps_its_epsilon():
+    model = parse(
+        """(float[2, 4, 6] x) => (float[2, 4, 6] y) {
+            a = Conv(x, w)
+            y = InstanceNormalization<epsilon = 1.0>(a, scale, bias)
+        }""",
+        w=(4, 4, 1),
+        scale=np.ones(4, np.float32),
+        bias=(4,),
+    )
+    assert_close("openvino", model, normal(2, 4, 6), refine="none")
+
+
+def test_a_pointwise_w8_convolution_between_transposes_keeps_its_axes(tmp_path):
+    model = parse(
+        """(float[2, 8, 3, 5] x) => (float[2, 8, 4, 5] y) {
+            a = Transpose<perm = [0, 2, 1, 3]>(x)
+            b = Conv(a, w)
+            y = Transpose<perm = [0, 2, 1, 3]>(b)
+        }""",
+        w=(4, 3, 1, 1),
+    )
+    x = normal(2, 8, 3, 5)
+    calibration = calib.calibrate(model, x, refine="none")
+    plan = calibration.plan(model, "openvino").with_formats("w8")
+    compiled = deployed(calib.quantize(model, calibration, plan=plan), tmp_path)
+    assert sqnr(run(model, x)[0], compiled(x)[0]) > 40
+    assert 'element_type="i8" shape="4, 3, 1, 1"' in (tmp_path / "model.xml").read_text()

@@ -51,6 +51,9 @@ def prevent_faulty_fusions(model: Any) -> None:
         if is_one_of(node, *_POOLS, "Interpolate") and _follows_product(node):
             # It puts off the scaling of the product's columns, as if they were the channels.
             node.input(0).replace_source_output(_barrier(node.input_value(0)).output(0))
+        if is_one_of(node, "MVN") and _follows_unbiased_layer(node):
+            # It drops the layer's scales, which would change nothing but for the epsilon.
+            node.input(0).replace_source_output(_light_barrier(node.input_value(0)).output(0))
     if len(flat_layers) > 1:
         for layer in flat_layers:
             _give_third_axis(layer)
@@ -185,6 +188,11 @@ def _follows_product(node: Any) -> bool:
     return any(
         is_one_of(source, "MatMul") for source in sources_in_line(node, through=_ELEMENTWISE)
     )
+
+
+def _follows_unbiased_layer(node: Any) -> bool:
+    through = (*_SCALINGS, *_POOLS, *_MOVES, "Relu")
+    return any(is_one_of(source, *_LAYERS) for source in sources_in_line(node, through))
 
 
 def _is_flat_layer(node: Any) -> bool:

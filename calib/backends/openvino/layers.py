@@ -17,7 +17,7 @@ _IMAGE = "calib.image"  # Under this key, a tensor notes the same values with th
 
 def respell_layers(model: ir.Model, any_cpu: bool) -> bool:
     """Change the model in place, and say whether there was anything to change."""
-    stays_float = _hide_the_rounding.when(_has_int8_weights).when(_inherits_integers)
+    stays_float = _hide_the_integers.when(_has_int8_weights).when(_is_misread_w8)
     convolving = (
         _multiply_by_convolving.when(_has_int8_weights).when(_is_large_int8_sequence),
         _keep_the_channels_first.when(_reads_only_images),
@@ -27,9 +27,9 @@ def respell_layers(model: ir.Model, any_cpu: bool) -> bool:
 
 
 @rewrites("Conv", "Gemm", "MatMul")
-def _hide_the_rounding(node: ir.Node, build: Builder) -> None:
-    """It would run a `w8` layer in integers, where its weights can overflow the sums."""
-    node.replace_input_with(0, build.Max(-np.inf, operand(node)))
+def _hide_the_integers(node: ir.Node, build: Builder) -> None:
+    """Behind a Max that changes nothing, the weights are restored once and count as float."""
+    node.replace_input_with(1, build.Max(-np.inf, operand(node, 1)))
 
 
 @rewrites("MatMul")
@@ -75,9 +75,14 @@ def _is_rounded(x: ir.Value) -> bool:
     return made_by(x.meta.get(_IMAGE, x), "DequantizeLinear") is not None
 
 
-def _inherits_integers(node: ir.Node) -> bool:
-    """Whether the input was rounded only for others, as before a pooling that they share."""
-    return not _is_rounded(operand(node)) and may_be_rounded(operand(node))
+def _is_misread_w8(node: ir.Node) -> bool:
+    """It takes a 1x1 convolution for a MatMul, whatever the axes around it are.
+
+    And where the input was rounded for other layers, as before a pooling that they share, it would
+    run this one in integers too, although its weights can overflow the sums.
+    """
+    x = operand(node)
+    return not _is_rounded(x) and (node.op_type == "Conv" or may_be_rounded(x))
 
 
 def _is_large_int8_sequence(node: ir.Node) -> bool:
