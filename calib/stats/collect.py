@@ -24,9 +24,11 @@ _ARITHMETIC = {"Add", "Div", "Erf", "Gelu", "Mul", "Pow", "Sigmoid", "Sub", "Tan
 _HEEDLESS_OF_NAN = {"IsInf", "IsNaN", "Shape", "Size"}
 
 
-def collect(model: Model, recording: Recording) -> dict[str, TensorStatistics]:
+def collect(
+    model: Model, recording: Recording, padding: Padding | None = None
+) -> dict[str, TensorStatistics]:
     """Statistics of every float tensor, holding the activations of only one batch at a time."""
-    return merged(collect_batches(model, recording))
+    return merged(collect_batches(model, recording, padding))
 
 
 def merged(parts: Iterable[Mapping[str, TensorStatistics]]) -> dict[str, TensorStatistics]:
@@ -38,8 +40,10 @@ def merged(parts: Iterable[Mapping[str, TensorStatistics]]) -> dict[str, TensorS
     return totals
 
 
-def collect_batches(model: Model, recording: Recording) -> Iterator[dict[str, TensorStatistics]]:
-    """Statistics of every float tensor, for each batch by itself."""
+def collect_batches(
+    model: Model, recording: Recording, padding: Padding | None = None
+) -> Iterator[dict[str, TensorStatistics]]:
+    """Statistics of every float tensor, for each batch by itself, without padded tokens."""
     activations = _activations(model.onnx.graph)
     rectified = {
         name_of(node.outputs[0]): name_of(source)
@@ -56,7 +60,7 @@ def collect_batches(model: Model, recording: Recording) -> Iterator[dict[str, Te
             incidental=_incidental(model.onnx.graph),
             may_hold_nan=set(names) - _decisive(model.onnx.graph, rectified),
             makers={name_of(v): node for node in model.onnx.graph for v in node.outputs},
-            padding=find_padding(model, recording, names, session),
+            padding=padding or find_padding(model, recording, names, session),
         ):
             for name, before in rectified.items():
                 if before in measured:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -26,6 +26,11 @@ class Padding:
 
     fixed_batch: int | None = None
     layouts: Mapping[str, tuple[Mask, Layout]] = field(default_factory=dict)
+
+    def extended(self, sources: Mapping[str, str]) -> Padding:
+        """The same, also for new tensors that are each laid out like its source."""
+        new = {name: self.layouts[x] for name, x in sources.items() if x in self.layouts}
+        return replace(self, layouts={**self.layouts, **new})
 
     def drop(self, batch: Batch, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The tensors that the model gave for a batch, by name, without their padding."""
@@ -69,9 +74,8 @@ def find_padding(
     if names is None:
         values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
         names = [name_of(value) for value in values if value.uses()]
-    names = list(dict.fromkeys([*names, *map(name_of, graph.outputs)]))
-    # Outputs that were added only to be measured have no say in what a mask is.
-    outputs = [name_of(value) for value in graph.outputs][: len(model.source.graph.outputs)]
+    outputs = [name_of(value) for value in graph.outputs]
+    names = list(dict.fromkeys([*names, *outputs]))
     layouts: dict[str, tuple[Mask, Layout]] = {}
     batch = next(fit_batch(next(iter(batches)), model.inputs)) if len(model.inputs) > 1 else None
     if batch and (masks := list(possible_masks(batch, model.inputs))):

@@ -35,6 +35,7 @@ CASES = {
     "tokens": (with_a_large_token(), {}, "outlier tokens", '"w8a8-dynamic"'),
     "weights": ((dense(W * UNEVEN[:, None]), X * (UNEVEN == 1)), {}, "weights", '"float"'),
     "magnified": (with_a_log(), {}, "the Log 'then' downstream", '"w8a8-dynamic"'),
+    "range": ((dense(W), X), {"overrides": {"x": (-90, 90)}}, "far wider", '"min-max"'),
     "clipping": ((dense(W), X), {"overrides": {"x": (-1, 1)}}, "clipped", '"min-max"'),
 }
 
@@ -67,6 +68,17 @@ def test_the_cause_is_named_and_its_remedy_works_as_typed(cause):
     trial = {'"w8"': "float_input", '"min-max"': "unclipped"}.get(choice, "by_token")
     assert measured == pytest.approx(layer.trials_sqnr_db[trial], abs=1)
     assert measured > layer.output_sqnr_db + 6
+
+
+def test_a_convolution_is_diagnosed_by_its_channels():
+    model = parse(
+        "(float[N, 32, 8] x) => (float[N, 16, 8] y) { y = Conv<group = 16>(x, w) }",
+        w=normal(16, 2, 1) / np.float32([300] + [1] * 15)[:, None, None],
+    )
+    data = normal(16, 32, 8) * np.float32([300] * 2 + [1] * 30)[:, None]
+    [layer] = calib.inspect(model, calib.calibrate(model, data, refine="none"), data).layers
+    assert (layer.cause, len(layer.profile)) == ("channels", 32)
+    assert layer.trials_sqnr_db["by_channel"] > 35 > 10 > layer.trials_sqnr_db["by_token"]
 
 
 def test_a_sound_layer_has_no_cause():

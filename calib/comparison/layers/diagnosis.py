@@ -22,8 +22,9 @@ from calib.comparison.layers.records import (
 )
 from calib.comparison.layers.tally import Tally
 from calib.comparison.layers.trials import Trials
+from calib.comparison.records import EXACT_SQNR_DB
 from calib.formats.format import FLOAT, INT8_WEIGHTS, W8, W8A8_DYNAMIC, W8A16
-from calib.graph.editing import name_of, operator
+from calib.graph.editing import made_by, name_of, operator
 from calib.graph.rules import Layer, as_layer
 from calib.plan.decisions import obstacle_to
 from calib.plan.plan import Plan
@@ -33,7 +34,7 @@ _CLEAR_DB = 3.0  # Half of the noise. A smaller difference between two trials de
 _NEARLY_GOOD_DB = BAD_SQNR_DB - _CLEAR_DB
 _BEARABLE_DB = 21.0  # Where no format does better, one that leaves this much still beats float.
 _MAGNIFIED_DB = 10.0
-_MAGNIFIERS = {"Log", "Exp", "Reciprocal", "Sqrt", "Tan"}  # Each has a slope without bound.
+_MAGNIFIERS = {"Log", "Exp", "Reciprocal", "Tan"}  # Each has a slope without bound.
 _POINTS = 96  # Of a picture.
 # The formats from the fastest to the finest, each with the trial that shows what it gives.
 _FORMATS = {W8A8_DYNAMIC.name: BY_TOKEN, W8A16.name: FLOAT_INPUT, W8.name: FLOAT_INPUT}
@@ -49,11 +50,13 @@ def diagnosed(
     after = {name: effect.value or 0.0 for name, effect in trials.effects.items()}
     magnifier = _magnifier(tally.layer)
     cause = _cause(before, own, after, magnifier is not None)
+    if cause == "clipping" and _has_room_to_spare(tally):
+        cause = "range"
     profile, marks = _picture(cause, tally, trials)
     return replace(
         record,
         cause=cause,
-        explanation=_explanation(cause, tally.layer, magnifier, own - before),
+        explanation=_explanation(cause, tally.layer, magnifier, own, before),
         remedy=_remedy(cause, record.name, tally, before, after, plan, calibration),
         trials_sqnr_db=after,
         profile=[float(f"{value:.4g}") for value in profile],
@@ -76,14 +79,24 @@ def _cause(before: float, own: float, after: Mapping[str, float], has_magnifier:
     return "weights" if after[FLOAT_INPUT] < before + _CLEAR_DB else "rounding"
 
 
-def _explanation(cause: Cause, layer: Layer, magnifier: str | None, magnified_db: float) -> str:
+def _has_room_to_spare(tally: Tally) -> bool:
+    """Then a range that fits the values gains by its finer step, and not by what it lets in."""
+    assert tally.encoding is not None
+    low, high = tally.encoding.limits
+    return not tally.clipped or 2 * (tally.highs.max() - tally.lows.min()) < high - low
+
+
+def _explanation(
+    cause: Cause, layer: Layer, magnifier: str | None, own: float, before: float
+) -> str:
+    how_much = f"by {own - before:.0f} dB" if before > -EXACT_SQNR_DB else "to infinity or NaN"
     return {
         "clipping": "its input is clipped",
         "channels": "channels of unequal size share one scale",
         "tokens": f"outlier {'samples' if layer.spatial_axes else 'tokens'} set the scale for all",
         "weights": "its weights do not fit 8 bits",
-        "magnified": f"{magnifier or 'the model'} downstream magnifies its error"
-        f" by {magnified_db:.0f} dB",
+        "magnified": f"{magnifier or 'the model'} downstream magnifies its error {how_much}",
+        "range": "its input's range is far wider than these samples need",
         "rounding": "its input needs more than 8 bits",
     }[cause]
 
@@ -93,9 +106,13 @@ def _magnifier(layer: Layer) -> str | None:
     reached = list(layer.output.consumers())
     for node in reached:  # The list grows as it is read.
         divisor = node.inputs[1] if operator(node) == "Div" else None
-        if operator(node) in _MAGNIFIERS or (
-            divisor and divisor.producer() in (layer.node, *reached)
-        ):
+        # A norm divides too, but by the size of many values together, which is seldom small.
+        divides = (
+            divisor
+            and divisor.producer() in (layer.node, *reached)
+            and not made_by(divisor, "Sqrt", "ReduceL2", "ReduceSum")
+        )
+        if divides or operator(node) in _MAGNIFIERS:
             return f"the {node.op_type} {name_of(node)!r}"
         if not as_layer(node) and operator(node) not in ("Shape", "Size"):
             reached += [each for each in node.successors() if each not in reached]
@@ -112,7 +129,9 @@ def _remedy(
     calibration: Calibration,
 ) -> str:
     """An argument of `calibrate`: the fastest that the backend has and that does enough."""
-    if cause == "clipping" and (tensor := _widenable_input(tally, calibration)):
+    is_overridden = name_of(tally.layer.input) in calibration.overridden
+    has_wrong_range = cause == "clipping" or (cause == "range" and is_overridden)
+    if has_wrong_range and (tensor := _measured_input(tally, calibration)):
         return f'overrides={{{_quoted(tensor)}: "min-max"}}'
     is_near = before >= _NEARLY_GOOD_DB  # Better rounding of the weights gains a few dB.
     if cause == "weights" and is_near and "compensated-rounding" not in calibration.refinements:
@@ -129,7 +148,7 @@ def _remedy(
     return f"formats={{{_quoted(name)}: {_quoted(next(good, FLOAT.name))}}}"
 
 
-def _widenable_input(tally: Tally, calibration: Calibration) -> str | None:
+def _measured_input(tally: Tally, calibration: Calibration) -> str | None:
     """The input by the name that the user's model has, if the calibration saw values this large."""
     value = tally.layer.input
     source = calibration.statistics.get(name_of(value), TensorStatistics())

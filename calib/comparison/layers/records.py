@@ -17,7 +17,7 @@ _TITLES = ("output dB", "own dB", "clipped", "compute", "format", "operator", "l
 # Sixteen such layers would use up all the noise that the usual floor of 18 dB allows.
 BAD_SQNR_DB = 30.0
 
-Cause = Literal["channels", "tokens", "weights", "magnified", "clipping", "rounding"]
+Cause = Literal["channels", "tokens", "weights", "magnified", "clipping", "range", "rounding"]
 
 # What is tried on a bad layer.
 UNCLIPPED, BY_CHANNEL, BY_TOKEN, FLOAT_INPUT = "unclipped", "by_channel", "by_token", "float_input"

@@ -36,6 +36,7 @@ _AXES = {
     "weights": ("weights", "size, in steps", "one step"),
     "magnified": ("results", "size", "the typical error"),
     "clipping": ("inputs", "value", "the range"),
+    "range": ("inputs", "value", "the range"),
     "rounding": ("inputs", "value", "the range"),
 }
 _DECADES_BELOW_THE_MARK = 2
@@ -69,7 +70,7 @@ def _chart(layer: LayerSensitivity, number: int) -> Chart:
     counted_across, _, mark = _AXES[str(layer.cause)]
     caption = (
         f"{layer.name}. Left: its {counted_across}, from the largest down; the dashes mark {mark}."
-        " Right: the SQNR at the model's output with each change."
+        f" Right: the SQNR at the model's output with each change. Remedy: {layer.remedy}"
     )
     draw = partial(_draw, layer=layer)
     return Chart(f"#{number}: {layer.explanation}", caption, draw, (style.HALF[0], style.THIRD[1]))
