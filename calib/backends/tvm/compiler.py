@@ -17,6 +17,7 @@ from calib.backends.tvm.importer.preparation import prepare
 from calib.backends.tvm.passes import ScheduleLoops, pipeline
 from calib.backends.tvm.passes.canonical import branches_in
 from calib.backends.tvm.passes.lowering import check_kernels
+from calib.backends.tvm.tir_pipeline import TIR_PIPELINE
 from calib.errors import BackendError, CalibError
 from calib.signature import TensorSpec
 
@@ -64,7 +65,7 @@ def _build(
         # TVM's plan would let one branch use memory that only the other allocates.
         lowering = [step for step in lowering if step.info.name != "StaticPlanBlockMemory"]
     rest = tvm.transform.Sequential([*lowering, *last_passes])
-    return relax.build(module, cpu.target, relax_pipeline=rest)
+    return relax.build(module, cpu.target, relax_pipeline=rest, tir_pipeline=TIR_PIPELINE)
 
 
 def _allocates(branch: relax.SeqExpr) -> bool:

@@ -5,6 +5,8 @@ import tvm
 
 from calib.backends.tvm.kernels import Layer
 from calib.backends.tvm.kernels.image import element_type
+from calib.backends.tvm.passes.groups import LAYER
+from calib.backends.tvm.tir_pipeline import TIR_PIPELINE
 from calib.formats import Encoding, Format
 from calib.formats.format import UINT8
 
@@ -80,7 +82,8 @@ def expected(layer, x, residual=None):
 
 
 def compile_kernel(kernel, cpu):
-    return tvm.tirx.build(kernel.function.with_attr("global_symbol", "main"), cpu.target)
+    function = kernel.function.with_attr({"global_symbol": "main", LAYER: "test"})
+    return tvm.tirx.build(function, cpu.target, TIR_PIPELINE)
 
 
 def run(kernel, cpu, layer, x, residual=None):
