@@ -263,3 +263,19 @@ def test_a_pointwise_w8_convolution_between_transposes_keeps_its_axes(tmp_path):
     compiled = deployed(calib.quantize(model, calibration, plan=plan), tmp_path)
     assert sqnr(run(model, x)[0], compiled(x)[0]) > 40
     assert 'element_type="i8" shape="4, 3, 1, 1"' in (tmp_path / "model.xml").read_text()
+
+
+def test_a_w8_convolution_adds_its_implied_padding_to_that_of_a_pad(tmp_path):
+    model = parse(
+        """(float[2, 4, H, 6] x) => (float[2, 4, ?, 8] y) {
+            a = Pad(x, widths)
+            y = Conv<group = 4, auto_pad = "SAME_LOWER">(a, w)
+        }""",
+        widths=np.int64([0, 0, 1, 1, 0, 0, 0, 1]),
+        w=(4, 1, 3, 3),
+    )
+    x = normal(2, 4, 5, 6)
+    calibration = calib.calibrate(model, x, refine="none")
+    plan = calibration.plan(model, "openvino").with_formats("w8")
+    compiled = deployed(calib.quantize(model, calibration, plan=plan), tmp_path)
+    assert sqnr(run(model, x)[0], compiled(x)[0]) > 40

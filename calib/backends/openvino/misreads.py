@@ -175,6 +175,13 @@ def _is_unusual_recurrence(node: ir.Node) -> bool:
     )
 
 
+@rewrites("Conv")
+def _keep_apart_from_a_pad(node: ir.Node, build: Builder) -> None:
+    """Joined with the Pad before it, a float convolution would forget its own implied padding."""
+    if made_by(node.inputs[0], "Pad"):
+        node.replace_input_with(0, build.Max(-np.inf, operand(node)))
+
+
 def _has_implied_padding(node: ir.Node) -> bool:
     return "output_shape" in node.attributes or attribute(node, "auto_pad", "").startswith("SAME")
 
@@ -200,6 +207,7 @@ RULES = (
     spell_out_attention.when(differs(left_window_size=-1, right_window_size=-1)),
     unroll.when(_is_unusual_recurrence),
     explicit_deconvolution.when(_has_implied_padding),
+    _keep_apart_from_a_pad.when(_has_implied_padding),
     # Its INT8 kernel for grouped volumes miscounts the zero-point where it pads.
     explicit_convolution.when(_is_grouped_int8_volume).when(_has_implied_padding),
     _pad_with_the_zero_point.on("Conv").when(_is_grouped_int8_volume),
