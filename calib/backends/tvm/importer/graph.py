@@ -97,7 +97,7 @@ class _Walk:
         x, *parameters = _inputs(node)
         if not any(value in self.computed for value in parameters):
             scale, zero_point = (*map(self._array, parameters), np.zeros((), np.uint8))[:2]
-            if scale.size == 1 and zero_point.dtype == np.uint8:
+            if scale.size == 1 and zero_point.dtype in (np.uint8, np.int16):
                 self.grids[x.name] = (scale.item(), zero_point.item())
 
 

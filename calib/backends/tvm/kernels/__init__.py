@@ -1,5 +1,8 @@
 """Convolution and dense kernels, written as TIR that is already tiled, vectorised and threaded."""
 
+import math
+from dataclasses import replace
+
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.kernels.depthwise import build_depthwise, is_depthwise
 from calib.backends.tvm.kernels.direct import build_direct, weight_matrices
@@ -42,6 +45,9 @@ def _build_w8a8(layer: Layer, cpu: Cpu) -> Kernel:
         if transform := choose_transform(layer, direct_cost):
             return build_winograd(layer, wide, transform)
     matrices = weight_matrices(layer)
+    if math.prod(layer.output_shape[:3]) <= dot.max_rows:
+        # One tile reads each weight once, so the time goes into fetching them.
+        return build_direct(layer, PlainPanels(matrices, replace(dot, keeps_bytes=True)))
     is_deep = matrices.shape[2] >= _LEAST_PAIRED_DEPTH
     if cpu.name == "avx2" and is_deep and (paired := PairedPanels(matrices)).pays:
         return build_direct(layer, paired)

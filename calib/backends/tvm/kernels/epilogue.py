@@ -74,8 +74,11 @@ class Epilogue:
             residual = cast("float32", load(self._residual, at, lanes))
             value = fma(residual, number("residual scale"), value)
         if layer.activation:
-            value = ACTIVATIONS[layer.activation](program, program.let(value)) * number("gain")
-        value = tirx.Min(number("high"), tirx.Max(number("low"), value))
+            value = ACTIVATIONS[layer.activation](program, program.let(value))
+            if layer.output_grid or layer.gains is not None:
+                value = value * number("gain")
+        if layer.output_grid or layer.is_clamped:
+            value = tirx.Min(number("high"), tirx.Max(number("low"), value))
         if layer.output_grid:
             bits = tirx.reinterpret(vector_type("int32", lanes), value + ROUNDER)
             zero_point = splat(load(self._zero_point, 0), lanes)

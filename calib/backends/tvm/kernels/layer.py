@@ -37,10 +37,13 @@ class Layer:
     output_grid: Encoding | None = None
 
     @property
+    def is_clamped(self) -> bool:
+        return bool(np.any(self.clamp[0] > -math.inf) or np.any(self.clamp[1] < math.inf))
+
+    @property
     def ends_in_sum(self) -> bool:
         """Whether nothing follows the bias and the residual, but perhaps the rounding."""
-        is_clamped = np.any(self.clamp[0] > -math.inf) or np.any(self.clamp[1] < math.inf)
-        return self.activation is None and self.gains is None and not is_clamped
+        return self.activation is None and self.gains is None and not self.is_clamped
 
     @property
     def output_shape(self) -> tuple[int, int, int, int]:

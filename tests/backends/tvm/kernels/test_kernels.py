@@ -26,6 +26,7 @@ SHAPES = [
     case("depthwise", (2, 9, 19, 21), 21, (3, 3), groups=21, strides=(1, 2), pads=(0, 1, 2, 1)),
     case("ragged-depthwise", (1, 2, 11, 3), 3, groups=3),
     case("dense", (1, 1, 197, 70), 130),
+    case("deep", (1, 1, 23, 521), 19),
     case("one-pixel", (1, 1, 1, 2048), 1000, marks=SLOW),
     case("one-value", (1, 1, 1, 1), 1, marks=SLOW),
     case("3x3", (2, 13, 11, 37), 35, (3, 3), pads=SAME, marks=SLOW),
@@ -120,6 +121,14 @@ def test_activations_are_accurate_everywhere(cpu, name, gate):
     layer.weights[:] = 1
     output = run(build_kernel(layer, cpu), cpu, layer, x.reshape(layer.input_shape))
     np.testing.assert_allclose(output[0, 0, :, 2], x * gate(x.astype(float)), 2e-6, 3e-6)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("format", ["w8a16", "w8"])
+def test_weights_take_one_byte_each(name, format):
+    layer = random_layer((1, 1, 9, 256), 64, format=format)
+    constants = build_kernel(layer, find_cpu(name)).constants
+    assert max(each.nbytes for each in constants) == layer.weights.size
 
 
 @pytest.mark.parametrize("name", NAMES)
