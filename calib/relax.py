@@ -11,6 +11,7 @@ from calib.calibrators import Calibrator
 from calib.errors import ModelError, OptionError
 from calib.graph import load_model
 from calib.graph.relax import is_relax
+from calib.plan.plan import Formats
 from calib.refine import Refine
 
 __all__ = [
@@ -40,6 +41,8 @@ def quantize(
     calibrator: Calibrator | str | None = None,
     *,
     refine: Refine = "fast",
+    formats: Formats | None = None,
+    min_sqnr_db: float | None = None,
     exclude: str | Iterable[str] = (),
     limit: int | None = None,
     scheme: str | None = None,
@@ -52,7 +55,7 @@ def quantize(
         module: A float `IRModule`, or `(module, params)`. It is left unchanged. The result has the
             same function, inputs and outputs, and the weights as constants.
         data: A loader, or anything that `as_loader` takes.
-        calibrator: As for `calib.calibrate`, and so are `refine`, `exclude` and `limit`.
+        calibrator: As for `calib.calibrate`, and so are the options up to `limit`.
         scheme: As for `calib.quantize`, and so is `target`.
         shapes: For each input with symbolic axes, the one shape that the result takes. By default
             it is the most common in the data.
@@ -61,7 +64,14 @@ def quantize(
         raise ModelError(f"calib.relax.quantize takes a tvm.IRModule, not {type(module).__name__}")
     model = load_model(module)
     calibration = calibrate(
-        model, data, calibrator=calibrator, refine=refine, exclude=exclude, limit=limit
+        model,
+        data,
+        calibrator=calibrator,
+        refine=refine,
+        formats=formats,
+        min_sqnr_db=min_sqnr_db,
+        exclude=exclude,
+        limit=limit,
     )
     made = quantized.quantize(
         model, calibration, TvmBackend(), scheme=scheme, target=target, shapes=shapes

@@ -167,9 +167,11 @@ def _finer(
     every = plan_on(calibration, model, probes.EVERY_FORMAT)
     with Judge(replace(model, onnx=rescaled(calibration, model)), samples) as judge:
         noise = measure_noise(judge, every, calibration.adjustments, samples.count)
+    # The budget outranks formats that were asked for before, and can only make them finer.
+    free = plan.with_choices({name: x._replace(asked=False) for name, x in plan.choices.items()})
     moves = [
         move._replace(choices={name: x._replace(asked=True) for name, x in move.choices.items()})
-        for move in search.ranked_moves(plan, noise, "for the accuracy budget")
+        for move in search.ranked_moves(free, noise, "for the accuracy budget")
     ]
     found = search.fastest_passing(
         plan, noise, moves, lambda each: 0.0 if passes(each) else math.inf, 1, _MOST_RETURNS

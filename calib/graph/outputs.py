@@ -45,17 +45,17 @@ def witnesses(graph: ir.Graph) -> list[Witness]:
         waiting, seen = [output], set()
         while waiting:
             value = waiting.pop()
-            if value in seen or value not in changed or (node := value.producer()) is None:
+            if value in seen or value not in changed or (maker := value.producer()) is None:
                 continue
             seen.add(value)
             if _is_float(value) and value not in picked and value not in random:
                 found[name_of(value)] = Witness(name_of(value), _logits_of(value))
                 continue
-            if as_layer(node) and value not in random:
+            if as_layer(maker) and value not in random:
                 # A second stage works on what the first picked, so no scores can stand in for it.
                 stage = output if _is_float(output) and output not in random else value
                 found[name_of(stage)] = Witness(name_of(stage), unordered=True)
-            waiting += _reads(node)
+            waiting += _reads(maker)
     return list(found.values())
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import calib
+from tests import loudness
 from tests.analysis.models import DATA, chain, clipping
 
 
@@ -55,3 +56,17 @@ def test_one_sample_cannot_be_split():
 def test_excluding_every_layer_is_bad_input_and_not_the_backends_fault():
     with pytest.raises(calib.ModelError, match="nothing to quantize"):
         calib.tune(chain(), clipping(chain(), exclude="MatMul"), DATA)
+
+
+@pytest.mark.slow
+def test_a_layer_goes_no_further_than_the_budget_needs(tmp_path):
+    model, data = loudness.MODEL, loudness.batches(64)
+    with pytest.warns(calib.CalibWarning, match="were asked for"):
+        coarse = calib.calibrate(model, data, formats="w8a8")
+    tuning = calib.tune(model, coarse, data, backend="tvm", min_sqnr_db=25)
+    assert tuning.passed
+    assert [layer.name for layer in tuning.layers] == ["culprit"]
+    assert tuning.plan.formats["culprit"] not in ("w8a8", "float")
+    tuning.calibration.save(tmp_path / "tuned.calib")
+    loaded = calib.Calibration.load(tmp_path / "tuned.calib")
+    assert loaded.plan(model, "tvm").formats == tuning.plan.formats
