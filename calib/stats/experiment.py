@@ -59,9 +59,11 @@ def _responses(
     """Those of each tensor, if the mask is what keeps the padding from the rest of the outputs."""
     base = run(sentences.batch(real))
     to_padding = _changes(base, run(sentences.batch(real, swapped=~real)))
-    rests = {name: _rest(to_padding.get(name), real) for name in outputs}
-    if any(rest is None for rest in rests.values()):
-        return None
+    rests = {}
+    for name in outputs:
+        if name not in to_padding or (rest := _rest(to_padding[name], real)) is None:
+            return None
+        rests[name] = rest
     unmasked = run(sentences.batch(np.ones_like(real)))
     to_mask = _changes(base, unmasked)
     leaks = _changes(unmasked, run(sentences.batch(np.ones_like(real), swapped=~real)))
@@ -90,10 +92,10 @@ def _changes(before: Tensors, after: Tensors) -> dict[str, np.ndarray]:
         }
 
 
-def _rest(changed: np.ndarray | None, mask: np.ndarray) -> np.ndarray | None:
+def _rest(changed: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
     """The real part of an output, if the padding changed nothing in it."""
-    if changed is None or not changed.any():
-        return None if changed is None else ~changed
+    if not changed.any():
+        return ~changed
     for layout in possible_layouts(changed.shape, *mask.shape):
         both = [layout._replace(tokens=(*layout.tokens, x)) for x in _twins(layout, changed, mask)]
         for each in (layout, *both):

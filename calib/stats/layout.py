@@ -50,7 +50,7 @@ class Layout(NamedTuple):
             return None
         real = np.ones((), bool)
         for place in self.tokens:
-            real = real & mask[samples, place.indices(shape, length)]
+            real = np.asarray(real & mask[samples, place.indices(shape, length)])
         return real
 
     def packed(self, values: np.ndarray, real: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ class Mask:
         """[samples, tokens], true for the tokens that are no padding."""
         values = np.moveaxis(inputs[self.position], self.axes, (0, 1))
         real = values > MASKED if self.hidden == MASKED else values != self.hidden
-        return real.any(axis=tuple(range(2, real.ndim)))
+        return np.asarray(real.any(axis=tuple(range(2, real.ndim))))
 
 
 def possible_masks(batch: Batch, specs: Sequence[TensorSpec]) -> Iterator[Mask]:

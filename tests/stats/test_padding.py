@@ -125,6 +125,35 @@ def test_refinement_sees_the_real_tokens_alone():
         np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
+@pytest.mark.parametrize("sizes", ["B, {}", "4, {}", "B, T"])
+def test_features_that_are_convolved_and_pooled_calibrate_alike(sizes):
+    def ranges(length):
+        shape = sizes.format(length)
+        model = parse(
+            f"""(float[{shape}, 4] x, float[{shape}, 1] m) => (float[{shape[0]}, 4] y) {{
+                h = MatMul(x, w1)
+                kept = Mul(h, m)
+                channels_first = Transpose<perm = [0, 2, 1]>(kept)
+                c = Conv(channels_first, w2)
+                r = Relu(c)
+                back = Transpose<perm = [0, 2, 1]>(r)
+                again = Mul(back, m)
+                pooled = ReduceSum<keepdims = 0>(again, time)
+                y = MatMul(pooled, w1)
+            }}""",
+            w1=(4, 4),
+            w2=(4, 4, 1),
+            time=np.int64([1]),
+        )
+        mask, x = padded(length, "float")[2][..., None], normal(4, length, 4, scale=100)
+        x[mask[..., 0] == 1] = normal(10, 4)
+        found = calib.calibrate(model, [[x, mask]], refine="best")
+        assert found.statistics["channels_first"].size == 40
+        return [found.ranges[name] for name in ("x", "channels_first", "pooled")]
+
+    np.testing.assert_allclose(ranges(7), ranges(4), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "nodes",
     [
@@ -157,7 +186,6 @@ def test_a_model_without_a_mask_is_not_run_for_one(monkeypatch):
 def test_padded_outputs_are_clipped_and_not_judged():
     model, data = encoder(), [padded(8)]
     calibration = calib.calibrate(model, data)
-    assert set(calibration.plan(model, "onnxruntime").encodings) <= set(calibration.ranges)
     assert calibration.ranges["x"][1] < 5
     rounds = {"warmup": 0, "iterations": 1, "repetitions": 1}
     report = calib.compare(

@@ -17,7 +17,7 @@ from calib.comparison.layers.records import (
     worst_first,
 )
 from calib.pages import style
-from calib.pages.blocks import Cell, Chart, Charts, Folded, Paragraph, Section, Table
+from calib.pages.blocks import Block, Cell, Chart, Charts, Folded, Paragraph, Section, Table
 from calib.text import counted
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def sections(layers: Sequence[LayerSensitivity]) -> Iterator[Section]:
         return
     titles, left = ["#", "layer", "output dB", "cause", "remedy"], {0, 1, 3, 4}
     lines = [_line(layer, numbers[layer.name]) for layer in bad]
-    blocks = [Paragraph(_INTRODUCTION), Table(titles, lines[:SHOWN], left)]
+    blocks: list[Block] = [Paragraph(_INTRODUCTION), Table(titles, lines[:SHOWN], left)]
     rest = Folded(
         f"The other {counted(len(bad) - SHOWN, 'layer')}", Table(titles, lines[SHOWN:], left)
     )
