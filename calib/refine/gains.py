@@ -5,9 +5,8 @@ the weights that read them, and those get few steps instead. The gains balance t
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 
 import numpy as np
@@ -45,27 +44,34 @@ def choose_gains(readers: Sequence[tuple[Layer, Survey]], headroom: float = 1) -
         return best
     halves = (peaks / peaks.max(axis=(1, 2), keepdims=True)).max(axis=0)
     weight = np.max([model.weight_peak / model.weight_peak.max() for model in models], axis=0)
-    for strength, floor, by_weight in product(_STRENGTHS, _FLOORS, (False, True)):
-        tilt = np.maximum(weight, 1e-6) ** (1 - strength) if by_weight else 1.0
-        recipe = partial(_gains, strength=strength, floor=floor, tilt=tilt)
-        if _overshoot(recipe, halves) <= _LARGEST_OVERSHOOT:
-            gains = np.maximum(recipe(halves.max(axis=0)) / headroom, 1)
-            error = float(np.mean([model.error(gains) for model in models] / present))
-            if error < best.error:
-                best = Gains(gains, error)
+    for floor in _FLOORS:
+        loudness = np.array([_loudness(peak, floor) for peak in (*halves, halves.max(axis=0))])
+        for strength, by_weight in product(_STRENGTHS, (False, True)):
+            tilt = np.maximum(weight, 1e-6) ** (1 - strength) if by_weight else 1.0
+            *by_half, gains = _gains(loudness, strength, tilt)
+            if _overshoot(by_half, halves) <= _LARGEST_OVERSHOOT:
+                gains = np.maximum(gains / headroom, 1)
+                error = float(np.mean([model.error(gains) for model in models] / present))
+                if error < best.error:
+                    best = Gains(gains, error)
     return best
 
 
-def _gains(peak: np.ndarray, strength: float, floor: float, tilt: np.ndarray | float) -> np.ndarray:
-    loudness = np.maximum(peak, np.quantile(peak[peak > 0], floor)) / peak.max()
+def _loudness(peak: np.ndarray, floor: float) -> np.ndarray:
+    return np.maximum(peak, np.quantile(peak[peak > 0], floor)) / peak.max()
+
+
+def _gains(loudness: np.ndarray, strength: float, tilt: np.ndarray | float) -> np.ndarray:
+    """One recipe's gains for each row of channels."""
     wanted = tilt * loudness**-strength
     # The loudest channel sets the range, which stays as it is.
-    return np.clip(wanted / (wanted * loudness).max(), 1, _LARGEST_GAIN).astype(np.float32)
+    wanted /= (wanted * loudness).max(axis=1, keepdims=True)
+    return np.clip(wanted, 1, _LARGEST_GAIN).astype(np.float32)
 
 
-def _overshoot(recipe: Callable[[np.ndarray], np.ndarray], halves: np.ndarray) -> float:
+def _overshoot(by_half: Sequence[np.ndarray], halves: np.ndarray) -> float:
     """How far a half exceeds the other's range under the other's gains; the mean of both ways."""
-    amplified = [(halves * recipe(seen)).max(axis=1) for seen in halves]
+    amplified = [(halves * gains).max(axis=1) for gains in by_half]
     return math.sqrt(amplified[0][1] / amplified[0][0] * amplified[1][0] / amplified[1][1])
 
 

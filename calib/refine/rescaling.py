@@ -66,7 +66,7 @@ def fold(workspace: Workspace, stream: Stream) -> None:
     """Amplify a stream, if there are gains that suit all its readers."""
     gains = choose_gains(
         [(layer, workspace.survey(layer)) for layer in stream.readers],
-        _HEADROOM if stream.clips else 1,
+        _HEADROOM if stream.has_clip else 1,
     )
     if gains.error < WORTH_FOLDING:
         workspace.amplify_stream(stream, gains.values)

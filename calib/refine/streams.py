@@ -25,7 +25,7 @@ class Stream:
     constants: list[Scaling] = field(default_factory=list)  # With a factor of 1 for each channel.
     readers: list[Layer] = field(default_factory=list)
     divisors: list[Scaling] = field(default_factory=list)  # Those of the Muls that read it.
-    clips: list[ir.Node] = field(default_factory=list)
+    has_clip: bool = False
 
     def scalings(self, gains: np.ndarray) -> Iterator[Scaling]:
         """The changes to constants that amplify the stream."""
@@ -122,7 +122,7 @@ def _follow_up(stream: Stream, node: ir.Node, axes: int) -> list[tuple[ir.Value,
         return [(source, len(sizes) - 1)] if only_channels and keeps_them else None
     if clips.upper_bound(node) is not None:
         # Gains keep the layers' own inputs within the bound, but not what is pooled for them.
-        stream.clips.append(node)
+        stream.has_clip = True
         return [(source, axes)] if all(map(as_layer, node.outputs[0].consumers())) else None
     if has(node, Trait.POOLS):
         return [(source, axes)] if len(source.shape or ()) == axes + 2 else None

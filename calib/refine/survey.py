@@ -93,6 +93,8 @@ def survey_layers(
                     survey.covariance = Covariance(layer, survey.mean_patch)
                 if survey.covariance:
                     rows = max(_ROWS_FOR_EACH_TERM * terms, _FEWEST_ROWS)
-                    survey.covariance.add(layer, x, -(-rows * len(x) // samples), random)
+                    # Padding whole maps would take longer than all else, and a few will do.
+                    some = x[::4] if matrices.keeps_channels_apart(layer) else x
+                    survey.covariance.add(layer, some, -(-rows * len(x) // samples), random)
             surveys[layer.node] = survey
     return {node: each for node, each in surveys.items() if np.isfinite(each.squares).all()}

@@ -18,13 +18,14 @@ from calib.errors import OptionError
 from calib.formats import Format
 from calib.formats.format import INT8_WEIGHTS
 from calib.graph import Model
-from calib.graph.editing import Editor, name_of, operator, sole_reader
+from calib.graph.editing import Editor, name_of
 from calib.graph.rules import Layer, as_layer
 from calib.graph.session import Session
 from calib.plan.placement import Placement
-from calib.refine import clips, matrices
+from calib.refine import matrices
 from calib.refine.absorption import Absorption
 from calib.refine.adjustments import Adjustments, Multiplier, Rescaling, Rounding, Scaling
+from calib.refine.origins import Origins
 from calib.refine.streams import Stream, find_gate
 from calib.refine.survey import Survey, survey_layers
 from calib.stats import TensorStatistics
@@ -80,10 +81,8 @@ class Workspace:
         self.overridden = frozenset(overrides)
         self._nodes, self._editor = {name_of(node): node for node in self.graph}, Editor(self.graph)
         self._rescalings: list[Rescaling] = []
-        self._clip_gains: dict[str, np.ndarray] = {}
         self._absorbed: set[str | None] = set()  # Tensors that `graph` no longer has.
-        # Each rescaled tensor, as a tensor of the source model times a gain for each channel.
-        self._amplified: dict[str, tuple[str, np.ndarray]] = {}
+        self._origins = Origins(self.graph)
 
     @property
     def batches(self) -> int:
@@ -110,10 +109,7 @@ class Workspace:
     def ranges(self) -> dict[str, Range]:
         """The range of each tensor of `graph`. A pass may change them."""
         ranges = choose_ranges(self.statistics, self._calibrator, self._overrides)
-        for clip in map(self._nodes.__getitem__, self._clip_gains):  # So that it can stay plain.
-            low, high = ranges[name := name_of(clip.outputs[0])]
-            ranges[name] = (low, min(high, clips.upper_bound(clip) or high))
-        return ranges | {name: ranges[result] for name, result in self._clipped().items()}
+        return self._origins.within_clips(ranges)
 
     @cached_property
     def statistics(self) -> dict[str, TensorStatistics]:
@@ -128,7 +124,7 @@ class Workspace:
     @property
     def adjustments(self) -> Adjustments:
         roundings = {format: dict(each) for format, each in self._roundings.items() if each}
-        return Adjustments(tuple(self._rescalings), roundings, dict(self._clip_gains))
+        return Adjustments(tuple(self._rescalings), roundings, self._origins.clip_gains)
 
     def roundings_of(self, layer: Layer) -> Iterator[tuple[Format, dict[str, Rounding]]]:
         """Each format that a backend may give the layer's weights, and where its rounding goes."""
@@ -142,8 +138,9 @@ class Workspace:
     ) -> Iterator[dict[str, np.ndarray]]:
         """The named tensors of `graph` without padding, by batch, over about `samples` or all."""
         recording, names = self._fitted, list(dict.fromkeys(tensors))
+        if not names:
+            return
         stride = max(recording.num_samples // samples, 1) if samples else 1
-        sources = {name: source for name, (source, _) in self._amplified.items()}
         self.graph.sort()  # A Mul is added at the end.
         exact = self._rescaled.clone()
         self.adjustments.raise_bounds(exact.graph)
@@ -154,7 +151,7 @@ class Workspace:
             for batch in islice(recording, 0, None, stride):
                 for piece in fit_batch(batch, self._source.inputs):
                     real = {
-                        name: self._padding.drop_from(piece, sources.get(name, name), x)
+                        name: self._padding.drop_from(piece, self._origins.source_of(name), x)
                         for name, x in zip(names, session(piece.inputs), strict=True)
                     }
                     if any(x.size for x in real.values()):
@@ -176,9 +173,7 @@ class Workspace:
             self.survey(layer).amplify(layer, gains)
         self._rescale(list(stream.scalings(gains)))
         for value, axes in stream.tensors.items():
-            self._note(name_of(value), name_of(value), gains.reshape(-1, *[1] * axes))
-        for clip in stream.clips:
-            self._clip_gains[name_of(clip)] = self._amplified[name_of(clip.outputs[0])][1]
+            self._origins.note(name_of(value), name_of(value), gains.reshape(-1, *[1] * axes))
 
     def amplify_input(self, layers: Sequence[Layer], gains: np.ndarray) -> None:
         """Multiply the channels that layers share in a Mul, and divide their weights."""
@@ -195,9 +190,9 @@ class Workspace:
         for layer in layers:
             self.survey(layer).amplify(layer, gains)
         self._rescale([*edits, multiplier])
-        self._note(_input_name(nodes[0], index), source, factors)
+        self._origins.note(_input_name(nodes[0], index), source, factors)
         if gate:
-            self._note(name_of(layers[0].input), name_of(layers[0].input), factors)
+            self._origins.note(name_of(layers[0].input), name_of(layers[0].input), factors)
 
     def _rescale(self, edits: list[Rescaling]) -> None:
         if self.roundings or "_measured" in vars(self):
@@ -206,10 +201,6 @@ class Workspace:
             edit.apply(self._nodes, self._editor)
         self._rescalings += edits
         self._nodes = {name_of(node): node for node in self.graph}
-
-    def _note(self, name: str, source: str, gains: np.ndarray) -> None:
-        source, earlier = self._amplified.get(source, (source, np.float32(1)))
-        self._amplified[name] = (source, earlier * gains)
 
     @cached_property
     def _surveys(self) -> dict[ir.Node, Survey]:
@@ -223,44 +214,14 @@ class Workspace:
     def _measured(self) -> tuple[dict[str, TensorStatistics], dict[str, TensorStatistics]]:
         """Statistics of the source's tensors and of the rescaled ones, from one run of the data."""
         probed = self._source.onnx.clone()
-        editor = Editor(probed.graph)
-        values = ir.convenience.create_value_mapping(probed.graph, include_subgraphs=False)
-        probes: dict[str, ir.Value] = {}
-        rectified, clipped, digest = self._rectified(), self._clipped(), hashlib.sha256()
-        for name, (source, gains) in self._amplified.items():
-            digest.update(repr((name, source, gains.shape)).encode() + gains.tobytes())
-            if name not in rectified and name not in clipped:
-                factors = editor.constant(f"{name}_gains", gains)
-                probes[name] = editor.node("Mul", f"{name}_probe", [values[source], factors])
-                probes[name].type = ir.TensorType(ir.DataType.FLOAT)
-                probes[name].shape = values[source].shape
-        probed.graph.outputs.extend(probes.values())
-        if (key := digest.hexdigest()) not in self._measurements:
-            sources = {name_of(probe): self._amplified[name][0] for name, probe in probes.items()}
+        probes = self._origins.add_probes(probed.graph)
+        if (key := self._origins.digest) not in self._measurements:
+            sources = {probe: self._origins.source_of(name) for name, probe in probes.items()}
             model, padding = replace(self._source, onnx=probed), self._padding.extended(sources)
             self._measurements[key] = collect(model, self._recording, padding)
         statistics = dict(self._measurements[key])
-        rescaled = {name: statistics.pop(name_of(probe)) for name, probe in probes.items()}
-        rescaled |= {name: rescaled[after] for name, after in clipped.items()}
-        for name, before in rectified.items():
-            rescaled[name] = rescaled[before].rectified()
-        return statistics, rescaled
-
-    def _clipped(self) -> dict[str, str]:
-        """The result of each amplified Clip, by the tensors that lead only to it."""
-        clipped = {}
-        for node in map(self._nodes.__getitem__, self._clip_gains):
-            result, source = name_of(node.outputs[0]), node.inputs[0]
-            clipped[clips.unbounded_name(result)] = result
-            if source and sole_reader(source):
-                clipped[name_of(source)] = result
-        return clipped
-
-    def _rectified(self) -> dict[str, str]:
-        """The input of each Relu in a rescaled stream, which tells all about its output."""
-        relus = (node for node in self.graph if operator(node) == "Relu")
-        pairs = ((node.outputs[0], node.inputs[0]) for node in relus)
-        return {name_of(y): name_of(x) for y, x in pairs if x and x.name in self._amplified}
+        rescaled = {name: statistics.pop(probe) for name, probe in probes.items()}
+        return statistics, self._origins.completed(rescaled)
 
 
 def _input_name(node: ir.Node, index: int) -> str:

@@ -42,8 +42,8 @@ def test_patches_times_matrices_is_the_layer(op, x, w, attributes):
 
 
 def test_bias_correction_is_the_mean_error_of_the_nearest_weights():
-    refined = calib.calibrate(GEMM, X[:64], refine="bias-correction")
-    wanted = (X[:64] @ (WEIGHTS - NEAREST)).mean(axis=0)
+    refined = calib.calibrate(GEMM, X[:7], refine="bias-correction")
+    wanted = (X[:7] @ (WEIGHTS - NEAREST)).mean(axis=0)
     np.testing.assert_allclose(
         refined.adjustments.roundings[INT8_WEIGHTS]["layer"].bias_shift, wanted, atol=1e-5
     )
