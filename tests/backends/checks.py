@@ -38,6 +38,7 @@ def saved_run(quantized, backend, *inputs, fresh_process=False):
 
 def quantized_run(backend, model, *inputs, scheme=None, calibrator="min-max", **options):
     calibration = calib.calibrate(model, [list(inputs)], calibrator=calibrator, **options)
+    assert not calibration.findings.noise, "finer formats would hide a fault of w8a8"
     quantized = calib.quantize(model, calibration, backend=backend, scheme=scheme)
     return quantized, saved_run(quantized, backend, *inputs)
 

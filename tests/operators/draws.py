@@ -45,7 +45,9 @@ def _fault(graph, backend, targets):
     samples = normal(8, *graph.sample)
     x = samples[: graph.pick(1, 2, 5) if batch == "N" else batch]
     model, wanted = calib.load_model(source), run(source, x)
-    calibration = calib.calibrate(model, [[samples[:2]], [samples[2:]]], calibrator="min-max")
+    batches = [[samples[:2]], [samples[2:]]]
+    # With "auto", a layer that a backend gets wrong in INT8 might not be in INT8.
+    calibration = calib.calibrate(model, batches, calibrator="min-max", formats="w8a8")
     scheme = graph.pick(*calib.backend(backend).schemes)
     for target in targets:
         if target is not None and not calib.backend(backend).knows(target):

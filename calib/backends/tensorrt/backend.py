@@ -176,7 +176,15 @@ class TensorRTBackend(Backend):
             batches = SavedBatches(program.graph.with_name(BATCHES))
             found = program.graph.with_name(CACHE)
             int8 = calibrator.streaming(installed, self.route, inputs, batches, found)
-        return builder.build(installed, graph, engine_shapes(program), self._allowed(program), int8)
+        allowed = self._allowed(program)
+        if int8 is None and "int8" in allowed and not _has_scales(graph):
+            # TensorRT refuses its INT8 flag for a plan in which every layer is float.
+            allowed = allowed - {"int8"} or {"fp32"}
+        return builder.build(installed, graph, engine_shapes(program), allowed, int8)
+
+
+def _has_scales(graph: Path) -> bool:
+    return any(node.op_type == "QuantizeLinear" for node in read_onnx(graph).graph)
 
 
 def _cache_of(saved: Path) -> Path:

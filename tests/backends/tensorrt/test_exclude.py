@@ -8,6 +8,7 @@ import pytest
 import calib
 import calib.tensorrt
 from calib.backends.tensorrt import TensorRTBackend
+from tests import loudness
 from tests.graphs import normal, parse, run, sqnr
 from tests.refine.models import uneven_transformer
 
@@ -73,3 +74,14 @@ def test_an_input_that_refinement_made_gets_no_scale(tmp_path):
 def test_tensorrts_own_routes_refuse(excluded, route):
     with pytest.raises(calib.OptionError, match="cannot keep the excluded nodes in float"):
         calib.quantize(*excluded, TensorRTBackend(route, X))
+
+
+@pytest.mark.parametrize("route", ["calibrator", "entropy"])
+def test_what_auto_keeps_float_is_refused_by_no_route(with_calibrators, route):
+    data = loudness.batches(32)
+    calibration = calib.calibrate(loudness.MODEL, data)
+    backend = TensorRTBackend(route, **({"data": data} if route == "entropy" else {}))
+    quantized = calib.quantize(loudness.MODEL, calibration, backend)
+    with quantized.open() as runner:
+        score = sqnr(run(loudness.PROTO, *data[0])[0], runner(data[0])[0])
+    assert (score > 25) == ("culprit" in quantized.float_ops) == (route == "calibrator")
