@@ -48,9 +48,9 @@ class Layout(NamedTuple):
             samples = self.samples.indices(shape, rows)
         else:
             return None
-        real = np.ones((), bool)
+        real: np.ndarray = np.ones((), bool)
         for place in self.tokens:
-            real = np.asarray(real & mask[samples, place.indices(shape, length)])
+            real = real & mask[samples, place.indices(shape, length)]
         return real
 
     def packed(self, values: np.ndarray, real: np.ndarray) -> np.ndarray:

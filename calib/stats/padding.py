@@ -32,12 +32,8 @@ class Padding:
         new = {name: self.layouts[x] for name, x in sources.items() if x in self.layouts}
         return replace(self, layouts={**self.layouts, **new})
 
-    def drop(self, batch: Batch, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """The tensors that the model gave for a batch, by name, without their padding."""
-        return {name: self.drop_from(batch, name, x) for name, x in tensors.items()}
-
     def drop_from(self, batch: Batch, name: str, values: np.ndarray) -> np.ndarray:
-        """The same for values that are laid out like the tensor `name`."""
+        """Without their padding, values that are laid out like the tensor `name` of a batch."""
         if (real := self._real(batch, name, values)) is not None:
             return self.layouts[name][1].packed(values, real)
         return values[: batch.samples] if values.shape[:1] == (self.fixed_batch,) else values
@@ -83,14 +79,21 @@ def find_padding(
             opened = session or resources.enter_context(Session(model.onnx, names))
 
             def run(inputs: list[np.ndarray]) -> dict[str, np.ndarray]:
-                results = zip(names, opened(inputs), strict=True)
-                return {n: x for n, x in results if isinstance(x, np.ndarray) and x.dtype != object}
+                results = dict(zip(names, opened(inputs), strict=True))
+                # Older runtimes give an input back as a view that does not keep it alive.
+                fed = zip(model.inputs, inputs, strict=True)
+                results |= {spec.name: x for spec, x in fed if spec.name in results}
+                return {name: x for name, x in results.items() if _is_numeric(x)}
 
             for mask in masks:
                 for name, layout in token_layouts(run, outputs, mask, batch, model.inputs).items():
                     layouts.setdefault(name, (mask, layout))
         _keep_channels_whole(model, layouts)
     return Padding(rows if isinstance(rows, int) else None, layouts)
+
+
+def _is_numeric(result: object) -> bool:
+    return isinstance(result, np.ndarray) and result.dtype.kind in "biuf"
 
 
 def _keep_channels_whole(model: Model, layouts: dict[str, tuple[Mask, Layout]]) -> None:
