@@ -43,7 +43,7 @@ class Layout(NamedTuple):
         if not all(place.fits(shape, length) for place in self.tokens):
             return None
         if self.samples is None:
-            mask, samples = mask.any(axis=0, keepdims=True), np.zeros((), int)
+            mask, samples = np.asarray(mask.any(axis=0, keepdims=True)), np.zeros((), int)
         elif self.samples.fits(shape, rows):
             samples = self.samples.indices(shape, rows)
         else:
