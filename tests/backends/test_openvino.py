@@ -26,6 +26,13 @@ def deployed(quantized, folder):
     return import_openvino().Core().compile_model(folder / "model.xml", "CPU")
 
 
+def w8_sqnr(model, x, folder):
+    calibration = calib.calibrate(model, x, refine="none")
+    plan = calibration.plan(model, "openvino").with_formats("w8")
+    compiled = deployed(calib.quantize(model, calibration, plan=plan), folder)
+    return sqnr(run(model, x)[0], compiled(x)[0])
+
+
 def layers_of(compiled):
     nodes = compiled.get_runtime_model().get_ordered_ops()
     return [node for node in nodes if node.get_rt_info()["layerType"].astype(str) in LAYERS]
@@ -258,10 +265,7 @@ def test_a_pointwise_w8_convolution_between_transposes_keeps_its_axes(tmp_path):
         w=(4, 3, 1, 1),
     )
     x = normal(2, 8, 3, 5)
-    calibration = calib.calibrate(model, x, refine="none")
-    plan = calibration.plan(model, "openvino").with_formats("w8")
-    compiled = deployed(calib.quantize(model, calibration, plan=plan), tmp_path)
-    assert sqnr(run(model, x)[0], compiled(x)[0]) > 40
+    assert w8_sqnr(model, x, tmp_path) > 40
     assert 'element_type="i8" shape="4, 3, 1, 1"' in (tmp_path / "model.xml").read_text()
 
 
@@ -275,7 +279,4 @@ def test_a_w8_convolution_adds_its_implied_padding_to_that_of_a_pad(tmp_path):
         w=(4, 1, 3, 3),
     )
     x = normal(2, 4, 5, 6)
-    calibration = calib.calibrate(model, x, refine="none")
-    plan = calibration.plan(model, "openvino").with_formats("w8")
-    compiled = deployed(calib.quantize(model, calibration, plan=plan), tmp_path)
-    assert sqnr(run(model, x)[0], compiled(x)[0]) > 40
+    assert w8_sqnr(model, x, tmp_path) > 40
