@@ -35,7 +35,7 @@ from calib.stats.padding import Padding
 _MOST_PIECES = 4
 # The runs of one sample that may be spent: so many for each sample of the calibration, or as many
 # as do this many multiply-adds, which takes a few seconds.
-_RUNS_PER_SAMPLE, _FREE_WORK = 6, 1e11
+_RUNS_PER_SAMPLE, _FREE_WORK = 4, 1e11
 
 _Source = tuple[str, str]  # A layer, and `w8a8` or `ROUNDED_OUTPUT`.
 
