@@ -95,7 +95,9 @@ def calibrate_recording(
         passes_for(goal, passes, model),
         Split(recording, model.inputs) if goal else None,
     )
-    workspace = Workspace(model, recording, calibrator, methods, placements, measurements, split)
+    workspace = Workspace(
+        model, recording, calibrator, methods, placements, measurements, split, excluded
+    )
     for refinement in passes:
         refinement.refine(workspace)
     statistics = workspace.source_statistics

@@ -1,7 +1,7 @@
 """The model, its data and the changes so far, as each refinement pass finds them."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -55,6 +55,7 @@ class Workspace:
         graph: The model's graph, rescaled as far as passes have come. Only read it.
         roundings: How each layer is to be rounded, by node name.
         overridden: The tensors whose ranges the user chose, which must be left alone.
+        excluded: The nodes that the user keeps in float.
     """
 
     def __init__(
@@ -66,19 +67,19 @@ class Workspace:
         placements: Sequence[Placement],
         measurements: Measurements | None = None,
         fitted: Batches | None = None,
+        excluded: Collection[str] = (),
     ) -> None:
         self._measurements = {} if measurements is None else measurements
         self._source, self._recording = model, recording
-        self._fitted = (
-            fitted or recording
-        )  # Statistics come from all the data, and `run` from these.
+        # Statistics come from all the data, and `run` from these.
+        self._fitted = fitted or recording
         self._calibrator, self._overrides = calibrator, overrides
         self._rescaled = model.onnx.clone()
         self.graph = self._rescaled.graph
         self.roundings: dict[str, Rounding] = {}
         self._roundings = {INT8_WEIGHTS: self.roundings}
         self._placements = placements
-        self.overridden = frozenset(overrides)
+        self.overridden, self.excluded = frozenset(overrides), frozenset(excluded)
         self._nodes, self._editor = {name_of(node): node for node in self.graph}, Editor(self.graph)
         self._rescalings: list[Rescaling] = []
         self._absorbed: set[str | None] = set()  # Tensors that `graph` no longer has.

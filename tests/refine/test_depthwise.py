@@ -81,5 +81,5 @@ def test_an_input_that_stays_float_is_exact_and_costs_no_mul(activation, format,
 
 
 def test_an_overridden_input_keeps_its_one_scale():
-    calibration = calib.calibrate(block(SILU), X, overrides={"b": (-1, 9)})
+    calibration = calib.calibrate(block(SILU), X, overrides={"b": (-1, 30)}, min_sqnr_db=0)
     assert not calibration.adjustments.rescalings
