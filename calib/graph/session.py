@@ -9,9 +9,12 @@ import onnx_ir as ir
 import onnxruntime
 
 from calib.errors import ModelError
-from calib.graph.editing import name_of, prune
+from calib.graph.editing import QDQ, name_of, prune
 from calib.graph.storage import write_onnx
 from calib.logs import quiet_session_options
+
+_NEWEST_QUANTIZER_OPSET = 27  # It has no kernel for a QuantizeLinear that is stamped later.
+_OWN_DOMAIN = "com.microsoft"
 
 
 class Session:
@@ -31,6 +34,7 @@ class Session:
         probed.graph.outputs.clear()
         probed.graph.outputs.extend(values[name] for name in tensors)
         prune(probed.graph)
+        use_known_quantizers(probed)
         self._inputs = [name_of(v) for v in probed.graph.inputs if not v.is_initializer()]
 
         options = quiet_session_options()
@@ -64,3 +68,13 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         del self._session
         self._folder.cleanup()
+
+
+def use_known_quantizers(model: ir.Model) -> None:
+    """Where one operator needs the newest opset, take the runtime's own Q/DQ, which has none."""
+    if model.opset_imports.get("", 0) <= _NEWEST_QUANTIZER_OPSET:
+        return
+    model.opset_imports[_OWN_DOMAIN] = 1
+    for node in model.graph.all_nodes():
+        if node.op_type in QDQ:
+            node.domain = _OWN_DOMAIN

@@ -12,10 +12,8 @@ from calib.backends.rewrites.pooling import (
 from calib.backends.rewrites.resize import resize_by_tables
 from calib.backends.rewrites.rules import apply_rules, differs, rewrites
 from calib.backends.rewrites.values import array_of, attribute, operand, rank
-from calib.graph.editing import QDQ, input_at
-
-_NEWEST_QUANTIZER_OPSET = 27  # It has no kernel for a QuantizeLinear that is stamped later.
-_OWN_DOMAIN = "com.microsoft"
+from calib.graph.editing import input_at
+from calib.graph.session import use_known_quantizers
 
 
 @rewrites("AveragePool")
@@ -76,13 +74,3 @@ def avoid_misreads(model: ir.Model) -> None:
     """Change the model in place. Tensors keep their names."""
     apply_rules(model, _RULES, "ONNX Runtime")
     use_known_quantizers(model)
-
-
-def use_known_quantizers(model: ir.Model) -> None:
-    """Where one operator needs the newest opset, take the runtime's own Q/DQ, which has none."""
-    if model.opset_imports[""] <= _NEWEST_QUANTIZER_OPSET:
-        return
-    model.opset_imports[_OWN_DOMAIN] = 1
-    for node in model.graph.all_nodes():
-        if node.op_type in QDQ:
-            node.domain = _OWN_DOMAIN
