@@ -21,7 +21,8 @@ def test_tune_writes_a_calibration_and_its_evidence(cli, folder):
 
 
 def test_a_budget_out_of_reach_fails_and_writes_no_calibration(cli, folder):
-    result = cli(f"tune {COMMON} --min-sqnr-db 250 -o tuned.calib")
+    """TensorRT has no `w8`, which holds this model's few weights exactly."""
+    result = cli(f"tune {COMMON} --backend tensorrt --min-sqnr-db 120 -o tuned.calib")
     assert result.status == 1
     assert "NOT MET: every trial missed it" in result.out
     assert not (folder / "tuned.calib").exists()
