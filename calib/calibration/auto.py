@@ -28,7 +28,7 @@ _REFERENCE = "onnxruntime"
 _MOST_RETURNS = 4
 _HOPELESS = 4  # A plan that is predicted to have so many times the noise allowed is not even tried.
 # A trial ends early once the verdict is plain: after so many samples, so far from the floor.
-_EARLY_ENDS = ((8, 6.0), (16, 3.0))
+_EARLY_ENDS = ((8, 4.0), (16, 2.0))
 # The figure that is reported wants more, and yet more if each sample gives only a few values.
 _ENOUGH_SAMPLES, _ENOUGH_VALUES = 32, 4096
 

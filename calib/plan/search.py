@@ -22,7 +22,7 @@ Trial = Callable[[Plan], float]
 
 # No more trials are spent to save this share of the float model's time, or once this much of the
 # allowed noise is used.
-_CLOSE_ENOUGH, _TIGHT = 0.005, 0.8
+_CLOSE_ENOUGH, _TIGHT = 0.005, 0.7
 # No move is free: it makes the file larger, or parts kernels that ran together.
 _LEAST_EXTRA_TIME = 0.02  # Of the layer's own time in float.
 
@@ -97,7 +97,7 @@ def fastest_passing(
         too_much = min(too_much, predicted_noise(apply(plan, made), noise) / use)
     for move in sorted(made, key=lambda move: -move.time):
         later = made[made.index(move) + 1 :]
-        if not most_returns or move.time < _CLOSE_ENOUGH:
+        if not most_returns or move.time < 2 * _CLOSE_ENOUGH:
             break
         if any(each.choices.keys() & move.choices for each in later):
             continue
@@ -115,7 +115,10 @@ def _bracket(
     times = list(accumulate((move.time for move in moves), initial=0.0))
     failing, enough, use, stride = 0, len(moves), 0.0, 1
     count = min(max(count, 1), enough - 1)
-    while enough - failing > 1 and times[enough] - times[failing] > _CLOSE_ENOUGH and use < _TIGHT:
+    while enough - failing > 1 and use < _TIGHT:
+        # A measured margin is itself uncertain, so each further trial must promise twice as much.
+        if times[enough] - times[failing] <= _CLOSE_ENOUGH * (stride if use else 1):
+            break
         if not failing < count < enough:
             count = (failing + enough) // 2
         found = trial(tried := apply(plan, moves[:count]))

@@ -12,7 +12,8 @@ from calib.refine import matrices
 from calib.refine.covariance import Covariance
 
 # A covariance takes time as the square of the terms, so the survey takes it for small layers only.
-_MOST_TERMS, _MOST_STEM_TERMS = 256, 4096
+# Neighbouring pixels are alike, so it pays more for a layer with a window, and most for a stem.
+_MOST_TERMS, _MOST_WINDOW_TERMS, _MOST_STEM_TERMS = 256, 640, 4096
 _ROWS_FOR_EACH_TERM, _FEWEST_ROWS = 16, 512
 
 
@@ -89,7 +90,7 @@ def survey_layers(
                 terms = survey.patch_sum.shape[2]
                 if layer.node in surveys:
                     survey = surveys[layer.node] + survey
-                elif terms <= (_MOST_STEM_TERMS if matrices.is_stem(layer) else _MOST_TERMS):
+                elif terms <= _most_terms(layer):
                     survey.covariance = Covariance(layer, survey.mean_patch)
                 if survey.covariance:
                     rows = max(_ROWS_FOR_EACH_TERM * terms, _FEWEST_ROWS)
@@ -98,3 +99,9 @@ def survey_layers(
                     survey.covariance.add(layer, some, -(-rows * len(x) // samples), random)
             surveys[layer.node] = survey
     return {node: each for node, each in surveys.items() if np.isfinite(each.squares).all()}
+
+
+def _most_terms(layer: Layer) -> int:
+    if matrices.is_stem(layer):
+        return _MOST_STEM_TERMS
+    return _MOST_WINDOW_TERMS if matrices.window_size(layer) > 1 else _MOST_TERMS
