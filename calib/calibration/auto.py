@@ -44,13 +44,18 @@ def choose_formats(
         noise: Noise = {}
         excess = 1.0
         for index, (backend, plan) in enumerate(plans):
+            moves = search.ranked_moves(plan, {}, purpose(goal.floor_db))
             is_hopeless = predicted_noise(plan, noise) > _HOPELESS * as_noise(goal.floor_db)
-            if search.ranked_moves(plan, {}, "") and (
-                is_hopeless or not trials.passes(backend, plan)
-            ):
-                noise = noise or trials.measure_layers()
-                plans[index] = backend, (plan := _finer(plan, backend, noise, excess, trials))
-                excess = _excess(plan, trials.score(backend, plan), noise)
+            if not moves or (not is_hopeless and trials.passes(backend, plan)):
+                continue
+            # Giving up INT8 attention is the first move anyway, and needs no layer to be measured.
+            simpler = search.apply(plan, moves[:1])
+            if plan.decisions.attentions and not is_hopeless and trials.passes(backend, simpler):
+                plans[index] = backend, simpler
+                continue
+            noise = noise or trials.measure_layers()
+            plans[index] = backend, (plan := _finer(plan, backend, noise, excess, trials))
+            excess = _excess(plan, trials.score(backend, plan), noise)
         scores = [(plan, trials.score(backend, plan)) for backend, plan in plans]
     first, figure = scores[0]
     _warn_if_missed(first, figure.sqnr_db, goal.floor_db)

@@ -187,3 +187,24 @@ def test_a_second_stage_is_judged_whatever_order_the_first_picks():
     calibration = calib.calibrate(model, x)
     assert set(calibration.plan(model).formats.values()) == {"w8a8"}
     assert calibration.sqnr_db > 30
+
+
+def test_int8_attention_is_given_up_before_any_layer_is_measured():
+    """Spread over 512 keys, nearly every weight of the softmax rounds to zero."""
+    model = parse(
+        """(float[N, 512, 8] x) => (float[N, 512, 8] y) {
+            q = MatMul(x, w)
+            k = Transpose<perm = [0, 2, 1]>(x)
+            [scores] s = MatMul(q, k)
+            p = Softmax<axis = -1>(s)
+            y = MatMul(p, x)
+        }""",
+        w=np.eye(8, dtype=np.float32) / 5,
+    )
+    x = normal(8, 512, 8)
+    x[:, 0] = 3  # One token attends only to itself, and so sets the scale.
+    calibration = calib.calibrate(model, x, calibrator="min-max", min_sqnr_db=25)
+    plan = calibration.plan(model, "tensorrt")
+    assert (plan.integer_share, calibration.findings.noise) == (1, {})
+    assert plan.float_ops["scores"] == "for an SQNR of 25 dB"
+    assert plan.sqnr_db > 25
