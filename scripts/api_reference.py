@@ -17,9 +17,11 @@ HEAD = """\
 manual does not describe may change."""
 # Members of public classes that only calib itself should use.
 INTERNAL = {
-    "Calibration": "adjustments exported_inputs float_only findings following goal in_8_bits tuned_to with_float_only extremes model_for node_outputs onnx_model stamp",
+    "Calibration": "adjustments exported_inputs extremes findings float_only following goal "
+    "in_8_bits model_for node_outputs onnx_model stamp tuned_to with_float_only",
     "Model": "convention exported_inputs fixed_inputs module onnx original source with_inputs",
-    "Plan": "calibration_id choices decisions matching optimistic outline signature sizes with_choices work",
+    "Plan": "calibration_id choices decisions matching optimistic outline signature sizes "
+    "with_choices work",
     "Encoding": "in_steps",
     "PlannedLayer": "kernel",
     "Kernel": "takes weight_format",
