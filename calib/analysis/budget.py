@@ -14,15 +14,10 @@ from calib.analysis.tuning import Tuning
 from calib.backends.process import ChildRunner
 from calib.backends.process.handle import DEFAULT_TIMEOUT
 from calib.calibration import Calibration, probes
+from calib.calibration.graphs import rescaled
 from calib.calibration.judge import Judge
 from calib.calibration.layer_noise import measure_noise
-from calib.calibration.planning import (
-    choose_backend,
-    plan_for,
-    plan_on,
-    require_integer_layers,
-    rescaled,
-)
+from calib.calibration.planning import choose_backend, plan_for, plan_on, require_integer_layers
 from calib.comparison import options
 from calib.comparison.bench import Bench
 from calib.comparison.layers.measure import measure

@@ -9,14 +9,10 @@ from typing import Any
 
 from calib.backends.check.values import probe_values
 from calib.calibration import Calibration
+from calib.calibration.graphs import float_nodes, quantized_graph
 from calib.calibration.mixes import gave_up, kept_float
 from calib.calibration.native import NativeModel
-from calib.calibration.planning import (
-    float_nodes,
-    plan_for,
-    quantized_graph,
-    require_integer_layers,
-)
+from calib.calibration.planning import plan_for, require_integer_layers
 from calib.errors import CalibWarning, OptionError, nearest
 from calib.files import data_file
 from calib.graph import Model

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from calib import progress
-from calib.calibration import planning, probes
+from calib.calibration import graphs, planning, probes
 from calib.calibration.aside import Split
 from calib.calibration.goal import Findings, Goal, Mix, mix_key
 from calib.calibration.judge import LIMIT_DB, Judge, Score
@@ -38,7 +38,7 @@ def choose_formats(
 ) -> Findings:
     """`unseen` bounds each tensor as the samples that were not set aside do."""
     plans = _default_plans(calibration, model)
-    floats = replace(model, onnx=planning.rescaled(calibration, model))
+    floats = replace(model, onnx=graphs.rescaled(calibration, model))
     with Judge(floats, split.aside()) as judge:
         trials = _Trials(calibration, model, judge, goal.floor_db, unseen, plans[0][0])
         noise: Noise = {}
@@ -59,13 +59,16 @@ def choose_formats(
         scores = [(plan, trials.score(backend, plan)) for backend, plan in plans]
     first, figure = scores[0]
     _warn_if_missed(first, figure.sqnr_db, goal.floor_db)
-    mixes = {mix_key(plan.backend, plan.scheme): _mix(plan, score) for plan, score in scores}
+    mixes = {
+        mix_key(plan.backend, plan.scheme): _mix(plan, score, calibration.excluded)
+        for plan, score in scores
+    }
     excess = max(_excess(plan, score, noise) for plan, score in scores)
     return Findings(mixes, figure.samples, not split.has_aside, noise, excess)
 
 
-def _mix(plan: Plan, score: Score) -> Mix:
-    found = {name: choice for name, choice in plan.choices.items() if not choice.asked}
+def _mix(plan: Plan, score: Score, excluded: Collection[str]) -> Mix:
+    found = {name: choice for name, choice in plan.choices.items() if name not in excluded}
     return Mix(found, plan.signature, score.sqnr_db, plan.shares)
 
 
@@ -163,9 +166,9 @@ class _Trials:
     def _run(self, backend: Backend, plan: Plan, score: Score) -> None:
         """ONNX Runtime runs its own file as it would for a user, and simulates the others'."""
         narrowed, watched = self.narrowed(plan), self.judge.tensors
-        graph = planning.quantized_graph(self.calibration, self.model, narrowed, watched)
+        graph = graphs.quantized_graph(self.calibration, self.model, narrowed, watched)
         if is_own := backend.name == _REFERENCE:
-            backend.respell(graph, planning.float_nodes(plan))
+            backend.respell(graph, graphs.float_nodes(plan))
         with Session(graph, self.judge.tensors, literal=not is_own) as session:
             for piece in self.judge:
                 try:

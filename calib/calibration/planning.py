@@ -1,18 +1,17 @@
-"""From a calibration to the plan for one backend, and from a plan to its Q/DQ model."""
+"""From a calibration to the plan for one backend."""
 
 from __future__ import annotations
 
 import hashlib
-import warnings
-from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from calib.calibration.mixes import kept_float, with_chosen_formats
+from calib.calibration.graphs import with_plain_clips
+from calib.calibration.mixes import with_chosen_formats
 from calib.calibration.scales import usable_ranges
-from calib.errors import BackendError, CalibError, CalibWarning, ModelError, OptionError
+from calib.errors import BackendError, CalibError, ModelError, OptionError
 from calib.formats.format import FLOAT, INT8_WEIGHTS, PAIRED_WEIGHTS, SCHEMES
 from calib.graph import Model
 from calib.graph.editing import name_of
@@ -22,7 +21,6 @@ from calib.plan.decisions import Choice
 from calib.plan.outline import outline_of
 from calib.plan.placement import Kernel, Placement
 from calib.plan.plan import Plan
-from calib.plan.qdq import write_qdq
 from calib.plan.share import multiply_adds
 from calib.refine.adjustments import Adjustments
 
@@ -57,7 +55,7 @@ def plan_for(
 
 def plan_on(calibration: Calibration, model: Model, placement: Placement) -> Plan:
     """The plan of some kernel rows, in which nothing is chosen yet."""
-    graph = _with_plain_clips(calibration, model).graph
+    graph = with_plain_clips(calibration, model).graph
     sizes = _sizes(calibration, graph)
     return Plan(
         backend="",
@@ -116,44 +114,6 @@ def _kernels(placement: Placement) -> list[Kernel]:
     return [replace(row, where=None) for row in placement.rows]
 
 
-def quantized_graph(
-    calibration: Calibration, model: Model, plan: Plan, watched: Collection[str] = ()
-) -> ir.Model:
-    """The Q/DQ model that the plan describes, with the `watched` tensors among its outputs."""
-    _warn_if_refinement_is_lost(plan, calibration.adjustments)
-    quantized = _with_plain_clips(calibration, model)
-    made = (value for node in quantized.graph for value in node.outputs)
-    quantized.graph.outputs.extend(x for x in made if x.name in watched and not x.is_graph_output())
-    formats = {name: layer.weights.format for name, layer in plan.layers.items() if layer.weights}
-    calibration.adjustments.round(quantized.graph, formats)
-    write_qdq(quantized, plan.decisions, plan.outline.placement.float_weights)
-    calibration.adjustments.raise_bounds(quantized.graph)
-    calibration.adjustments.drop_idle_multipliers(quantized.graph)
-    return quantized
-
-
-def float_nodes(plan: Plan) -> set[str]:
-    """Those that a runtime must not quantize by itself: what was kept float, and `w8` layers."""
-    return {
-        *kept_float(plan),
-        *(name for name, x in plan.layers.items() if x.weights and not x.input),
-    }
-
-
-def rescaled(calibration: Calibration, model: Model) -> ir.Model:
-    """A copy of the float model, with the tensors that the calibration's ranges describe."""
-    copy = _with_plain_clips(calibration, model)
-    calibration.adjustments.raise_bounds(copy.graph)
-    return copy
-
-
-def _with_plain_clips(calibration: Calibration, model: Model) -> ir.Model:
-    """The same before any Clip has a bound for each channel, which most lose once rounded."""
-    copy = model.onnx.clone()
-    calibration.adjustments.rescale(copy.graph)
-    return copy
-
-
 def placement_of(backend: Backend, target: str | None) -> Placement:
     """This runs in the parent, where a plugin's fault must still cost only its own rows."""
     try:
@@ -186,25 +146,10 @@ def _identity(calibration: Calibration) -> str:
 def _fitted(placement: Placement, adjustments: Adjustments) -> Placement:
     """A version 1 file was refined for whole weights alone, which only uint8 keeps on any CPU."""
     unsigned = INT8_WEIGHTS.unsigned()
-    if not _lacks_paired(adjustments) or all(x.weights != unsigned for x in placement.rows):
+    if not adjustments.lacks_paired or all(x.weights != unsigned for x in placement.rows):
         return placement
     rows = (
         replace(x, weights=unsigned) if x.weights == PAIRED_WEIGHTS else x
         for x in placement.kernels
     )
     return replace(placement, kernels=tuple(rows))
-
-
-def _lacks_paired(adjustments: Adjustments) -> bool:
-    return bool(adjustments.rounded(INT8_WEIGHTS)) and not adjustments.rounded(PAIRED_WEIGHTS)
-
-
-def _warn_if_refinement_is_lost(plan: Plan, adjustments: Adjustments) -> None:
-    paired = {name for name, x in plan.layers.items() if x.weights and x.weights.format.paired}
-    if _lacks_paired(adjustments) and not paired.isdisjoint(adjustments.rounded(INT8_WEIGHTS)):
-        warnings.warn(
-            "this calibration's refined weights and biases suit only a CPU with VNNI, and are left "
-            "out; calibrate again, or give a target with VNNI",
-            CalibWarning,
-            stacklevel=5,
-        )

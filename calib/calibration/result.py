@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from calib.calibration import file, fit, planning
+from calib.calibration import file, fit, graphs, planning
 from calib.calibration.goal import AUTO, Findings, Goal, Mix, mix_key
 from calib.calibration.mixes import kept_float
 from calib.calibration.native import NativeModel
@@ -190,7 +190,7 @@ class Calibration:
         loaded = self.onnx_model(model)
         if not self.adjustments.rescalings and not (rounded and self.adjustments.roundings):
             return loaded
-        copy = planning.rescaled(self, loaded)
+        copy = graphs.rescaled(self, loaded)
         if rounded:
             excluded = {*self.excluded, *self._float_in_8_bits}
             names = (name_of(node) for node in copy.graph if node.name not in excluded)

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.formats import Format
+from calib.formats.format import INT8_WEIGHTS, PAIRED_WEIGHTS
 from calib.graph.editing import Editor, constant, input_at, name_of
 from calib.graph.rules import Layer, as_layer
 from calib.refine import clips
@@ -118,6 +119,11 @@ class Adjustments:
         for each in reversed(self.rescalings):
             if isinstance(each, Multiplier) and each.output in values:
                 undo_multiplier(editor, values[each.output])
+
+    @property
+    def lacks_paired(self) -> bool:
+        """Whether only whole weights were refined, as in a version 1 file."""
+        return bool(self.rounded(INT8_WEIGHTS)) and not self.rounded(PAIRED_WEIGHTS)
 
     def rounded(self, format: Format) -> Mapping[str, Rounding]:
         """The roundings that were made for a format. One for other scales would add error."""

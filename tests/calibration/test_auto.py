@@ -135,6 +135,12 @@ def test_caches_and_scales_leave_the_culprit_in_float(tmp_path):
     assert [inputs[name] in scaled for name in ("stem", "culprit", "head")] == [True, False, True]
 
 
+def test_scales_leave_out_a_layer_that_was_named_float():
+    named = calib.calibrate(MODEL, batches(32, spread=0), formats={"head": "float"})
+    assert named.scales(MODEL)["excluded"] == ["head"]
+    assert "e" in named.float_only
+
+
 def calibrated(outputs, nodes, **weights):
     text = f"(float[N, 32] x) => ({outputs}) {{ [layer] scores = Gemm(x, w, b)  {nodes} }}"
     model = parse(text, **{"w": (32, 24), "b": (24,), **weights})

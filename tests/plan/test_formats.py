@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import calib
-from calib.calibration.planning import plan_on, quantized_graph
+from calib.calibration.graphs import quantized_graph
+from calib.calibration.planning import plan_on
 from calib.calibration.probes import EVERY_FORMAT
 from calib.graph.session import Session
 from calib.metrics import Sqnr

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 import calib
-from calib.calibration.planning import quantized_graph
+from calib.calibration.graphs import quantized_graph
 from tests.graphs import normal, parse, run, sqnr
 
 

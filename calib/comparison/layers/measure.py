@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from calib.calibration import Calibration
-from calib.calibration.planning import require_integer_layers, rescaled
+from calib.calibration.graphs import rescaled
+from calib.calibration.planning import require_integer_layers
 from calib.comparison.layers.diagnosis import diagnosed
 from calib.comparison.layers.probe import Probe
 from calib.comparison.layers.records import (

@@ -1,0 +1,69 @@
+"""The graphs that a calibration makes of its model: rescaled, or quantized as a plan says."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from calib.calibration.mixes import kept_float
+from calib.errors import CalibWarning
+from calib.formats.format import INT8_WEIGHTS
+from calib.graph import Model
+from calib.plan.plan import Plan
+from calib.plan.qdq import write_qdq
+from calib.refine.adjustments import Adjustments
+
+if TYPE_CHECKING:
+    from calib.calibration.result import Calibration
+
+
+def quantized_graph(
+    calibration: Calibration, model: Model, plan: Plan, watched: Collection[str] = ()
+) -> ir.Model:
+    """The Q/DQ model that the plan describes, with the `watched` tensors among its outputs."""
+    _warn_if_refinement_is_lost(plan, calibration.adjustments)
+    quantized = with_plain_clips(calibration, model)
+    made = (value for node in quantized.graph for value in node.outputs)
+    quantized.graph.outputs.extend(x for x in made if x.name in watched and not x.is_graph_output())
+    formats = {name: layer.weights.format for name, layer in plan.layers.items() if layer.weights}
+    calibration.adjustments.round(quantized.graph, formats)
+    write_qdq(quantized, plan.decisions, plan.outline.placement.float_weights)
+    calibration.adjustments.raise_bounds(quantized.graph)
+    calibration.adjustments.drop_idle_multipliers(quantized.graph)
+    return quantized
+
+
+def float_nodes(plan: Plan) -> set[str]:
+    """Those that a runtime must not quantize by itself: what was kept float, and `w8` layers."""
+    return {
+        *kept_float(plan),
+        *(name for name, x in plan.layers.items() if x.weights and not x.input),
+    }
+
+
+def rescaled(calibration: Calibration, model: Model) -> ir.Model:
+    """A copy of the float model, with the tensors that the calibration's ranges describe."""
+    copy = with_plain_clips(calibration, model)
+    calibration.adjustments.raise_bounds(copy.graph)
+    return copy
+
+
+def with_plain_clips(calibration: Calibration, model: Model) -> ir.Model:
+    """The same before any Clip has a bound for each channel, which most lose once rounded."""
+    copy = model.onnx.clone()
+    calibration.adjustments.rescale(copy.graph)
+    return copy
+
+
+def _warn_if_refinement_is_lost(plan: Plan, adjustments: Adjustments) -> None:
+    paired = {name for name, x in plan.layers.items() if x.weights and x.weights.format.paired}
+    if adjustments.lacks_paired and not paired.isdisjoint(adjustments.rounded(INT8_WEIGHTS)):
+        warnings.warn(
+            "this calibration's refined weights and biases suit only a CPU with VNNI, and are left "
+            "out; calibrate again, or give a target with VNNI",
+            CalibWarning,
+            stacklevel=5,
+        )
