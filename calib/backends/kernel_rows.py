@@ -6,7 +6,18 @@ It is imported only to plan: a child process that just runs a model starts faste
 from dataclasses import replace
 from functools import partial
 
-from calib.formats.format import INT8, INT8_WEIGHTS, PAIRED_WEIGHTS, W8, W8A8, W8A8_DYNAMIC, W8A16
+from calib.formats.format import (
+    FP8,
+    INT8,
+    INT8_WEIGHTS,
+    PAIRED_WEIGHTS,
+    W4_BY_SIZE,
+    W4A8_BY_SIZE,
+    W8,
+    W8A8,
+    W8A8_DYNAMIC,
+    W8A16,
+)
 from calib.graph.operators import Role, operators_in
 from calib.graph.rules import Layer
 from calib.plan.placement import ATTENTION, BRIDGES, LAYERS, Kernel, Placement, kernels
@@ -17,6 +28,13 @@ _KEEP_VALUES = operators_in(Role.MOVE, Role.SELECT)
 _FUSED_ADD = Kernel("Add", fused=True)
 # The runtime restores the weights and uses its float kernel, so only the file is smaller.
 _WEIGHTS_ONLY = kernels(LAYERS, format=W8, spatial_axes=3, cost=1)
+_DENSE = ("Gemm", "MatMul")
+_FOUR_BITS = tuple(
+    Kernel(name, format, cost=cost)
+    for formats, cost in ((W4A8_BY_SIZE, 0.7), (W4_BY_SIZE, 1.0))
+    for format in formats.values()
+    for name in _DENSE
+)
 
 
 def onnxruntime(any_cpu: bool) -> Placement:
@@ -39,7 +57,7 @@ def onnxruntime(any_cpu: bool) -> Placement:
             rows.append(replace(row, weights=INT8_WEIGHTS.unsigned(), where=_is_minor))
         rows.append(replace(row, weights=PAIRED_WEIGHTS if any_cpu else INT8_WEIGHTS))
     combining = kernels(operators_in(Role.COMBINE) - {"ReduceMean"}, rounds_output=True)
-    rows += [*_WEIGHTS_ONLY, *combining]
+    rows += [*_WEIGHTS_ONLY, *_FOUR_BITS, *combining]
     return Placement(layers=frozenset(), bridges=_KEEP_VALUES, kernels=tuple(rows))
 
 
@@ -55,6 +73,7 @@ def openvino(any_cpu: bool) -> Placement:
         # Finding the scale would take longer than all of a depthwise layer's work.
         *(row(name, W8A8_DYNAMIC, where=_has_pairs, conversion=40) for name in sorted(LAYERS)),
         *_WEIGHTS_ONLY,
+        *_FOUR_BITS,
     )
     return Placement(layers=frozenset(), kernels=rows)
 
@@ -77,6 +96,7 @@ def tvm(int8_attention: bool) -> Placement:
         *kernels(LAYERS, format=W8A16, cost=0.7),
         *kernels(LAYERS, format=W8A8_DYNAMIC, cost=0.5, conversion=20),
         *kernels(LAYERS, format=W8, cost=1.1),
+        *_FOUR_BITS,
         _FUSED_ADD,
         *kernels([ATTENTION] if int8_attention else []),
     )
@@ -90,6 +110,13 @@ def tensorrt() -> Placement:
         Kernel(ATTENTION),
         _FUSED_ADD,
         *kernels(_KEEP_VALUES, fused=True),  # TensorRT moves the rounding up through these.
+        *kernels(LAYERS, format=FP8),
+        *(
+            Kernel(name, format, replace(format.weights, positive_scales=True), cost=1)
+            for format in W4_BY_SIZE.values()
+            for name in _DENSE
+            if format.weights
+        ),
     )
     return Placement(
         spatial_axes=3,

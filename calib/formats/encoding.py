@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
+from calib.formats.blocks import block_extremes, in_half_precision, spread
 from calib.formats.format import Format
 from calib.formats.pairs import smallest_paired_scales
 
@@ -20,9 +22,9 @@ class Encoding:
 
     Attributes:
         format: The integers' type, and how the scales were chosen.
-        scale: A number, or a float32 array with one for each channel.
+        scale: A number, or a float32 array with one for each channel or block.
         zero_point: The integer that stands for zero.
-        axis: The axis of the channels, if each has a scale.
+        axis: The axis of the channels, if each has a scale, or that along which blocks lie.
     """
 
     format: Format
@@ -46,6 +48,8 @@ class Encoding:
     @staticmethod
     def of_weights(format: Format, weights: np.ndarray, axis: int) -> Encoding:
         """The finest encoding that holds all these weights, whose outputs lie along `axis`."""
+        if format.block_size:
+            return Encoding._of_blocks(format, weights, 1 - axis, format.block_size)
         others = tuple(each for each in range(weights.ndim) if each != axis)
         largest = np.maximum(weights.max(axis=others), -weights.min(axis=others)).astype(np.float64)
         largest[largest == 0] = largest.max() or 1.0
@@ -57,10 +61,23 @@ class Encoding:
             return Encoding(format, scales, format.middle, axis)
         return Encoding(format, float(scales.max()), format.middle)
 
+    @staticmethod
+    def _of_blocks(format: Format, matrix: np.ndarray, axis: int, size: int) -> Encoding:
+        """There is one level more below zero, so each block's largest weight is put there."""
+        (low, high), (least, most) = block_extremes(matrix, axis, size), format.levels
+        if format.positive_scales:
+            steps = np.maximum(low / least, high / most)
+        else:
+            steps = np.where(-low >= high, low, high) / least
+        steps[np.abs(steps) < _SMALLEST_SCALE] = np.abs(steps).max() or 1.0
+        return Encoding(format, in_half_precision(steps), 0, axis)
+
     @property
     def dtype(self) -> np.dtype:
-        """The type of the integers."""
-        return np.dtype(self.format.dtype)
+        """The type of what `round` gives, in which 4-bit integers take a byte each."""
+        if not self.format.is_integer:
+            return np.dtype(ml_dtypes.float8_e4m3fn)
+        return np.dtype(self.format.dtype.replace("int4", "int8"))
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -78,28 +95,50 @@ class Encoding:
         return values / self._scales_for(values)
 
     def round(self, values: np.ndarray) -> np.ndarray:
-        """The nearest integers. Halves go to the even neighbour, as in ONNX."""
-        steps = np.rint(self.in_steps(values)) + self.zero_point
-        return steps.clip(*self.format.levels).astype(self.dtype)
+        """The nearest levels. Halves go to the even neighbour, as in ONNX."""
+        steps = np.asarray(self.in_steps(values))
+        if self.format.is_integer:
+            np.rint(steps, out=steps)
+            steps += self.zero_point
+        return steps.clip(*self.format.levels, out=steps).astype(self.dtype)
 
     def restore(self, integers: np.ndarray) -> np.ndarray:
         """The float32 values that the integers stand for."""
-        return (integers.astype(np.float32) - self.zero_point) * self._scales_for(integers)
+        values = integers.astype(np.float32)
+        values -= self.zero_point
+        values *= self._scales_for(integers)
+        return values
 
     def _scales_for(self, values: np.ndarray) -> np.ndarray:
+        if self.format.block_size and self.axis is not None:
+            return spread(self.scale, self.axis, self.format.block_size, values.shape[self.axis])
         shape = [-1 if each == self.axis else 1 for each in range(values.ndim)]
         return np.asarray(self.scale, np.float32).reshape(shape)
 
     @property
     def _identity(self) -> tuple[object, ...]:
         scales = np.asarray(self.scale, np.float64).tobytes()
-        return self.format.dtype, scales, self.zero_point, self.axis
+        return self.format.dtype, scales, self.zero_point, self.axis, self.format.block_size
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Encoding) and self._identity == other._identity
 
     def __hash__(self) -> int:
         return hash(self._identity)
+
+
+class Stored(NamedTuple):
+    """Weights as a file holds them."""
+
+    encoding: Encoding
+    integers: np.ndarray
+
+    @staticmethod
+    def nearest(encoding: Encoding, weights: np.ndarray) -> Stored:
+        """Plain rounding. An encoding in blocks that has no scales yet gets them here."""
+        if encoding.scale is None and encoding.axis is not None:
+            encoding = Encoding.of_weights(encoding.format, weights, 1 - encoding.axis)
+        return Stored(encoding, encoding.round(weights))
 
 
 class QParams(Encoding):

@@ -87,8 +87,14 @@ def _fastest(plan: Plan, times: dict[str, float]) -> Choice:
 
 
 def _kernels(plan: Plan, layer: str) -> dict[str, Kernel]:
-    options = plan.outline.layers[layer].options
-    return {x: options[x].kernel for x in options if not obstacle_to(plan.outline, layer, x, {})}
+    """Those among which a search may choose, and the one that the layer has."""
+    own = plan.decisions.layers[layer].format
+    return {
+        format: kernel
+        for format, (kernel, _) in plan.outline.layers[layer].options.items()
+        if format == own or not kernel.format.on_request
+        if not obstacle_to(plan.outline, layer, format, {})
+    }
 
 
 def _float_nodes(plan: Plan) -> set[str]:

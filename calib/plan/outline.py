@@ -146,6 +146,8 @@ def _float_reason(node: ir.Node, ranges: Mapping[str, Range], bridge: Kernel | N
 def _weighted(layer: Layer, placement: Placement) -> WeightedStep:
     @cache
     def encoding(format: Format | None) -> Encoding | None:
+        if format and format.block_size:  # Their scales are too many for a plan to hold.
+            return Encoding(format, None, 0, 1 - layer.channel_axis)
         return layer.encoding(format) if format else None
 
     rows, flaw = placement.kernels_for(layer), _flaw(layer)

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from calib.errors import OptionError
 from calib.formats import Encoding
-from calib.formats.format import FLOAT
+from calib.formats.format import FLOAT, usual_name
 from calib.graph.selection import select
 from calib.plan.decisions import Choice, Decisions, PlannedLayer, decide, obstacle_to
 from calib.plan.outline import Outline
@@ -83,7 +83,8 @@ class Plan:
         """The share of the multiply-adds with weights that run in integers, if it is known."""
         if self.work is None:
             return None
-        integer = [name for name, layer in self.decisions.layers.items() if layer.input]
+        layers = self.decisions.layers.items()
+        integer = [name for name, x in layers if x.input and x.input.format.is_integer]
         return math.fsum(self.work[name] for name in integer) / math.fsum(self.work.values())
 
     def with_formats(self, formats: Formats) -> Plan:
@@ -97,8 +98,8 @@ class Plan:
         if not isinstance(wanted, Mapping):
             raise OptionError(f"formats is a name or a dict from layers to names, not {formats!r}")
         choices: dict[str, Choice] = {}
-        for pattern, format in wanted.items():
-            reason = f"it was asked for, by {pattern!r}"
+        for pattern, name in wanted.items():
+            format, reason = usual_name(name), f"it was asked for, by {pattern!r}"
             choices |= dict.fromkeys(self._able(pattern, format), Choice(format, reason, True))
         return self.with_choices(choices)
 
@@ -119,8 +120,11 @@ class Plan:
         rows = self.outline.placement.rows
         known = [*dict.fromkeys(row.format.name for row in rows), FLOAT.name]
         if format not in known:
+            family = str(format).partition(":")[0]
+            sizes = [name for name in known if name.partition(":")[0] == family]
+            choices = sizes or dict.fromkeys(name.partition(":")[0] for name in known)
             raise OptionError(
-                f"{self.backend} has no format {format!r}; choose from {', '.join(known)}"
+                f"{self.backend} has no format {format!r}; choose from {', '.join(choices)}"
             )
         names = self.matching(pattern)
         obstacles = {name: obstacle_to(self.outline, name, format, {}) for name in names}

@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from calib.formats import Encoding
+from calib.formats import Encoding, Stored
 from calib.graph.editing import Editor, constant, name_of
 from calib.graph.rules import Layer, as_layer
 from calib.plan import dynamic
 from calib.plan.decisions import Decisions, PlannedLayer
+from calib.plan.opset import BLOCKS_OPSET, FLOAT8_OPSET, raise_opset
 from calib.plan.outline import AttentionSteps
 from calib.plan.sites import Site
 
@@ -19,14 +21,25 @@ from calib.plan.sites import Site
 _WIDE_DOMAIN = "com.microsoft"
 
 
-def write_qdq(model: ir.Model, decisions: Decisions, float_weights: bool = False) -> None:
-    """Turn the model that was planned for into its Q/DQ form."""
+def write_qdq(
+    model: ir.Model,
+    decisions: Decisions,
+    float_weights: bool = False,
+    refined: Mapping[str, Stored] | None = None,
+) -> None:
+    """Turn the model that was planned for into its Q/DQ form.
+
+    `refined` has, by the layer's name, the weights that are not to be rounded plainly.
+    """
+    for format in {x.weights.format for x in decisions.layers.values() if x.weights}:
+        if format.block_size or not format.is_integer:
+            raise_opset(model, BLOCKS_OPSET if format.block_size else FLOAT8_OPSET)
     editor = Editor(model.graph)
     nodes = {name_of(node): node for node in model.graph}
     layers = {name_of(layer.node): layer for layer in map(as_layer, model.graph) if layer}
     for name, planned in decisions.layers.items():
         if planned.kernel:
-            _write_layer(editor, layers[name], planned, float_weights)
+            _write_layer(editor, layers[name], planned, float_weights, (refined or {}).get(name))
     sites = list(decisions.sites)
     for attention in decisions.attentions:
         sites += _scale_queries_first(editor, attention, nodes, sites)
@@ -86,7 +99,9 @@ def _write_pair(editor: Editor, name: str, value: ir.Value, encoding: Encoding) 
     return rounded
 
 
-def _write_layer(editor: Editor, layer: Layer, planned: PlannedLayer, float_weights: bool) -> None:
+def _write_layer(
+    editor: Editor, layer: Layer, planned: PlannedLayer, float_weights: bool, refined: Stored | None
+) -> None:
     """Each layer gets its own copy of the weights: shared ones may be read along different axes."""
     node, bias = layer.node, constant(layer.bias)
     if planned.bias and bias is not None:
@@ -95,7 +110,9 @@ def _write_layer(editor: Editor, layer: Layer, planned: PlannedLayer, float_weig
             2, _write_nodes(editor, f"{node.name}_bias", integers, planned.bias)
         )
     if encoding := planned.weights:
-        source = node.inputs[1] if float_weights else encoding.round(layer.weights)
+        source: ir.Value | np.ndarray | None = node.inputs[1]
+        if encoding.format.block_size or not float_weights:
+            encoding, source = refined or Stored.nearest(encoding, layer.weights)
         assert source is not None
         node.replace_input_with(1, _write_nodes(editor, f"{node.name}_weight", source, encoding))
     if planned.kernel and planned.kernel.bias == "row":
@@ -141,6 +158,11 @@ def _write_nodes(
 ) -> ir.Value:
     """Q then DQ for a float value; DQ alone for an array of integers."""
     scale = np.array(encoding.scale, np.float32)
+    if (size := encoding.format.block_size) and isinstance(source, np.ndarray):
+        nibbles = editor.constant(f"{name}_quantized", source.astype(ml_dtypes.int4))
+        inputs = [nibbles, editor.constant(f"{name}_scale", scale)]
+        blocks = {"axis": encoding.axis or 0, "block_size": size}
+        return editor.node("DequantizeLinear", f"{name}_rounded", inputs, **blocks)
     zero_point = np.full(scale.shape, encoding.zero_point, encoding.dtype)
     settings = [
         editor.constant(f"{name}_scale", scale),

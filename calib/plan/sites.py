@@ -57,7 +57,9 @@ class SiteFinder:
         for name, kernel in layers.items():
             self._run_in_integers(outline.steps[name], kernel)
         self._choose_bridges()
-        if layers and (fused := outline.placement.kernel(ATTENTION)):
+        # Whoever asks for 4 bits or 8-bit floats has not asked for attention in 8-bit integers.
+        is_usual = layers and not any(kernel.format.on_request for kernel in layers.values())
+        if is_usual and (fused := outline.placement.kernel(ATTENTION)):
             self._choose_attentions(fused)
         for name, kernel in self.kernels.items():
             if kernel.rounds_output and kernel.format.input:
@@ -82,6 +84,8 @@ class SiteFinder:
         owner, _ = self._owner((tensor, format))
         ends = self._outline.ranges[owner]
         low, high = self._outline.extremes.get(owner, ends)
+        if not format.is_integer:  # Clipping would gain nothing: small values have finer steps.
+            return Encoding.covering(format, low, high)
         if format.dynamic:
             scheme = "asymmetric" if low >= 0 else "symmetric"
             encoding = Encoding.covering(format.under(scheme), 0, 1)
