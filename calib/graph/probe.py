@@ -102,7 +102,11 @@ def _shapes(inputs: Sequence[ir.Value], batch: int, length: int) -> list[list[in
     def chosen(axis: int, size: int | ir.SymbolicDim) -> int:
         if isinstance(size, int):
             return size
-        return batch if axis == 0 or size.value in batch_symbols else length
+        if axis == 0 or size.value in batch_symbols:
+            return batch
+        # A decoder's mask covers the past and the new tokens, and is named as their sum.
+        terms = [term.strip() for term in (size.value or "").split("+")]
+        return sum(int(term) if term.isdigit() else length for term in terms) or length
 
     return [[chosen(axis, size) for axis, size in enumerate(shape)] for shape in shapes]
 

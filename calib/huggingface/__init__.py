@@ -1,0 +1,1 @@
+"""Hugging Face models: their graphs, the feeds for those, and generating with them."""

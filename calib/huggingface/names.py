@@ -1,0 +1,14 @@
+"""The names of graphs, and of the tensors that carry a KV cache. They are Optimum's."""
+
+MODEL, ENCODER, DECODER = "model", "encoder_model", "decoder_model"
+PAST, PRESENT = "past_key_values.", "present."
+CROSS = ".encoder."  # In the name of cross-attention's keys and values, which never grow.
+
+BATCH, LENGTH, PAST_LENGTH = "batch_size", "sequence_length", "past_sequence_length"
+TOTAL_LENGTH = f"{PAST_LENGTH} + {LENGTH}"
+ENCODER_LENGTH = "encoder_sequence_length"
+
+
+def past_of(present: str) -> str:
+    """The input that takes this output at the next step."""
+    return PAST + present.removeprefix(PRESENT)
