@@ -1,11 +1,13 @@
 """Small helpers for reading and writing Relax expressions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax, tirx
 
+from calib.backends.tvm.sizes import Size, Sizes, expression, size_of
 from calib.signature import Shape
 
 
@@ -20,9 +22,28 @@ def static_shape(expr: relax.Expr) -> Shape | None:
     return tuple(map(int, extents))
 
 
-def shape_of(expr: relax.Expr) -> Shape:
-    """The shape of a tensor that is known to have a static one."""
-    return tuple(map(int, expr.ty.shape.values))
+def known_shape(expr: relax.Expr) -> Sizes | None:
+    """The shape of a tensor, if each of its sizes is a number or a formula of symbolic ones."""
+    kind = expr.ty
+    if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
+        return None
+    try:
+        return shape_of(expr)
+    except KeyError:
+        return None
+
+
+def shape_of(expr: relax.Expr) -> tuple[Any, ...]:
+    """The sizes of a tensor that has a `known_shape`."""
+    return tuple(map(size_of, expr.ty.shape.values))
+
+
+def shape_expr(shape: Sequence[Size]) -> relax.ShapeExpr:
+    return relax.ShapeExpr(list(map(expression, shape)))
+
+
+def tensor_type(shape: Sequence[Size], dtype: str | None) -> relax.TensorType:
+    return relax.TensorType(shape_expr(shape), dtype)
 
 
 def dtype_of(expr: relax.Expr) -> str | None:
@@ -51,8 +72,8 @@ def constant(array: np.ndarray) -> relax.Expr:
     return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")), array.dtype.name)
 
 
-def reshape(builder: relax.BlockBuilder, data: relax.Expr, shape: Sequence[int]) -> relax.Expr:
+def reshape(builder: relax.BlockBuilder, data: relax.Expr, shape: Sequence[Size]) -> relax.Expr:
     """A view of `data`; nothing is copied."""
-    if static_shape(data) == tuple(shape):
+    if known_shape(data) == tuple(shape):
         return data
-    return builder.emit(relax.op.reshape(data, relax.ShapeExpr(list(shape))))
+    return builder.emit(relax.op.reshape(data, shape_expr(shape)))

@@ -15,7 +15,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from tvm import relax, tirx, topi
 
 from calib.backends.rewrites.guards import REFUSE_NAN
-from calib.backends.tvm.expressions import constant, dtype_of
+from calib.backends.tvm.expressions import constant, dtype_of, shape_of
 from calib.backends.tvm.kernels.layer import Kernel
 from calib.backends.tvm.kernels.nan import build_nan_check
 from calib.backends.tvm.kernels.suppression import build_suppression
@@ -29,9 +29,9 @@ Converter = Callable[[relax.BlockBuilder, Inputs, Attributes], relax.Expr | None
 def _refuse_nan(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
     """Relax takes the check for a change in place, so it neither copies nor drops anything."""
     x = inputs[0]
-    shape = [int(size) if isinstance(size, tirx.IntImm) else None for size in x.ty.shape.values]
-    kernel = build_nan_check(shape, str(x.ty.dtype), attributes["message"].decode())
-    return relax.call_tir_inplace(_added(builder, kernel, "refuse_nan"), [x], 0, x.ty)
+    kernel = build_nan_check(shape_of(x), str(x.ty.dtype), attributes["message"].decode())
+    check = _added(builder, kernel, "refuse_nan")
+    return relax.call_tir_inplace(check, [*kernel.sizes, x], len(kernel.sizes), x.ty)
 
 
 def _suppress(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from calib.backends.tvm.sizes import Size
 from calib.formats import Encoding
 
 Bound = float | np.ndarray  # For all channels, or one for each.
@@ -18,7 +19,7 @@ class Layer:
     A dense layer is a 1x1 convolution. A tensor with a grid is uint8 or int16, any other float32.
     """
 
-    input_shape: tuple[int, int, int, int]
+    input_shape: tuple[Size, Size, Size, int]
     weights: np.ndarray  # OIHW: int8 if they have scales, else float32.
     bias: np.ndarray  # float32, one per output channel.
     strides: tuple[int, int] = (1, 1)
@@ -28,7 +29,7 @@ class Layer:
     input_grid: Encoding | None = None  # If it is int16, its zero-point is 0.
     weight_scales: np.ndarray | None = None  # One per output channel, for int8 weights.
     # How many factors come at run time, each for an equal run of pixels: a row or a sample.
-    factors: int = 0
+    factors: Size = 0
     has_residual: bool = False  # The residual has the output's shape.
     residual_grid: Encoding | None = None
     activation: str | None = None  # A name in `functions.ACTIVATIONS`.
@@ -46,8 +47,8 @@ class Layer:
         return self.activation is None and self.gains is None and not self.is_clamped
 
     @property
-    def output_shape(self) -> tuple[int, int, int, int]:
-        def extent(axis: int) -> int:
+    def output_shape(self) -> tuple[Size, Size, Size, int]:
+        def extent(axis: int) -> Size:
             padded = self.input_shape[1 + axis] + self.pads[axis] + self.pads[2 + axis]
             window = (self.weights.shape[2 + axis] - 1) * self.dilations[axis] + 1
             return (padded - window) // self.strides[axis] + 1
@@ -56,7 +57,8 @@ class Layer:
 
 
 class Kernel(NamedTuple):
-    """A scheduled PrimFunc, called as `function(x, *constants, [factors,] [residual,] output)`."""
+    """A scheduled PrimFunc. A layer's takes `(*sizes, x, *constants, [factors,] [residual,] y)`."""
 
     function: Any
     constants: list[np.ndarray]
+    sizes: tuple[Any, ...] = ()  # The symbolic variables that it needs.

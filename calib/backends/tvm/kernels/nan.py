@@ -7,17 +7,17 @@ from tvm import tirx
 
 from calib.backends.tvm.kernels.layer import Kernel
 from calib.backends.tvm.kernels.program import Program, cast, ceil_div, load, zeros
+from calib.backends.tvm.sizes import Size
 
 _CHUNK = 1 << 15  # Fewer values take less time than handing them to another thread.
 
 
-def build_nan_check(shape: Sequence[int | None], dtype: str, message: str) -> Kernel:
-    """It raises `message`, or else does nothing. `None` stands for a size that may vary."""
-    extents = [tirx.Var("size", "int64") if size is None else size for size in shape]
-    program, size = Program(), math.prod(extents)
-    values = program.parameter("values", extents, dtype)
-    chunks = 1 if None in shape else max(ceil_div(size, _CHUNK), 1)
-    length = (size + chunks - 1) // chunks
+def build_nan_check(shape: Sequence[Size], dtype: str, message: str) -> Kernel:
+    """It raises `message`, or else does nothing."""
+    program, size = Program(), math.prod(shape)
+    values = program.parameter("values", shape, dtype)
+    chunks = size // _CHUNK + 1
+    length = program.let(ceil_div(size, chunks))
     found = program.scratch("found", chunks, "int32")
     with program.threads(chunks) as share, share as chunk:
         seen = program.variable("seen", zeros("int32", 1))

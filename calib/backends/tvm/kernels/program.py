@@ -10,16 +10,22 @@ from tvm import tirx
 from tvm.ir import StringImm
 
 from calib.backends.tvm.kernels.layer import Kernel
+from calib.backends.tvm.sizes import Free, Size, expression, substituted
 
-Expr = Any  # A TIR expression, or a Python number that stands for one.
+Expr = Any  # A TIR expression, or a Python number or a size that stands for one.
 Buffer = Any  # A flat TIR buffer.
 
 # TVM puts smaller buffers on the stack, where LLVM would treat unwritten values as undefined.
 _STACK_LIMIT = 1024
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def ceil_div(a: Expr, b: Expr) -> Expr:
+    return (a + b - 1) // b
+
+
+def as_expr(value: Expr) -> Expr:
+    """A size as an int32, which unlike the size itself can be compared at run time."""
+    return value.asobject() if isinstance(value, Free) else tirx.convert(value)
 
 
 def vector_type(dtype: str, lanes: int) -> str:
@@ -67,12 +73,15 @@ def load(buffer: Buffer, start: Expr, lanes: int = 1) -> Expr:
 
 
 def _span(start: Expr, lanes: int) -> Expr:
-    start = tirx.convert(start)
+    start = as_expr(start)
     return start if lanes == 1 else tirx.Ramp(start, tirx.const(1, start.ty.dtype), lanes)
 
 
 class Program:
-    """A kernel under construction. Its parameters stand in the order they were declared."""
+    """A kernel under construction. Its parameters stand in the order they were declared.
+
+    A `Free` size can stand wherever a number can. Its variables become the first parameters.
+    """
 
     def __init__(self) -> None:
         self._parameters: list[Buffer] = []
@@ -80,11 +89,10 @@ class Program:
         self._statements: list[Any] = []
         self._declarations = self._statements  # The block in which variables are declared.
 
-    def parameter(self, name: str, shape: Sequence[Expr], dtype: str) -> Buffer:
+    def parameter(self, name: str, shape: Sequence[Size], dtype: str) -> Buffer:
         """Declare a tensor that the caller passes, and return a flat view of it."""
-        extents = [n if isinstance(n, tirx.Var) else tirx.const(n, "int64") for n in shape]
-        tensor = tirx.decl_buffer(extents, dtype, name)
-        flat = tirx.decl_buffer([math.prod(shape)], dtype, f"{name}_flat")
+        tensor = tirx.decl_buffer(list(map(expression, shape)), dtype, name)
+        flat = tirx.decl_buffer([as_expr(math.prod(shape))], dtype, f"{name}_flat")
         self._parameters.append(tensor)
         self._statements.append(tirx.DeclBuffer(flat, data=tirx.buffer_data(tensor)))
         return flat
@@ -94,9 +102,9 @@ class Program:
         self._constants.append(np.ascontiguousarray(values).ravel())
         return self.parameter(name, [values.size], values.dtype.name)
 
-    def scratch(self, name: str, size: int, dtype: str) -> Buffer:
+    def scratch(self, name: str, size: Expr, dtype: str) -> Buffer:
         """Working memory from TVM's pool. What has not been written holds arbitrary values."""
-        buffer = tirx.decl_buffer([max(size, _STACK_LIMIT)], dtype, name)
+        buffer = tirx.decl_buffer([tirx.max(as_expr(size), _STACK_LIMIT)], dtype, name)
         self._statements.append(tirx.AllocBuffer(buffer))
         return buffer
 
@@ -117,7 +125,7 @@ class Program:
 
     def let(self, value: Expr) -> Expr:
         """Compute a value here, once."""
-        value = tirx.convert(value)
+        value = as_expr(value)
         name = tirx.Var("v", value.ty)
         self._statements.append(tirx.Bind(name, value))
         return name
@@ -131,7 +139,8 @@ class Program:
 
     @contextmanager
     def loop(self, name: str, extent: Expr, kind: Any = tirx.ForKind.SERIAL) -> Iterator[Expr]:
-        index = tirx.Var(name, tirx.convert(extent).ty)
+        extent = as_expr(extent)
+        index = tirx.Var(name, extent.ty)
         with self._block() as body:
             yield index
         self._statements.append(
@@ -139,16 +148,19 @@ class Program:
         )
 
     @contextmanager
-    def threads(self, tasks: int) -> Iterator[AbstractContextManager[Expr]]:
+    def threads(self, tasks: Expr) -> Iterator[AbstractContextManager[Expr]]:
         """Every thread runs this block, with its own scratch memory and variables.
 
         It is given a loop over its share of the tasks. It must do no harm to run a task twice.
         """
-        spacing = ceil_div(_STACK_LIMIT, tasks)  # Few tasks get a cache line each.
+        is_fixed = isinstance(tasks, int)
+        tasks = tasks if is_fixed else self._opaque("tasks", as_expr(tasks))
+        # Few tasks get a cache line each.
+        spacing = self.let(ceil_div(_STACK_LIMIT, tirx.max(as_expr(tasks), 1)))
         begun = self.scratch("begun", tasks * spacing, "uint8")
         with self.loop("task", tasks) as task:
             self.store(begun, task * spacing, zeros("uint8", 1))
-        if tasks == 1:
+        if is_fixed and tasks == 1:
             yield self._share(tasks, 0, tirx.convert(1), begun, spacing)
             return
         # One turn of a parallel loop for each thread. TVM's StorageRewrite pass moves memory that
@@ -164,7 +176,7 @@ class Program:
 
     @contextmanager
     def _share(
-        self, tasks: int, start: Expr, own: Expr, begun: Buffer, spacing: int
+        self, tasks: Expr, start: Expr, own: Expr, begun: Buffer, spacing: Expr
     ) -> Iterator[Expr]:
         """Take `own` tasks from `start` on, then help the thread before from the end of its share.
 
@@ -175,8 +187,8 @@ class Program:
             now = self.let(load(turn, 0))
             step = tirx.Select(now < own, now, tasks + own - 1 - now)
             # The bound changes nothing, but TVM needs it to divide the index.
-            task = self.let(tirx.max(start + step, 0) % tasks)
-            self.assign(turn, tirx.const(tasks, "int32"))
+            task = self.let(tirx.truncmod(tirx.max(start + step, 0), tasks))
+            self.assign(turn, as_expr(tasks))
             with self.when(load(begun, task * spacing) == zeros("uint8", 1)):
                 self.store(begun, task * spacing, tirx.const(1, "uint8"))
                 self.assign(turn, now + 1)
@@ -206,9 +218,14 @@ class Program:
         self._statements.append(tirx.AssertStmt(condition, kind, [text]))
 
     def finish(self) -> Kernel:
-        function = tirx.PrimFunc(self._parameters, _sequence(self._statements))
+        body = _sequence(self._statements)
+        shapes = [tirx.Evaluate(size) for each in self._parameters for size in each.shape]
+        sizes = tirx.analysis.undefined_vars(tirx.SeqStmt([*shapes, body]), self._parameters)
+        function = tirx.PrimFunc([*sizes, *self._parameters], body)
+        if sizes:  # No two functions may share a variable.
+            function = substituted(function, {x: tirx.Var(x.name, x.ty) for x in sizes})
         attributes = {"tirx.noalias": True, "tirx.is_scheduled": True}
-        return Kernel(function.with_attr(attributes), self._constants)
+        return Kernel(function.with_attr(attributes), self._constants, tuple(sizes))
 
     def _opaque(self, name: str, value: Expr) -> Expr:
         """The value, without its formula, which TVM would simplify anew in every index."""

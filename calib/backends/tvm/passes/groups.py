@@ -83,4 +83,4 @@ def call_kernel(
 ) -> relax.Expr:
     function = kernel.function.without_attr("global_symbol").with_attr(LAYER, kind)
     symbol = builder.add_func(function, f"layer_{kind}")  # Equal functions are added once.
-    return builder.emit(relax.call_tir(symbol, list(arguments), result), name)
+    return builder.emit(relax.call_tir(symbol, [*kernel.sizes, *arguments], result), name)
