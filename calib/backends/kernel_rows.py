@@ -28,6 +28,7 @@ _KEEP_VALUES = operators_in(Role.MOVE, Role.SELECT)
 _FUSED_ADD = Kernel("Add", fused=True)
 # The runtime restores the weights and uses its float kernel, so only the file is smaller.
 _WEIGHTS_ONLY = kernels(LAYERS, format=W8, spatial_axes=3, cost=1)
+_TABLES = (W8, *W4_BY_SIZE.values())
 _DENSE = ("Gemm", "MatMul")
 _FOUR_BITS = tuple(
     Kernel(name, format, cost=cost)
@@ -58,7 +59,7 @@ def onnxruntime(any_cpu: bool) -> Placement:
         rows.append(replace(row, weights=PAIRED_WEIGHTS if any_cpu else INT8_WEIGHTS))
     combining = kernels(operators_in(Role.COMBINE) - {"ReduceMean"}, rounds_output=True)
     rows += [*_WEIGHTS_ONLY, *_FOUR_BITS, *combining]
-    return Placement(layers=frozenset(), bridges=_KEEP_VALUES, kernels=tuple(rows))
+    return Placement(layers=frozenset(), bridges=_KEEP_VALUES, kernels=tuple(rows), tables=_TABLES)
 
 
 def openvino(any_cpu: bool) -> Placement:
@@ -75,11 +76,11 @@ def openvino(any_cpu: bool) -> Placement:
         *_WEIGHTS_ONLY,
         *_FOUR_BITS,
     )
-    return Placement(layers=frozenset(), kernels=rows)
+    return Placement(layers=frozenset(), kernels=rows, tables=_TABLES)
 
 
-def relay() -> Placement:
-    return Placement(kernels=(_FUSED_ADD,))
+def relay(rounds_tables: bool = True) -> Placement:
+    return Placement(kernels=(_FUSED_ADD,), tables=(W8,) if rounds_tables else ())
 
 
 def tvm(int8_attention: bool) -> Placement:
@@ -100,7 +101,7 @@ def tvm(int8_attention: bool) -> Placement:
         _FUSED_ADD,
         *kernels([ATTENTION] if int8_attention else []),
     )
-    return Placement(layers=frozenset(), kernels=rows)
+    return Placement(layers=frozenset(), kernels=rows, tables=_TABLES)
 
 
 def tensorrt() -> Placement:

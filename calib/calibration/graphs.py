@@ -12,6 +12,7 @@ from calib.calibration.mixes import kept_float
 from calib.errors import CalibWarning
 from calib.formats.format import INT8_WEIGHTS
 from calib.graph import Model
+from calib.plan.lookups import share_float_tables
 from calib.plan.plan import Plan
 from calib.plan.qdq import write_qdq
 from calib.refine.adjustments import Adjustments
@@ -33,6 +34,7 @@ def quantized_graph(
     write_qdq(quantized, plan.decisions, plan.outline.placement.float_weights)
     calibration.adjustments.raise_bounds(quantized.graph)
     calibration.adjustments.drop_idle_multipliers(quantized.graph)
+    share_float_tables(quantized.graph, plan.tables)
     return quantized
 
 

@@ -56,14 +56,14 @@ def plan_for(
 def plan_on(calibration: Calibration, model: Model, placement: Placement) -> Plan:
     """The plan of some kernel rows, in which nothing is chosen yet."""
     graph = with_plain_clips(calibration, model).graph
-    sizes = _sizes(calibration, graph)
+    sizes, ranges = _sizes(calibration, graph), usable_ranges(calibration, graph)
     return Plan(
         backend="",
         scheme=SCHEMES[0],
         target=None,
         calibration_id=_identity(calibration),
         outline=outline_of(
-            graph, usable_ranges(calibration, graph), calibration.extremes, placement
+            graph, ranges, calibration.extremes, placement, calibration.goal is not None
         ),
         choices={},
         work=multiply_adds(graph, sizes),
@@ -83,7 +83,7 @@ def choose_backend(backend: str | Backend | None, plan: Plan | None, target: str
 
 def require_integer_layers(plan: Plan, model: Model) -> None:
     layers = list(plan.layers.values())
-    if any(layer.kernel for layer in layers):
+    if any(layer.kernel for layer in layers) or any(x.weights for x in plan.tables.values()):
         return
     reasons = "; ".join(f"{layer.name!r}: {layer.reason}" for layer in layers[:3])
     cause = f"every layer stays float ({reasons})"

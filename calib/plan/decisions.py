@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from calib.formats.format import FLOAT, W8A8
 from calib.plan.outline import AttentionSteps, Option, Outline
 from calib.plan.placement import Kernel
 from calib.plan.sites import Site, SiteFinder, folded_clamp, result_of
+from calib.plan.tables import PlannedTable, decide_tables
 
 _LARGEST_BIAS = 2.0**30  # The other half of int32 is left for the sum of products.
 
@@ -55,6 +57,7 @@ class Decisions(NamedTuple):
     sites: list[Site]
     attentions: list[AttentionSteps]
     float_ops: dict[str, str]
+    tables: Mapping[str, PlannedTable] = MappingProxyType({})
 
 
 def decide(outline: Outline, scheme: str, choices: Mapping[str, Choice]) -> Decisions:
@@ -74,7 +77,11 @@ def decide(outline: Outline, scheme: str, choices: Mapping[str, Choice]) -> Deci
         else PlannedLayer(name, outline.steps[name].operator, FLOAT.name, reasons[name])
         for name in outline.layers
     }
-    return Decisions(layers, found.sites, found.attentions, _float_ops(outline, found, reasons))
+    offered = outline.placement.tables
+    tables = decide_tables(outline.tables, offered, outline.rounds_tables, layers, choices)
+    float_ops = _float_ops(outline, found, reasons)
+    float_ops = {k: v for k, v in float_ops.items() if k not in tables or not tables[k].weights}
+    return Decisions(layers, found.sites, found.attentions, float_ops, tables)
 
 
 def obstacle_to(
@@ -84,6 +91,8 @@ def obstacle_to(
     layer, step = outline.layers[name], outline.steps[name]
     if format == FLOAT.name:
         return None
+    if format in layer.misfits:
+        return layer.misfits[format]
     if format not in layer.options:
         return f"the backend has no {format} kernel for it" if layer.options else layer.obstacle
     kernel = layer.options[format].kernel

@@ -17,6 +17,7 @@ from calib.graph.operators import Role, Trait, has, role
 from calib.graph.patterns import Attention, as_attention
 from calib.graph.rules import Layer, as_layer, clamp_bounds
 from calib.plan.placement import ATTENTION, Kernel, Placement
+from calib.plan.tables import TableStep, table_steps
 
 
 class Clamp(NamedTuple):
@@ -58,6 +59,7 @@ class WeightedStep:
     bias: np.ndarray | None = field(compare=False)
     bias_add: str | None
     is_depthwise: bool
+    misfits: Mapping[str, str]  # Why it lacks a format for which the backend has a row.
 
 
 class AttentionSteps(NamedTuple):
@@ -76,6 +78,8 @@ class Outline:
     extremes: Mapping[str, Range]  # Of those, where their ranges clip them.
     read_once: frozenset[str]  # The tensors that only one node sees.
     placement: Placement
+    tables: Mapping[str, TableStep]
+    rounds_tables: bool  # Unasked, which the textbook method does not.
 
 
 def outline_of(
@@ -83,6 +87,7 @@ def outline_of(
     ranges: Mapping[str, Range],
     extremes: Mapping[str, Range],
     placement: Placement,
+    rounds_tables: bool = False,
 ) -> Outline:
     values = (*graph.inputs, *(value for node in graph for value in node.outputs))
     attentions = filter(None, map(as_attention, graph)) if placement.kernel(ATTENTION) else ()
@@ -94,6 +99,8 @@ def outline_of(
         extremes=dict(extremes),
         read_once=frozenset(name_of(value) for value in values if sole_reader(value)),
         placement=placement,
+        tables=table_steps(graph),
+        rounds_tables=rounds_tables,
     )
 
 
@@ -151,14 +158,28 @@ def _weighted(layer: Layer, placement: Placement) -> WeightedStep:
         return layer.encoding(format) if format else None
 
     rows, flaw = placement.kernels_for(layer), _flaw(layer)
-    options = {name: Option(x, encoding(x.weight_format)) for name, x in rows.items() if not flaw}
+    misfits = {name: cause for name, x in rows.items() if (cause := flaw or _misfit(layer, x))}
+    options = {
+        name: Option(x, encoding(x.weight_format))
+        for name, x in rows.items()
+        if name not in misfits
+    }
     kind = layer.node.op_type
     if layer.spatial_axes and placement.kernel(kind):
         kind = f"{layer.spatial_axes}-D {kind}"
     obstacle = flaw if rows and flaw else f"the backend has no integer {kind}"
     add = layer.bias_add
     bias_add = add.name if add else None
-    return WeightedStep(options, obstacle, constant(layer.bias), bias_add, layer.is_depthwise)
+    bias = constant(layer.bias)
+    return WeightedStep(options, obstacle, bias, bias_add, layer.is_depthwise, misfits)
+
+
+def _misfit(layer: Layer, kernel: Kernel) -> str | None:
+    size = kernel.weight_format.block_size if kernel.weight_format else None
+    width = layer.weights.size // layer.channels
+    if size and kernel.whole_blocks and width % size:
+        return f"the backend takes only whole blocks, and {size} does not divide its {width} inputs"
+    return None
 
 
 def _flaw(layer: Layer) -> str | None:

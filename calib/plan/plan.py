@@ -10,10 +10,11 @@ from functools import cached_property
 
 from calib.errors import OptionError
 from calib.formats import Encoding
-from calib.formats.format import FLOAT, usual_name
+from calib.formats.format import FLOAT, NAMED_FORMATS, usual_name
 from calib.graph.selection import select
 from calib.plan.decisions import Choice, Decisions, PlannedLayer, decide, obstacle_to
 from calib.plan.outline import Outline
+from calib.plan.tables import PlannedTable, obstacle_to_table, storage_for
 from calib.text import aligned
 
 Formats = str | Mapping[str, str]
@@ -55,6 +56,9 @@ class Plan:
         weights = [
             (name, f"{x.weights.format.signed()}") for name, x in layers.items() if x.weights
         ]
+        weights += [
+            (name, f"{x.format} {x.tied_to}") for name, x in self.tables.items() if x.weights
+        ]
         rounded = [(x.tensor, f"{x.encoding.format}", sorted(x.readers or ())) for x in sites]
         return hashlib.sha256(repr((weights, sorted(rounded))).encode()).hexdigest()
 
@@ -62,6 +66,11 @@ class Plan:
     def layers(self) -> dict[str, PlannedLayer]:
         """Each layer's `format` and its `reason`, by the node's name."""
         return dict(self.decisions.layers)
+
+    @property
+    def tables(self) -> dict[str, PlannedTable]:
+        """Each embedding table's `format` and its `reason`, by the name of its Gather node."""
+        return dict(self.decisions.tables)
 
     @property
     def formats(self) -> dict[str, str]:
@@ -93,30 +102,59 @@ class Plan:
         A key is a layer's name, a glob or an operator type, and later keys win. A layer that is
         named must be able to take the format; of those that a pattern matches, at least one must.
         One name of a format stands for `{"*": name}`.
+
+        A table takes the weights' half of a format. `"*"` leaves tables to follow the layers.
         """
         wanted = {"*": formats} if isinstance(formats, str) else formats
         if not isinstance(wanted, Mapping):
             raise OptionError(f"formats is a name or a dict from layers to names, not {formats!r}")
-        choices: dict[str, Choice] = {}
+        choices: dict[str, Choice | None] = {}
         for pattern, name in wanted.items():
             format, reason = usual_name(name), f"it was asked for, by {pattern!r}"
-            choices |= dict.fromkeys(self._able(pattern, format), Choice(format, reason, True))
+            choices |= {k: Choice(v, reason, True) for k, v in self._able(pattern, format).items()}
+            if pattern == "*" and format != FLOAT.name and self.outline.layers:
+                choices |= dict.fromkeys(self.outline.tables)
         return self.with_choices(choices)
 
-    def with_choices(self, choices: Mapping[str, Choice]) -> Plan:
+    def with_choices(self, choices: Mapping[str, Choice | None]) -> Plan:
         """The same for nodes by name, each with a reason. What was measured may hold no longer."""
-        changed = replace(self, choices={**self.choices, **choices})
+        merged = {**self.choices, **choices}
+        changed = replace(self, choices={name: each for name, each in merged.items() if each})
         if self.sqnr_db is None:
             return changed
         return changed if changed.signature == self.signature else replace(changed, sqnr_db=None)
 
     def matching(self, pattern: str) -> list[str]:
-        """The layers that a name, a glob or an operator type means."""
-        operators = {name: self.outline.steps[name].operator for name in self.outline.layers}
+        """The layers and tables that a name, a glob or an operator type means."""
+        names = (*self.outline.layers, *self.outline.tables)
+        operators = {name: self.outline.steps[name].operator for name in names}
         return select(pattern, operators, "layer")
 
-    def _able(self, pattern: str, format: str) -> list[str]:
-        """The layers that a pattern means, and that can take the format."""
+    def _able(self, pattern: str, format: str) -> dict[str, str]:
+        """What a pattern means and can take the format, each with the format that it then has."""
+        outline, names = self.outline, self.matching(pattern)
+        layers = [name for name in names if name in outline.layers]
+        able, obstacles = {}, []
+        if layers:
+            self._require_kernels(format)
+        for name in layers:
+            if obstacle := obstacle_to(outline, name, format, {}):
+                obstacles.append(f"layer {name!r} cannot be {format} on {self.backend}: {obstacle}")
+            else:
+                able[name] = format
+        for name in (name for name in names if name in outline.tables and (able or not layers)):
+            stored = storage_for(NAMED_FORMATS[format].weights) if format in NAMED_FORMATS else None
+            if obstacle := obstacle_to_table(
+                outline.tables[name], stored, outline.placement.tables
+            ):
+                obstacles.append(f"table {name!r} cannot be {format} on {self.backend}: {obstacle}")
+            elif stored:
+                able[name] = stored.name
+        if not able:
+            raise OptionError(obstacles[0])
+        return able
+
+    def _require_kernels(self, format: str) -> None:
         rows = self.outline.placement.rows
         known = [*dict.fromkeys(row.format.name for row in rows), FLOAT.name]
         if format not in known:
@@ -126,13 +164,6 @@ class Plan:
             raise OptionError(
                 f"{self.backend} has no format {format!r}; choose from {', '.join(choices)}"
             )
-        names = self.matching(pattern)
-        obstacles = {name: obstacle_to(self.outline, name, format, {}) for name in names}
-        if able := [name for name in names if not obstacles[name]]:
-            return able
-        raise OptionError(
-            f"layer {names[0]!r} cannot be {format} on {self.backend}: {obstacles[names[0]]}"
-        )
 
     @property
     def shares(self) -> dict[str, float]:
@@ -154,6 +185,7 @@ class Plan:
 
     def __str__(self) -> str:
         rows = [("Layer", "Operator", "Format", "Work", "Why")]
+        rows += [(name, "Gather", x.format, "-", x.reason) for name, x in self.tables.items()]
         rows += [
             (name, layer.operator, layer.format, self._share(name), layer.reason)
             for name, layer in self.decisions.layers.items()

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -11,14 +10,14 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from calib.formats import Encoding, Stored
 from calib.graph.editing import Editor, constant, name_of
 from calib.graph.rules import Layer, as_layer
+from calib.graph.tables import Table, as_table
 from calib.plan import dynamic
 from calib.plan.decisions import Decisions, PlannedLayer
+from calib.plan.lookups import write_tables, write_tied
+from calib.plan.nodes import write_pair, write_stored
 from calib.plan.opset import BLOCKS_OPSET, FLOAT8_OPSET, raise_opset
 from calib.plan.outline import AttentionSteps
 from calib.plan.sites import Site
-
-# ONNX rounds to 16 bits only from opset 21 on, and raising a graph's opset can change it.
-_WIDE_DOMAIN = "com.microsoft"
 
 
 def write_qdq(
@@ -31,7 +30,8 @@ def write_qdq(
 
     `refined` has, by the layer's name, the weights that are not to be rounded plainly.
     """
-    for format in {x.weights.format for x in decisions.layers.values() if x.weights}:
+    formats = [x.weights.format for x in decisions.layers.values() if x.weights]
+    for format in {*formats, *(x.weights for x in decisions.tables.values() if x.weights)}:
         if format.block_size or not format.is_integer:
             raise_opset(model, BLOCKS_OPSET if format.block_size else FLOAT8_OPSET)
     editor = Editor(model.graph)
@@ -39,7 +39,10 @@ def write_qdq(
     layers = {name_of(layer.node): layer for layer in map(as_layer, model.graph) if layer}
     for name, planned in decisions.layers.items():
         if planned.kernel:
-            _write_layer(editor, layers[name], planned, float_weights, (refined or {}).get(name))
+            tied = (as_table(nodes[x.name]) for x in decisions.tables.values() if x.tied_to == name)
+            stored, tables = (refined or {}).get(name), list(filter(None, tied))
+            _write_layer(editor, layers[name], planned, float_weights, stored, tables)
+    write_tables(editor, decisions.tables)
     sites = list(decisions.sites)
     for attention in decisions.attentions:
         sites += _scale_queries_first(editor, attention, nodes, sites)
@@ -70,7 +73,7 @@ def _write_sites(
             scaled_back += _write_dynamic(editor, value, site.encoding, layers)
             continue
         uses = [use for use in value.uses() if for_all or use.node.name in (site.readers or ())]
-        rounded = _write_pair(editor, site.tensor, value, site.encoding)
+        rounded = write_pair(editor, site.tensor, value, site.encoding)
         for node, index in uses:
             node.replace_input_with(index, rounded)
         if for_all:
@@ -87,34 +90,34 @@ def _write_dynamic(
     """Layers of one kind share the rounded input. Gives each with the peaks that it lacks."""
     for axes in sorted({layer.spatial_axes for layer in layers}):
         normalised, peaks = dynamic.normalise(editor, value, axes)
-        rounded = _write_pair(editor, name_of(normalised), normalised, encoding)
+        rounded = write_pair(editor, name_of(normalised), normalised, encoding)
         for layer in (each for each in layers if each.spatial_axes == axes):
             layer.node.replace_input_with(0, rounded)
             yield layer, peaks
 
 
-def _write_pair(editor: Editor, name: str, value: ir.Value, encoding: Encoding) -> ir.Value:
-    rounded = _write_nodes(editor, name, value, encoding)
-    rounded.dtype, rounded.shape = ir.DataType.FLOAT, value.shape
-    return rounded
-
-
 def _write_layer(
-    editor: Editor, layer: Layer, planned: PlannedLayer, float_weights: bool, refined: Stored | None
+    editor: Editor,
+    layer: Layer,
+    planned: PlannedLayer,
+    float_weights: bool,
+    refined: Stored | None,
+    tables: list[Table],
 ) -> None:
-    """Each layer gets its own copy of the weights: shared ones may be read along different axes."""
-    node, bias = layer.node, constant(layer.bias)
+    """Each layer gets its own copy of the weights, which only the tables tied to it share."""
+    node, bias, name = layer.node, constant(layer.bias), f"{layer.node.name}_weight"
     if planned.bias and bias is not None:
-        integers = planned.bias.round(bias.astype(np.float64))
-        node.replace_input_with(
-            2, _write_nodes(editor, f"{node.name}_bias", integers, planned.bias)
-        )
-    if encoding := planned.weights:
-        source: ir.Value | np.ndarray | None = node.inputs[1]
-        if encoding.format.block_size or not float_weights:
-            encoding, source = refined or Stored.nearest(encoding, layer.weights)
-        assert source is not None
-        node.replace_input_with(1, _write_nodes(editor, f"{node.name}_weight", source, encoding))
+        stored = Stored.nearest(planned.bias, bias.astype(np.float64))
+        node.replace_input_with(2, write_stored(editor, f"{node.name}_bias", stored))
+    if (encoding := planned.weights) and (weights := node.inputs[1]):
+        if float_weights and not encoding.format.block_size:
+            weights = write_pair(editor, name, weights, encoding)
+        elif tables:
+            stored = refined or Stored.nearest(encoding, layer.weights)
+            weights = write_tied(editor, layer, stored, tables)
+        else:
+            weights = write_stored(editor, name, refined or Stored.nearest(encoding, layer.weights))
+        node.replace_input_with(1, weights)
     if planned.kernel and planned.kernel.bias == "row":
         _write_row_bias(editor, layer)
 
@@ -151,32 +154,3 @@ def _write_row_bias(editor: Editor, layer: Layer) -> None:
         for index, bias in enumerate(map(constant, add.inputs)):
             if bias is not None:
                 add.replace_input_with(index, editor.constant(f"{add.name}_bias", bias[None]))
-
-
-def _write_nodes(
-    editor: Editor, name: str, source: ir.Value | np.ndarray, encoding: Encoding
-) -> ir.Value:
-    """Q then DQ for a float value; DQ alone for an array of integers."""
-    scale = np.array(encoding.scale, np.float32)
-    if (size := encoding.format.block_size) and isinstance(source, np.ndarray):
-        nibbles = editor.constant(f"{name}_quantized", source.astype(ml_dtypes.int4))
-        inputs = [nibbles, editor.constant(f"{name}_scale", scale)]
-        blocks = {"axis": encoding.axis or 0, "block_size": size}
-        return editor.node("DequantizeLinear", f"{name}_rounded", inputs, **blocks)
-    zero_point = np.full(scale.shape, encoding.zero_point, encoding.dtype)
-    settings = [
-        editor.constant(f"{name}_scale", scale),
-        editor.constant(f"{name}_zero_point", zero_point),
-    ]
-    # Always written where it matters, since TensorRT's default is not ONNX's.
-    axis = {} if encoding.axis is None else {"axis": encoding.axis}
-    if isinstance(source, ir.Value):
-        integers = editor.node("QuantizeLinear", f"{name}_quantized", [source, *settings], **axis)
-    else:
-        integers = editor.constant(f"{name}_quantized", source)
-    rounded = editor.node("DequantizeLinear", f"{name}_rounded", [integers, *settings], **axis)
-    if encoding.dtype.itemsize == 2:
-        editor.graph.opset_imports.setdefault(_WIDE_DOMAIN, 1)
-        for node in filter(None, (integers.producer(), rounded.producer())):
-            node.domain = _WIDE_DOMAIN
-    return rounded

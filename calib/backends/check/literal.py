@@ -19,7 +19,6 @@ def run_literally(
 
     options = quiet_session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.disable_prepacking", "1")  # It runs only once.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # A build may be on.
     # The options do not keep these alive.
     constants = {

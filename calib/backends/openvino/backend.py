@@ -74,7 +74,8 @@ class OpenVinoRunner(Runner):
         super().__init__(program.inputs)
         self._request = compile_model(path, settings).create_infer_request()
         self._folder = folder  # The weights in it are mapped.
-        self._widened = widened_outputs(program.graph)
+        # A model that was saved and is opened again has no ONNX file.
+        self._widened = [] if program.graph.suffix == ".xml" else widened_outputs(program.graph)
         self._lock = threading.Lock()
 
     def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:

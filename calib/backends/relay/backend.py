@@ -64,7 +64,8 @@ class RelayBackend(Backend):
             return {}
 
     def placement(self, target: str | None) -> Placement:
-        return kernel_rows.relay()
+        # `relay.quantize` starts from the float model, and knows nothing of tables.
+        return kernel_rows.relay(rounds_tables=self.route == "qnn")
 
     def knows(self, target: str) -> bool:
         return super().knows(target) or is_llvm(target)

@@ -25,6 +25,7 @@ from calib.backends.rewrites import (
     refuse,
     roi_align,
     shapes,
+    tables,
 )
 from calib.backends.rewrites.unrolling import unroll_control_flow
 from calib.backends.rewrites.values import is_not_float32, operand
@@ -151,7 +152,7 @@ _GUARDS = (
     guards.guard_indices,
     indexing.nonnegative_indices,
 )
-_RULES = (*_REFUSED, shapes.fold_empty_tensors, *_GUARDS, *_LACKING, *_MISREAD)
+_RULES = (*_REFUSED, shapes.fold_empty_tensors, *tables.RULES, *_GUARDS, *_LACKING, *_MISREAD)
 
 
 def respell_early(model: ir.Model) -> None:

@@ -1,0 +1,68 @@
+"""Embedding tables, and the output layers that are tied to them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.graph.editing import constant, operator
+from calib.graph.rules import Layer
+
+# A smaller or narrower constant holds settings or offsets, and scales would outweigh the saving.
+_FEWEST_VALUES, _NARROWEST = 4096, 16
+_ROWS_SAMPLED, _ROWS_AT_ONCE = 64, 512
+_SAME = 1e-5  # How far apart float32 arithmetic leaves two numbers, as a share of them.
+
+
+@dataclass(frozen=True)
+class Table:
+    """A Gather of rows from a large constant matrix."""
+
+    node: ir.Node
+    source: ir.Value
+    weights: np.ndarray
+
+    def gains_over(self, layer: Layer) -> np.ndarray | None:
+        """What multiplies each column of a tied layer's matrix to give the table, unless ones.
+
+        Refinement rescales the layer's inputs, and leaves the table as it was.
+        """
+        step = max(len(self.weights) // _ROWS_SAMPLED, 1)
+        own, other = (x[::step].astype(np.float64) for x in (self.weights, by_output(layer)))
+        power = np.square(other).sum(axis=0)
+        gains = np.divide((own * other).sum(axis=0), power, np.ones_like(power), where=power > 0)
+        return None if np.allclose(gains, 1, _SAME / 10, 0) else gains.astype(np.float32)
+
+    def tied_layer(self, layers: Iterable[Layer]) -> Layer | None:
+        """Exporters and constant folding copy tied weights, so they are told by their values."""
+        return next(filter(self._equals, layers), None)
+
+    def _equals(self, layer: Layer) -> bool:
+        matrix = by_output(layer)
+        if layer.node.op_type not in ("Gemm", "MatMul") or matrix.shape != self.weights.shape:
+            return False
+        gains = self.gains_over(layer)
+        for start in range(0, len(matrix), _ROWS_AT_ONCE):
+            own, other = (x[start : start + _ROWS_AT_ONCE] for x in (self.weights, matrix))
+            difference = own - (other if gains is None else other * gains)
+            if not (np.abs(difference) <= _SAME * np.abs(own)).all():
+                return False
+        return True
+
+
+def as_table(node: ir.Node) -> Table | None:
+    """The node as a table, if it is one."""
+    if operator(node) != "Gather" or (source := node.inputs[0]) is None:
+        return None
+    weights = constant(source)
+    if weights is None or weights.ndim != 2 or weights.dtype != np.float32:
+        return None
+    is_large = weights.size >= _FEWEST_VALUES and weights.shape[1] >= _NARROWEST
+    picks_rows = node.attributes.get_int("axis", 0) in (0, -2)
+    return Table(node, source, weights) if is_large and picks_rows else None
+
+
+def by_output(layer: Layer) -> np.ndarray:
+    """A dense layer's weights with a row for each output, as a table has one for each token."""
+    return layer.weights.T if layer.channel_axis else layer.weights

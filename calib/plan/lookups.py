@@ -1,0 +1,96 @@
+"""Writing embedding tables: `Gather(DequantizeLinear(integers), ids)`, tied weights only once.
+
+Each backend respells that, so that it restores only the rows that are gathered.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from calib.formats import Encoding, Stored
+from calib.graph.editing import Editor, name_of, prune
+from calib.graph.rules import Layer, as_layer
+from calib.graph.tables import Table, as_table
+from calib.plan.nodes import write_stored
+from calib.plan.tables import PlannedTable
+
+
+def write_tables(editor: Editor, planned: Mapping[str, PlannedTable]) -> None:
+    """Write those that have integers of their own. Nodes that share a table still do."""
+    written: dict[tuple[ir.Value, str], ir.Value] = {}
+    for table in _tables(editor.graph, planned):
+        name = name_of(table.node)
+        if (format := planned[name].weights) and not planned[name].tied_to:
+            if (key := (table.source, planned[name].format)) not in written:
+                stored = Stored.nearest(
+                    Encoding.of_weights(format, table.weights, 0), table.weights
+                )
+                written[key] = write_stored(editor, f"{name}_table", stored)
+            table.node.replace_input_with(0, written[key])
+
+
+def write_tied(editor: Editor, layer: Layer, stored: Stored, tables: list[Table]) -> ir.Value:
+    """Let the tables read the layer's integers, and give what the layer is to read."""
+    name, (encoding, integers) = f"{layer.node.name}_weight", stored
+    if layer.channel_axis:
+        axis = None if encoding.axis is None else 1 - encoding.axis
+        scale = (
+            np.ascontiguousarray(encoding.scale.T) if np.ndim(encoding.scale) else encoding.scale
+        )
+        stored = Stored(replace(encoding, scale=scale, axis=axis), np.ascontiguousarray(integers.T))
+    rows = write_stored(editor, name, stored)
+    for table in tables:
+        table.node.replace_input_with(0, rows)
+        if (gains := table.gains_over(layer)) is not None:
+            _follow_with(editor, table, "Mul", editor.constant(f"{name}_gains", gains))
+    if not layer.channel_axis:
+        return rows
+    columns = editor.node("Transpose", f"{name}_transposed", [rows])
+    _permute(columns, [1, 0])
+    columns.dtype, columns.shape = ir.DataType.FLOAT, ir.Shape(layer.weights.shape)
+    return columns
+
+
+def share_float_tables(graph: ir.Graph, planned: Mapping[str, PlannedTable]) -> None:
+    """Let a table that is tied to a float layer pick from that layer's weights."""
+    floats = {name: x for name, x in planned.items() if x.tied_to and not x.weights}
+    if not floats:
+        return
+    editor, nodes = Editor(graph), {node.name: node for node in graph}
+    for table in _tables(graph, floats):
+        name, ids = name_of(table.node), table.node.inputs[1]
+        layer = as_layer(nodes[floats[name].tied_to])
+        if layer is None or ids is None or ids.shape is None:
+            continue
+        table.node.replace_input_with(0, layer.node.inputs[1])
+        if (gains := table.gains_over(layer)) is not None:
+            _follow_with(editor, table, "Mul", editor.constant(f"{name}_gains", gains))
+        if layer.channel_axis:
+            table.node.attributes.add(ir.AttrInt64("axis", 1))
+            _permute(_follow_with(editor, table, "Transpose"), [*range(1, len(ids.shape) + 1), 0])
+            table.node.outputs[0].shape = ir.Shape([table.weights.shape[1], *ids.shape])
+    graph.sort()
+    prune(graph)
+
+
+def _tables(graph: ir.Graph, planned: Mapping[str, PlannedTable]) -> list[Table]:
+    return [table for node in graph if node.name in planned and (table := as_table(node))]
+
+
+def _follow_with(editor: Editor, table: Table, op_type: str, *operands: ir.Value) -> ir.Value:
+    """Put a node right after the Gather. Its result takes the name of the rows."""
+    rows = table.node.outputs[0]
+    readers = list(rows.uses())
+    result = editor.node(op_type, name_of(rows), [rows, *operands])
+    result.type, result.shape = rows.type, rows.shape
+    for reader, index in readers:
+        reader.replace_input_with(index, result)
+    editor.replace_output(rows, result)
+    return result
+
+
+def _permute(transposed: ir.Value, order: list[int]) -> None:
+    if node := transposed.producer():
+        node.attributes.add(ir.AttrInt64s("perm", order))
