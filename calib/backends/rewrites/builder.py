@@ -40,6 +40,14 @@ class Builder:
         self, count: int, op_type: str, *operands: Any, **attributes: Any
     ) -> list[ir.Value]:
         """A node with `count` outputs. Attributes that are `None` are left out."""
+        node = self.unfolded(count, op_type, *operands, **attributes)
+        if (arrays := evaluate(node, self.opset)) is None:
+            return list(node.outputs)
+        self._graph.remove(self.nodes.pop(), safe=True)
+        return [self.constant(array) for array in arrays]
+
+    def unfolded(self, count: int, op_type: str, *operands: Any, **attributes: Any) -> ir.Node:
+        """The same node, which stays one even if its inputs are constant."""
         types = [each.dtype for each in operands if isinstance(each, ir.Value) and each.dtype]
         inputs = [self._operand(each, types[-1] if types else None) for each in operands]
         outputs = [ir.Value(name=self.name(f"{op_type}_output")) for _ in range(count)]
@@ -47,11 +55,18 @@ class Builder:
         node = ir.node(op_type, inputs, given, outputs=outputs, name=self.name(op_type))
         self._graph.insert_before(self._node, node)
         infer(node, self.opset)
-        if (arrays := evaluate(node, self.opset)) is not None:
-            self._graph.remove(node, safe=True)
-            return [self.constant(array) for array in arrays]
         self.nodes.append(node)
-        return outputs
+        return node
+
+    def graph(
+        self, inputs: Sequence[ir.Value], write: Callable[["Builder"], Sequence[ir.Value]]
+    ) -> ir.Graph:
+        """A subgraph, whose nodes and outputs come from a function with a builder of its own."""
+        end = ir.node("Identity", [], name=self._node.name)
+        graph = ir.Graph(inputs, [], nodes=[end], name=self.name("body"))
+        graph.outputs.extend(write(Builder(end, self._names, self.opset)))
+        graph.remove(end)
+        return graph
 
     def constant(self, values: Any, like: ir.Value | None = None) -> ir.Value:
         """A constant, of the same type as `like` if that is given."""
