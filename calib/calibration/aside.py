@@ -15,6 +15,7 @@ from calib.signature import TensorSpec
 _FEWEST_SAMPLES = 8  # With fewer, all are needed to calibrate.
 _MOST_ASIDE = 64
 _ONE_IN = 4
+_MOST_TOKENS, _ONE_TOKEN_IN = 1024, 6  # Each token is judged, so a few texts are enough.
 # Among fewer values, it is mere chance whether one that was set aside is far the largest.
 _FEWEST_VALUES = 2048
 
@@ -25,17 +26,20 @@ class Split:
     Whole batches are set aside, spread over the data. If there are few, part of each one is.
     """
 
-    def __init__(self, recording: Recording, specs: Sequence[TensorSpec]) -> None:
+    def __init__(
+        self, recording: Recording, specs: Sequence[TensorSpec], by_tokens: bool = False
+    ) -> None:
         self._recording, self._specs = recording, specs
         batches, samples = recording.num_batches, recording.num_samples
         self.batches_aside: list[int] = []
         self.cuts_batches = False
-        if samples >= _FEWEST_SAMPLES:
+        if samples >= _FEWEST_SAMPLES or (by_tokens and batches >= _ONE_IN):
             is_few = batches < _ONE_IN
             self.cuts_batches = is_few and all(self._can_cut(batch) for batch in recording)
             count = max(round(batches * min(1 / _ONE_IN, _MOST_ASIDE / samples)), 1)
             if batches > 1 and not self.cuts_batches:
-                self.batches_aside = [int(x) for x in (np.arange(count) + 0.5) * batches / count]
+                evenly = [int(x) for x in (np.arange(count) + 0.5) * batches / count]
+                self.batches_aside = _among_tokens(recording) if by_tokens else evenly
         self.num_batches = batches - len(self.batches_aside)
         kept = 1 - 1 / _ONE_IN if self.cuts_batches else self.num_batches / batches
         self.num_samples = round(samples * kept)  # Roughly, if batches differ in size.
@@ -62,6 +66,19 @@ class Split:
     def _cut(self, batch: Batch) -> list[Batch]:
         kept = batch.samples - min(batch.samples // _ONE_IN, _MOST_ASIDE)
         return list(rebatch([batch], kept, self._specs))
+
+
+def _among_tokens(recording: Recording) -> list[int]:
+    """Batches that are spread evenly over the tokens: a prompt has many, and a step only one."""
+    # A mask covers the past too, so the tokens are the smallest matrix of integers.
+    matrices = (
+        [x.size for x in b.inputs if x.dtype.kind == "i" and x.ndim == 2] for b in recording
+    )
+    sizes = np.array([max(min(each, default=1), 1) for each in matrices])
+    total, usual = sizes.sum(), np.average(sizes, weights=sizes)
+    count = max(round(min(total / _ONE_TOKEN_IN, _MOST_TOKENS) / usual), 1)
+    places = (np.arange(count) + 0.5) * total / count
+    return np.unique(np.searchsorted(sizes.cumsum(), places)).tolist()
 
 
 def unseen_bounds(workspace: Workspace, split: Split) -> dict[str, Range]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from calib import progress
@@ -12,7 +12,7 @@ from calib.calibration.aside import Split
 from calib.calibration.goal import Findings, Goal, Mix, mix_key
 from calib.calibration.judge import LIMIT_DB, Judge, Score
 from calib.calibration.layer_noise import measure_noise
-from calib.calibration.mixes import MARGIN_DB, gave_up, purpose
+from calib.calibration.mixes import MARGIN_DB, gave_up
 from calib.calibration.result import Calibration
 from calib.calibrators import Range
 from calib.errors import CalibWarning, ModelError, OptionError
@@ -25,12 +25,16 @@ from calib.plan.noise import Noise, as_noise, predicted_noise
 from calib.plan.plan import Plan
 
 _REFERENCE = "onnxruntime"
+_RESPELT = (_REFERENCE, "tvm")  # TVM's spelling rounds the hidden state of an LSTM.
 _MOST_RETURNS = 4
+_CAUTION = 1.25  # After a trial that fails, the next one aims this much lower than it would.
 _HOPELESS = 4  # A plan that is predicted to have so many times the noise allowed is not even tried.
 # A trial ends early once the verdict is plain: after so many samples, so far from the floor.
 _EARLY_ENDS = ((8, 4.0), (16, 2.0))
 # The figure that is reported wants more, and yet more if each sample gives only a few values.
 _ENOUGH_SAMPLES, _ENOUGH_VALUES = 32, 4096
+# A language model is judged on each token, so it is those that count.
+_EARLY_TOKENS, _ENOUGH_TOKENS = ((128, 4.0), (256, 2.0)), 512
 
 
 def choose_formats(
@@ -39,12 +43,14 @@ def choose_formats(
     """`unseen` bounds each tensor as the samples that were not set aside do."""
     plans = _default_plans(calibration, model)
     floats = replace(model, onnx=graphs.rescaled(calibration, model))
-    with Judge(floats, split.aside()) as judge:
-        trials = _Trials(calibration, model, judge, goal.floor_db, unseen, plans[0][0])
+    with Judge(floats, split.aside(), goal.keeps_tokens) as judge:
+        if goal.language:
+            judge.run_ahead(_ENOUGH_TOKENS)
+        trials = _Trials(calibration, model, judge, goal, unseen, plans[0][0])
         noise: Noise = {}
         excess = 1.0
         for index, (backend, plan) in enumerate(plans):
-            moves = search.ranked_moves(plan, {}, purpose(goal.floor_db))
+            moves = search.ranked_moves(plan, {}, goal.purpose)
             is_hopeless = predicted_noise(plan, noise) > _HOPELESS * as_noise(goal.floor_db)
             if not moves or (not is_hopeless and trials.passes(backend, plan)):
                 continue
@@ -54,9 +60,10 @@ def choose_formats(
                 plans[index] = backend, simpler
                 continue
             noise = noise or trials.measure_layers()
-            plans[index] = backend, (plan := _finer(plan, backend, noise, excess, trials))
+            finer = _finer_by_prediction if goal.language else _finer
+            plans[index] = backend, (plan := finer(plan, backend, noise, excess, trials))
             excess = _excess(plan, trials.score(backend, plan), noise)
-        scores = [(plan, trials.score(backend, plan)) for backend, plan in plans]
+        scores = [(plan, trials.final_score(backend, plan)) for backend, plan in plans]
     first, figure = scores[0]
     _warn_if_missed(first, figure.sqnr_db, goal.floor_db)
     mixes = {
@@ -74,7 +81,7 @@ def _mix(plan: Plan, score: Score, excluded: Collection[str]) -> Mix:
 
 def _excess(plan: Plan, score: Score, noise: Noise) -> float:
     predicted = predicted_noise(plan, noise)
-    return max(as_noise(score.sqnr_db) / predicted, 1) if predicted and score.sqnr_db else 1.0
+    return max(as_noise(score.merit_db) / predicted, 1) if predicted and score.merit_db else 1.0
 
 
 def _default_plans(calibration: Calibration, model: Model) -> list[tuple[Backend, Plan]]:
@@ -92,23 +99,48 @@ def _default_plans(calibration: Calibration, model: Model) -> list[tuple[Backend
 
 def _finer(plan: Plan, backend: Backend, noise: Noise, excess: float, trials: _Trials) -> Plan:
     """`excess` is how many times its predicted noise the last backend's mix turned out to have."""
-    moves = search.ranked_moves(plan, noise, purpose(trials.floor_db))
-    allowed = as_noise(trials.floor_db + MARGIN_DB)
-    finest = search.apply(plan, moves)
-    if any(x.kernel for x in finest.layers.values()) and not trials.passes(backend, finest):
-        # What was asked for misses the floor by itself. That is no reason to give up the rest.
-        allowed += as_noise(trials.score(backend, finest).sqnr_db or 0)
-        if as_noise(trials.score(backend, plan).sqnr_db or 0) <= allowed:
-            return plan
+    moves = search.ranked_moves(plan, noise, trials.goal.purpose)
+    if (allowed := _allowed_noise(plan, backend, moves, trials)) is None:
+        return plan
     guess = search.predicted_count(plan, noise, moves, allowed / excess)
     with progress.task(f"Choosing formats for {backend.name}") as task:
 
         def trial(candidate: Plan) -> float:
             task.advance()
-            sqnr_db = trials.score(backend, candidate).sqnr_db
-            return 0.0 if sqnr_db is None else as_noise(sqnr_db) / allowed
+            return trials.noise(backend, candidate) / allowed
 
         return search.fastest_passing(plan, noise, moves, trial, guess, _MOST_RETURNS)
+
+
+def _finer_by_prediction(
+    plan: Plan, backend: Backend, noise: Noise, excess: float, trials: _Trials
+) -> Plan:
+    """The same in fewer trials, which are dear for a language model: no move is taken back."""
+    moves, count = search.ranked_moves(plan, noise, trials.goal.purpose), 0
+    if (allowed := _allowed_noise(plan, backend, moves, trials)) is None:
+        return plan
+    with progress.task(f"Choosing formats for {backend.name}") as task:
+        while count < len(moves):
+            count = max(search.predicted_count(plan, noise, moves, allowed / excess), count + 1)
+            measured = trials.noise(backend, tried := search.apply(plan, moves[:count]))
+            task.advance()
+            if measured <= allowed or trials.passes(backend, tried):
+                break
+            excess = _CAUTION * max(excess, measured / (predicted_noise(tried, noise) or measured))
+    return search.apply(plan, moves[:count])
+
+
+def _allowed_noise(
+    plan: Plan, backend: Backend, moves: Sequence[search.Move], trials: _Trials
+) -> float | None:
+    """What a search may leave, or `None` if there is nothing to gain from one."""
+    allowed, finest = as_noise(trials.goal.floor_db + MARGIN_DB), search.apply(plan, moves)
+    if any(x.kernel for x in finest.layers.values()) and not trials.passes(backend, finest):
+        # What was asked for misses the floor by itself. That is no reason to give up the rest.
+        allowed += trials.noise(backend, finest)
+        if trials.noise(backend, plan) <= allowed:
+            return None
+    return allowed
 
 
 def _warn_if_missed(plan: Plan, sqnr_db: float | None, floor_db: float) -> None:
@@ -131,14 +163,25 @@ class _Trials:
     calibration: Calibration
     model: Model
     judge: Judge
-    floor_db: float
+    goal: Goal
     unseen: Mapping[str, Range]
     reported: Backend  # The one whose figure users are told.
     _scores: dict[str, Score] = field(default_factory=dict)
 
     def passes(self, backend: Backend, plan: Plan) -> bool:
-        sqnr_db = self.score(backend, plan).sqnr_db
-        return sqnr_db is None or sqnr_db >= self.floor_db
+        merit_db = self.score(backend, plan).merit_db
+        return merit_db is None or merit_db >= self.goal.floor_db
+
+    def noise(self, backend: Backend, plan: Plan) -> float:
+        merit_db = self.score(backend, plan).merit_db
+        return 0.0 if merit_db is None else as_noise(merit_db)
+
+    def final_score(self, backend: Backend, plan: Plan) -> Score:
+        """With 4-bit weights nothing is chosen, so another backend is not worth a run."""
+        formats = (x.weights.format for x in plan.layers.values() if x.weights)
+        if backend is not self.reported and any(format.block_size for format in formats):
+            return self._scores.get(plan.signature) or Score(self.judge)
+        return self.score(backend, plan)
 
     def score(self, backend: Backend, plan: Plan) -> Score:
         if plan.signature not in self._scores:
@@ -167,7 +210,8 @@ class _Trials:
         """ONNX Runtime runs its own file as it would for a user, and simulates the others'."""
         narrowed, watched = self.narrowed(plan), self.judge.tensors
         graph = graphs.quantized_graph(self.calibration, self.model, narrowed, watched)
-        if is_own := backend.name == _REFERENCE:
+        is_own = backend.name == _REFERENCE
+        if backend.name in _RESPELT:
             backend.respell(graph, graphs.float_nodes(plan))
         with Session(graph, self.judge.tensors, literal=not is_own) as session:
             for piece in self.judge:
@@ -179,8 +223,10 @@ class _Trials:
                     return
 
     def _is_settled(self, score: Score, to_report: bool) -> bool:
-        margin = (LIMIT_DB if score.sqnr_db is None else score.sqnr_db) - self.floor_db
+        margin = (LIMIT_DB if score.merit_db is None else score.merit_db) - self.goal.floor_db
+        distance = -margin if to_report else abs(margin)
+        if score.tokens:
+            return any(score.tokens >= count and distance > far for count, far in _EARLY_TOKENS)
         if score.samples >= _ENOUGH_SAMPLES and score.values >= _ENOUGH_VALUES:
             return True
-        distance = -margin if to_report else abs(margin)
         return any(score.samples >= count and distance > far for count, far in _EARLY_ENDS)

@@ -1,33 +1,25 @@
 """From a model and data to a `Calibration`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
-from calib.calibration import checks, fit
-from calib.calibration.aside import Split, unseen_bounds
-from calib.calibration.auto import choose_formats
+from calib.calibration import checks
 from calib.calibration.defaults import feed_named_defaults
-from calib.calibration.goal import Goal, as_goal, passes_for
+from calib.calibration.fitting import calibrate_recording
+from calib.calibration.goal import Goal, as_goal
 from calib.calibration.native import NativeModel, as_native
-from calib.calibration.overrides import Override, calibrators_by_tensor
+from calib.calibration.overrides import Override
 from calib.calibration.result import Calibration
-from calib.calibration.scales import float_only_tensors
-from calib.calibrators import Calibrator, Global, Range, as_calibrator, choose_ranges
+from calib.calibrators import Calibrator, as_calibrator, choose_ranges
 from calib.data import Recording, record
 from calib.data.adapt import open_stream
 from calib.data.peek import peek
 from calib.errors import OptionError
 from calib.graph import Model, ModelSource, load_model, torch_export
-from calib.graph.editing import name_of
 from calib.graph.model import load_module
-from calib.graph.rules import as_layer
-from calib.graph.selection import select, select_nodes
-from calib.interface import lookup
 from calib.plan.plan import Formats
-from calib.refine import Refine, Refinement, as_passes
-from calib.refine.workspace import Measurements, Workspace
+from calib.refine import Refine, as_passes
 from calib.signature import TensorSpec
 
 
@@ -74,72 +66,6 @@ def calibrate(
         )
     checks.warn_of_dead_tensors(model, calibration.ranges)
     return calibration
-
-
-def calibrate_recording(
-    model: Model,
-    recording: Recording,
-    calibrator: Calibrator,
-    passes: Sequence[Refinement],
-    exclude: str | Iterable[str] = (),
-    overrides: Mapping[str, Override] | None = None,
-    measurements: Measurements | None = None,
-    goal: Goal | None = None,
-) -> Calibration:
-    """`calibrate`, on data that is drawn already. What is in `measurements` is not run again."""
-    excluded = select_nodes(model.onnx.graph, exclude)
-    methods = calibrators_by_tensor(model.onnx.graph, overrides or {})
-    placements = [lookup.backend(name).placement(None) for name in lookup.BACKEND_NAMES]
-    goal = goal and _fitted_to(goal, model, methods)
-    passes, split = (
-        passes_for(goal, passes, model),
-        Split(recording, model.inputs) if goal else None,
-    )
-    workspace = Workspace(
-        model, recording, calibrator, methods, placements, measurements, split, excluded
-    )
-    for refinement in passes:
-        refinement.refine(workspace)
-    statistics = workspace.source_statistics
-    calibration = Calibration(
-        method=repr(calibrator),
-        samples=recording.num_samples,
-        refinements=tuple(map(repr, passes)),
-        adjustments=workspace.adjustments,
-        ranges=workspace.ranges,
-        statistics=statistics,
-        extremes=_extremes(workspace),
-        overridden=tuple(name for name in methods if name in statistics),
-        excluded=excluded,
-        float_only=float_only_tensors(model.onnx.graph, workspace.ranges, excluded),
-        fingerprint=model.fingerprint,
-        inputs=model.inputs,
-        shapes=recording.shapes,
-        node_outputs=fit.node_outputs(model),
-        exported_inputs=model.exported_inputs,
-        goal=goal,
-    )
-    if goal is None or split is None:
-        return calibration
-    findings = choose_formats(calibration, model, goal, split, unseen_bounds(workspace, split))
-    return replace(calibration, findings=findings).with_float_only(model)
-
-
-def _fitted_to(goal: Goal, model: Model, overrides: Mapping[str, Calibrator]) -> Goal:
-    """A pattern that matches nothing is refused here, and not after all the work."""
-    layers = {name_of(layer.node): layer for layer in map(as_layer, model.onnx.graph) if layer}
-    for pattern, _ in goal.formats:
-        select(pattern, {name: layer.node.op_type for name, layer in layers.items()}, "layer")
-    fixed = {name for name, method in overrides.items() if isinstance(method, Global)}
-    pinned = tuple(name for name, layer in layers.items() if layer.input.name in fixed)
-    return replace(goal, pinned=pinned) if goal.min_sqnr_db is None else goal
-
-
-def _extremes(workspace: Workspace) -> dict[str, Range]:
-    inputs = (name_of(layer.input) for layer in map(as_layer, workspace.graph) if layer)
-    measured = workspace.statistics
-    free = measured.keys() - workspace.overridden
-    return {name: (measured[name].low, measured[name].high) for name in inputs if name in free}
 
 
 def _calibrate_native(

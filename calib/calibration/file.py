@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from calib import __version__
+from calib.calibration import roundings_file
 from calib.calibration.goal import Findings, Goal, Mix
 from calib.errors import CalibrationError
 from calib.files import PathLike, atomic_write, note_inputs, parse_json
 from calib.files.archives import open_archive, read_array, read_member
 from calib.files.reading import LimitError
-from calib.formats.format import INT8_WEIGHTS, PAIRED_WEIGHTS
+from calib.formats import Format
+from calib.formats.format import BLOCK_SIZES, INT8_WEIGHTS, PAIRED_WEIGHTS
 from calib.graph.torch_export import ExportedInput
 from calib.plan.decisions import Choice
 from calib.refine.absorption import Absorption
@@ -32,7 +34,11 @@ if TYPE_CHECKING:
 FORMAT = "calib.calibration"
 VERSION = 2
 _MANIFEST = "calibration.json"
-_ROUNDINGS = {"roundings": INT8_WEIGHTS, "paired_roundings": PAIRED_WEIGHTS}
+_ROUNDINGS = {"roundings": INT8_WEIGHTS, "paired_roundings": PAIRED_WEIGHTS} | {
+    f"{sign}block_{size}_roundings": Format("int4", block_size=size, positive_scales=bool(sign))
+    for size in BLOCK_SIZES
+    for sign in ("", "positive_")
+}
 _NEW_IN_VERSION_2: dict[str, Any] = {
     "paired_roundings": [],
     "node_outputs": {},
@@ -48,6 +54,7 @@ _DAMAGE = (
 def write(calibration: Calibration, path: PathLike) -> None:
     adjustments = calibration.adjustments
     roundings = {kind: adjustments.rounded(format) for kind, format in _ROUNDINGS.items()}
+    roundings = {kind: x for kind, x in roundings.items() if x or not _ROUNDINGS[kind].block_size}
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -58,7 +65,10 @@ def write(calibration: Calibration, path: PathLike) -> None:
         "rescalings": [_describe(each) for each in adjustments.rescalings],
         "clips": list(adjustments.clip_gains),
         **{
-            kind: [{"node": node, "arrays": list(_held(each))} for node, each in by_node.items()]
+            kind: [
+                {"node": node, "arrays": list(roundings_file.packed(each))}
+                for node, each in by_node.items()
+            ]
             for kind, by_node in roundings.items()
         },
         "fingerprint": calibration.fingerprint,
@@ -76,6 +86,7 @@ def write(calibration: Calibration, path: PathLike) -> None:
         "float_only": calibration.float_only,
         "ranges": dict(calibration.ranges),
         "extremes": dict(calibration.extremes),
+        "graph": calibration.graph,
         "goal": calibration.goal and asdict(calibration.goal),
         "findings": asdict(calibration.findings),
         "statistics": [
@@ -97,7 +108,7 @@ def write(calibration: Calibration, path: PathLike) -> None:
             _write_array(archive, f"clips/{index}/gains", gains)
         for kind, by_node in roundings.items():
             for index, rounding in enumerate(by_node.values()):
-                for name, values in _held(rounding).items():
+                for name, values in roundings_file.packed(rounding).items():
                     _write_array(archive, f"{kind}/{index}/{name}", values)
 
 
@@ -158,6 +169,7 @@ def _fields(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[str, Any
         "extremes": {
             name: (low, high) for name, (low, high) in manifest.get("extremes", {}).items()
         },
+        "graph": manifest.get("graph", ""),
         "goal": _goal(manifest.get("goal")),
         "findings": _findings(**manifest.get("findings", {"mixes": {}})),
         "statistics": {
@@ -171,7 +183,7 @@ def _goal(entry: dict[str, Any] | None) -> Goal | None:
     if entry is None:
         return None
     formats = tuple((pattern, format) for pattern, format in entry["formats"])
-    return Goal(formats, entry["min_sqnr_db"], tuple(entry["pinned"]))
+    return Goal(formats, entry["min_sqnr_db"], tuple(entry["pinned"]), entry.get("language", False))
 
 
 def _findings(mixes: dict[str, Any], **figures: Any) -> Findings:
@@ -207,10 +219,6 @@ def _describe(rescaling: Rescaling) -> dict[str, Any]:
     return {"layers": rescaling.layers, "input": rescaling.input, "output": rescaling.output}
 
 
-def _held(rounding: Rounding) -> dict[str, np.ndarray]:
-    return {name: values for name, values in vars(rounding).items() if values is not None}
-
-
 def _adjustments(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Adjustments:
     rescalings: list[Rescaling] = []
     for index, entry in enumerate(manifest["rescalings"]):
@@ -225,7 +233,7 @@ def _adjustments(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Adjustme
     roundings = {
         format: _roundings(archive, kind, manifest[kind])
         for kind, format in _ROUNDINGS.items()
-        if manifest[kind]
+        if manifest.get(kind)
     }
     clip_gains = {
         name: read_array(archive, f"clips/{index}/gains.npy")
@@ -238,11 +246,8 @@ def _roundings(
     archive: zipfile.ZipFile, folder: str, entries: list[dict[str, Any]]
 ) -> dict[str, Rounding]:
     return {
-        entry["node"]: Rounding(
-            **{
-                name: read_array(archive, f"{folder}/{index}/{name}.npy")
-                for name in entry["arrays"]
-            }
+        entry["node"]: roundings_file.unpacked(
+            {name: read_array(archive, f"{folder}/{index}/{name}.npy") for name in entry["arrays"]}
         )
         for index, entry in enumerate(entries)
     }
@@ -256,6 +261,6 @@ def _member(name: str, compress: bool = True) -> zipfile.ZipInfo:
 
 
 def _write_array(archive: zipfile.ZipFile, name: str, values: np.ndarray) -> None:
-    compress = values.dtype != np.int8  # Weights would take seconds, and hardly shrink.
+    compress = values.dtype.itemsize > 1  # Weights would take seconds, and hardly shrink.
     with archive.open(_member(f"{name}.npy", compress), "w", force_zip64=True) as member:
         np.lib.format.write_array(member, values, allow_pickle=False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 
 from calib.errors import OptionError
-from calib.formats.format import LAYER_FORMATS
+from calib.formats.format import layer_format
 from calib.graph import Model
 from calib.graph.rules import as_layer
 from calib.plan.decisions import Choice
@@ -28,10 +28,25 @@ class Goal:
     min_sqnr_db: float | None = None
     # The layers whose input has a range that the user fixed. Only a floor that is given moves them.
     pinned: tuple[str, ...] = ()
+    # The model gives logits for a vocabulary, so its free layers start from dynamic scales.
+    language: bool = False
 
     @property
     def floor_db(self) -> float:
         return DEFAULT_FLOOR_DB if self.min_sqnr_db is None else self.min_sqnr_db
+
+    @property
+    def keeps_tokens(self) -> bool:
+        """Whether the next token's probabilities are judged too, as they are without a floor."""
+        return self.language and self.min_sqnr_db is None
+
+    @property
+    def purpose(self) -> str:
+        return "to keep the next tokens" if self.keeps_tokens else purpose(self.floor_db)
+
+
+def purpose(floor_db: float) -> str:
+    return f"for an SQNR of {floor_db:g} dB"
 
 
 def as_goal(
@@ -43,10 +58,8 @@ def as_goal(
     named = {"*": formats} if isinstance(formats, str) else {} if formats is None else formats
     if not isinstance(named, Mapping):
         raise OptionError(f"formats is a name or a dict from layers to names, not {formats!r}")
-    choices = (AUTO, *LAYER_FORMATS)
-    for pattern, format in named.items():
-        if format not in choices:
-            raise OptionError(f"unknown format {format!r}; choose from {', '.join(choices)}")
+    named = {key: x if x == AUTO else layer_format(x, [AUTO]).name for key, x in named.items()}
+    for pattern in named:
         if not isinstance(pattern, str):
             raise OptionError(f"a key of formats is a layer's name or a glob, not {pattern!r}")
     floor = DEFAULT_FLOOR_DB if min_sqnr_db is None else min_sqnr_db

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from calib.calibration.goal import DEFAULT_FLOOR_DB
+from calib.calibration.next_tokens import NextTokens
 from calib.data import Batch
 from calib.data.batch import batch_dimension
 from calib.data.rebatch import fit_batch, rebatch
@@ -21,6 +23,8 @@ from calib.metrics import Sqnr
 from calib.stats.padding import Padding, find_padding
 
 LIMIT_DB = 200.0  # Stands for no error at all, and its negative for no signal.
+# In nats. Even where many tokens are nearly as likely, more than nine in ten then stay the first.
+MOST_DIVERGENCE = 0.005
 _PIECE = 2  # Samples in a run. Measuring layers holds every tensor of one run.
 _MOST_BYTES = 2**30  # Of the float model's outputs, which are kept for all trials.
 _MASKED = -1e4  # Models write this or less over the scores that they rule out.
@@ -40,8 +44,8 @@ class Piece(NamedTuple):
 class Judge:
     """Keeps the samples to judge on, on disk. The float model runs on each when it is needed."""
 
-    def __init__(self, floats: Model, batches: Iterable[Batch]) -> None:
-        self.floats, specs = floats, floats.inputs
+    def __init__(self, floats: Model, batches: Iterable[Batch], keeps_tokens: bool = False) -> None:
+        self.floats, self.keeps_tokens, specs = floats, keeps_tokens, floats.inputs
         self.witnesses = witnesses(floats.onnx.graph)
         self.tensors = [each.tensor for each in self.witnesses]
         rest = iter(batches)
@@ -49,10 +53,12 @@ class Judge:
         self._padding = self.padding(self.tensors)
         small: Iterable[Batch] = chain([self._first], rest)
         if not isinstance(batch_dimension(specs), int):
-            small = rebatch(small, _PIECE, specs)
-        self._waiting = (piece for batch in small for piece in fit_batch(batch, specs))
+            small = rebatch(small, 1 if any(x.of_tokens for x in self.witnesses) else _PIECE, specs)
+        self._waiting: Iterator[Batch] = (
+            piece for batch in small for piece in fit_batch(batch, specs)
+        )
         self._spool, self._bytes, self._inputs = Spool(bounded=True), 0, len(specs)
-        self._session = Session(floats.onnx, self.tensors) if self.tensors else None
+        self._session: Session | None = None
 
     def padding(self, tensors: Sequence[str]) -> Padding:
         return find_padding(self.floats, [self._first], tensors)
@@ -62,13 +68,31 @@ class Judge:
 
     def __exit__(self, *exception: object) -> None:
         self._spool.close()
+        self._close_session()
+
+    def _close_session(self) -> None:
         if self._session is not None:
             self._session.__exit__()
+            self._session = None
+
+    def run_ahead(self, tokens: int) -> None:
+        """Run the float model on about so many tokens, and then take it out of memory for good."""
+        for piece in self:
+            if (tokens := tokens - self.tokens_in(piece)) <= 0:
+                break
+        self._waiting = iter(())
+        self._close_session()
+
+    def tokens_in(self, piece: Piece) -> int:
+        """How many tokens, without the padding, a language model gave logits for."""
+        logits = (x for each, x in zip(self.witnesses, piece.wanted, strict=True) if each.of_tokens)
+        return max((int((x.max(axis=-1) > _MASKED).sum()) for x in logits if x.size), default=0)
 
     def __iter__(self) -> Iterator[Piece]:
         for batch in self._spool:
             yield Piece(batch.inputs[: self._inputs], batch.samples, batch.inputs[self._inputs :])
-        while self._session and self._bytes < _MOST_BYTES and (new := next(self._waiting, None)):
+        while self.tensors and self._bytes < _MOST_BYTES and (new := next(self._waiting, None)):
+            self._session = self._session or Session(self.floats.onnx, self.tensors)
             # An output whose type was not declared may turn out to be a sequence.
             wanted = [
                 self._padding.blank(new, name, x) if isinstance(x, np.ndarray) else _NOTHING
@@ -83,7 +107,8 @@ class Score:
     """The SQNR of the worst witness so far. Logits are also judged with their mean taken out."""
 
     def __init__(self, judge: Judge) -> None:
-        self._witnesses = judge.witnesses
+        self._witnesses, self._keeps_tokens = judge.witnesses, judge.keeps_tokens
+        self._next_tokens: dict[str, NextTokens] = {}
         self._ratios: dict[tuple[str, bool], Sqnr] = {}
         self.samples = 0
 
@@ -91,6 +116,12 @@ class Score:
         self.samples += piece.samples
         for witness, got, wanted in zip(self._witnesses, outputs, piece.wanted, strict=True):
             if wanted.dtype.kind != "f" or not wanted.size:
+                continue
+            if witness.of_tokens and got.shape == wanted.shape:
+                sums = self._next_tokens.setdefault(witness.tensor, NextTokens())
+                sums.add(got, wanted)
+                self._ratios[witness.tensor, False] = sums.plain
+                self._ratios[witness.tensor, True] = sums.centred
                 continue
             if witness.unordered or got.shape != wanted.shape:
                 got, wanted = _matched(got, wanted)
@@ -111,6 +142,23 @@ class Score:
         """An output that is always zero has no signal to lose, and is left out."""
         known = [x.value for x in self._ratios.values() if x.signal and x.value is not None]
         return min(max(min(known), -LIMIT_DB), LIMIT_DB) if known else None
+
+    @property
+    def tokens(self) -> int:
+        return max((each.tokens for each in self._next_tokens.values()), default=0)
+
+    @property
+    def merit_db(self) -> float | None:
+        """What must reach the floor: the SQNR, or less where the next tokens have changed.
+
+        Divergence grows as the power of the errors does, so it has the same scale. It is at the
+        default floor where it is as large as is allowed.
+        """
+        worst = max((each.divergence for each in self._next_tokens.values()), default=0)
+        if self.sqnr_db is None or not self._keeps_tokens or not worst:
+            return self.sqnr_db
+        by_tokens = DEFAULT_FLOOR_DB - 10 * math.log10(worst / MOST_DIVERGENCE)
+        return max(min(self.sqnr_db, by_tokens), -LIMIT_DB)
 
 
 def _class_axis(witness: Witness, shape: tuple[int, ...]) -> int | None:

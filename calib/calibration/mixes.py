@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from calib.calibration.goal import AUTO, Findings, Goal, mix_key
-from calib.formats.format import FLOAT, W8A8
+from calib.formats.format import FLOAT, W8A8, W8A8_DYNAMIC
 from calib.plan import search
 from calib.plan.costs import never_slower_than_float
-from calib.plan.decisions import Choice
+from calib.plan.decisions import Choice, obstacle_to
 from calib.plan.noise import as_noise
 from calib.plan.plan import Plan
 
@@ -27,16 +27,19 @@ def with_chosen_formats(plan: Plan, goal: Goal | None, findings: Findings) -> Pl
         plan = plan if findings.noise else stored
     if goal is None:
         return plan
-    plan = never_slower_than_float(plan)
+    plan = never_slower_than_float(_with_dynamic_scales(plan) if goal.language else plan)
     if not findings.noise:
         return plan
-    moves = search.ranked_moves(plan, findings.noise, purpose(goal.floor_db))
+    moves = search.ranked_moves(plan, findings.noise, goal.purpose)
     allowed = as_noise(goal.floor_db + MARGIN_DB) / findings.excess
     return search.apply(plan, moves[: search.predicted_count(plan, findings.noise, moves, allowed)])
 
 
-def purpose(floor_db: float) -> str:
-    return f"for an SQNR of {floor_db:g} dB"
+def _with_dynamic_scales(plan: Plan) -> Plan:
+    choice = Choice(W8A8_DYNAMIC.name, "later texts have other lengths and louder tokens")
+    free = (name for name in plan.outline.layers if name not in plan.choices)
+    able = (name for name in free if not obstacle_to(plan.outline, name, choice.format, {}))
+    return plan.with_choices(dict.fromkeys(able, choice))
 
 
 def kept_float(plan: Plan) -> dict[str, str]:

@@ -57,6 +57,7 @@ class Calibration:
     # Each node's first output, by which it is found again in a file that names its nodes otherwise.
     node_outputs: Mapping[str, str] = field(default_factory=dict, repr=False)
     exported_inputs: tuple[ExportedInput, ...] = field(default=(), repr=False)  # Of a module.
+    graph: str = field(default="", repr=False)  # Which graph of a Hugging Face model it is for.
     goal: Goal | None = field(default=None, repr=False)
     findings: Findings = field(default_factory=Findings, repr=False)
 

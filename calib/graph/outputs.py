@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from calib.graph.editing import bodies, constant, name_of, operator, read_by
+from calib.graph.editing import bodies, name_of, operator, read_by
 from calib.graph.operators import Role, Trait, has, role
 from calib.graph.rules import as_layer, is_random
 
@@ -23,6 +23,7 @@ class Witness(NamedTuple):
     tensor: str
     logits_of: str | None = None  # The operator of the layer that gives it, if it may be logits.
     unordered: bool = False  # Its rows may come in any order and number.
+    of_tokens: bool = False  # It has a logit for each token of a language model's vocabulary.
 
 
 def witnesses(graph: ir.Graph) -> list[Witness]:
@@ -31,7 +32,7 @@ def witnesses(graph: ir.Graph) -> list[Witness]:
     picked: set[ir.Value] = set()
     random: set[ir.Value] = set()
     for node in graph:
-        read = set(_reads(node))
+        read = set(values_read_by(node))
         is_changed = as_layer(node) or (read & changed and not has(node, Trait.READS_SHAPE))
         if is_changed:
             changed.update(node.outputs)
@@ -41,7 +42,8 @@ def witnesses(graph: ir.Graph) -> list[Witness]:
             random.update(node.outputs)
 
     found: dict[str, Witness] = {}
-    for output in graph.outputs:
+    last = token_layers(graph)
+    for output in (x for x in graph.outputs if not (last and _is_cache(x))):
         waiting, seen = [output], set()
         while waiting:
             value = waiting.pop()
@@ -49,17 +51,42 @@ def witnesses(graph: ir.Graph) -> list[Witness]:
                 continue
             seen.add(value)
             if _is_float(value) and value not in picked and value not in random:
-                found[name_of(value)] = Witness(name_of(value), _logits_of(value))
+                name, node = name_of(value), _layer_before(value)
+                found[name] = Witness(name, node and node.op_type, of_tokens=node in last)
                 continue
             if as_layer(maker) and value not in random:
                 # A second stage works on what the first picked, so no scores can stand in for it.
                 stage = output if _is_float(output) and output not in random else value
                 found[name_of(stage)] = Witness(name_of(stage), unordered=True)
-            waiting += _reads(maker)
+            waiting += values_read_by(maker)
     return list(found.values())
 
 
-def _reads(node: ir.Node) -> list[ir.Value]:
+def token_layers(graph: ir.Graph) -> set[ir.Node]:
+    """The layers that give a language model's logits: one for each row of its embedding table."""
+    tables = [x.inputs[0] for x in graph if operator(x) == "Gather"]
+    shapes = [x.const_value.shape.numpy() for x in tables if x and x.const_value is not None]
+    rows = [shape[0] for shape in shapes if len(shape) == 2 and shape[1] > 1]
+    found = set()
+    for output in graph.outputs if rows else ():
+        layer = as_layer(node) if (node := _layer_before(output)) else None
+        # A table of positions may by chance be as long as some other output is wide.
+        vocabularies = rows if output.name == "logits" else [max(rows)]
+        if layer and not layer.spatial_axes and layer.channels in vocabularies:
+            found.add(layer.node)
+    return found
+
+
+def _is_cache(output: ir.Value) -> bool:
+    """Keys and values that are fed back matter only through the logits that they lead to."""
+    node = output.producer()
+    extends = node is not None and operator(node) in ("Attention", "Concat")
+    is_fed = node is not None and any(x and x.is_graph_input() for x in node.inputs)
+    return (extends and is_fed) or name_of(output).startswith("present")
+
+
+def values_read_by(node: ir.Node) -> list[ir.Value]:
+    """Those of its own graph that a node reads, in its subgraphs too."""
     inner = (each for body in bodies(node) for each in body.all_nodes())
     values = (value for each in (node, *inner) for value in read_by(each))
     return [value for value in values if value.graph is node.graph]
@@ -71,14 +98,14 @@ def _is_float(value: ir.Value) -> bool:
     return is_tensor and (value.dtype is None or value.dtype.is_floating_point())
 
 
-def _logits_of(value: ir.Value) -> str | None:
+def _layer_before(value: ir.Value) -> ir.Node | None:
     """Logits come straight from a layer, with at most a bias, a temperature or a reshape after."""
     node = value.producer()
     while node is not None and not as_layer(node):
-        tensors = [each for each in node.inputs if each and constant(each) is None]
+        tensors = [each for each in node.inputs if each and each.const_value is None]
         is_affine = operator(node) in ("Add", "Div", "Mul", "Sub") and len(tensors) == 1
         passes_on = has(node, Trait.COPIES) or operator(node) == "LogSoftmax"
         if not tensors or not (is_affine or passes_on or has(node, Trait.POOLS)):
             return None
         node = tensors[0].producer()
-    return node.op_type if node is not None and role(node) is Role.LAYER else None
+    return node if node is not None and role(node) is Role.LAYER else None

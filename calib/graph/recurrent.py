@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.graph.editing import constant, input_at, operator
-from calib.graph.rules import Layer
+from calib.graph.rules import Layer, as_layer
 
 # The positions of their inputs after the first.
 WEIGHTS, RECURRENCE, BIAS, LENGTHS, HIDDEN, CELL, PEEPHOLES = range(1, 8)
@@ -26,6 +26,12 @@ class Recurrence(Layer):
     """
 
     recurrent_weights: np.ndarray
+
+    @property
+    def output(self) -> ir.Value:
+        """That of all steps, unless only a last state is read."""
+        read = (x for x in self.node.outputs if x.uses() or x.is_graph_output())
+        return next(read, self.node.outputs[0])
 
     @property
     def width(self) -> int:
@@ -50,7 +56,12 @@ def as_recurrence(node: ir.Node) -> Recurrence | None:
     if x is None or weights is None or recurrent is None or not weights.size:
         return None
     weights, recurrent = (each.reshape(-1, each.shape[-1]) for each in (weights, recurrent))
-    return Recurrence(node, x, weights, 0, None, recurrent)
+    return Recurrence(node, x, ir.tensor(weights), 0, None, recurrent)
+
+
+def as_any_layer(node: ir.Node) -> Layer | None:
+    """The node as a layer of a plan. Refinement knows only those that `as_layer` gives."""
+    return as_layer(node) or as_recurrence(node)
 
 
 def directions(node: ir.Node) -> list[bool]:

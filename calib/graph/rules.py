@@ -17,18 +17,28 @@ class Layer:
 
     node: ir.Node
     input: ir.Value
-    weights: np.ndarray
+    tensor: ir.TensorProtocol
     channel_axis: int
     bias: ir.Value | None
 
     @property
+    def weights(self) -> np.ndarray:
+        """They may be copied or computed at each use, so that a list of layers holds none."""
+        return self.tensor.numpy()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of its weights."""
+        return self.tensor.shape.numpy()
+
+    @property
     def channels(self) -> int:
-        return int(self.weights.shape[self.channel_axis])
+        return int(self.shape[self.channel_axis])
 
     @property
     def spatial_axes(self) -> int:
         """How many axes follow the channels, in its input and output."""
-        return self.weights.ndim - 2
+        return len(self.shape) - 2
 
     @property
     def groups(self) -> int:
@@ -37,7 +47,7 @@ class Layer:
     @property
     def is_depthwise(self) -> bool:
         """Whether each channel is made of one channel of the input, and of no other's."""
-        return self.groups == self.channels > 1 and self.weights.shape[1] == 1
+        return self.groups == self.channels > 1 and self.shape[1] == 1
 
     @property
     def output(self) -> ir.Value:
@@ -61,10 +71,10 @@ def as_layer(node: ir.Node) -> Layer | None:
     """The node as a layer, if it multiplies an activation by constant weights."""
     if role(node) is not Role.LAYER:
         return None
-    data, weights = node.inputs[0], constant(node.inputs[1])
-    if data is None or weights is None or weights.ndim < 2 or not weights.size:
+    data, weights = node.inputs[0], node.inputs[1] and node.inputs[1].const_value
+    if data is None or weights is None or len(weights.shape) < 2 or not weights.size:
         return None
-    if node.op_type == "MatMul" and weights.ndim != 2:
+    if node.op_type == "MatMul" and len(weights.shape) != 2:
         return None
     return Layer(node, data, weights, rule_of(node).channel_axis(node), input_at(node, 2))
 

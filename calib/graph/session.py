@@ -15,6 +15,7 @@ from calib.logs import quiet_session_options
 
 _NEWEST_QUANTIZER_OPSET = 27  # It has no kernel for a QuantizeLinear that is stamped later.
 _OWN_DOMAIN = "com.microsoft"
+_LARGE_MODEL, _LARGE_MATRIX = 2**27, 2**18  # bytes
 
 
 class Session:
@@ -27,8 +28,13 @@ class Session:
         *,
         optimise: bool = True,
         literal: bool = False,
+        feed_weights: bool = False,
     ) -> None:
-        """If `literal`, Q/DQ pairs are computed as written, and never become integer kernels."""
+        """If `literal`, Q/DQ pairs are computed as written, and never become integer kernels.
+
+        With `feed_weights`, and in any large model, matrices are read where they lie. The runtime
+        would otherwise hold them twice more: as a file, and packed for its kernels.
+        """
         probed = model.clone()
         values = ir.convenience.create_value_mapping(probed.graph, include_subgraphs=False)
         probed.graph.outputs.clear()
@@ -36,6 +42,7 @@ class Session:
         prune(probed.graph)
         use_known_quantizers(probed)
         self._inputs = [name_of(v) for v in probed.graph.inputs if not v.is_initializer()]
+        self._weights = _matrices_as_inputs(probed.graph, 0 if feed_weights else _LARGE_MODEL)
 
         options = quiet_session_options()
         options.enable_mem_pattern = False  # It allocates a second time, after the first run.
@@ -57,7 +64,8 @@ class Session:
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
-            return self._session.run(None, dict(zip(self._inputs, inputs, strict=True)))
+            feed = dict(zip(self._inputs, inputs, strict=True))
+            return self._session.run(None, feed | self._weights)
         except Exception as error:
             shapes = ", ".join(str(list(array.shape)) for array in inputs)
             raise ModelError(f"the float model fails on inputs of {shapes}: {error}") from error
@@ -66,8 +74,28 @@ class Session:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        del self._session
+        del self._session, self._weights
         self._folder.cleanup()
+
+
+def _matrices_as_inputs(graph: ir.Graph, fewest_bytes: int) -> dict[str, np.ndarray]:
+    """Turn the large matrices of dense layers and tables into inputs, and give their values."""
+    tensors = {
+        value: tensor
+        for value in graph.initializers.values()
+        if (tensor := value.const_value) is not None
+        and tensor.dtype == ir.DataType.FLOAT
+        and tensor.nbytes >= _LARGE_MATRIX
+        and not value.is_graph_input()
+        and all(node.op_type in ("Gather", "Gemm", "MatMul") for node in value.consumers())
+    }
+    if sum(tensor.nbytes for tensor in tensors.values()) < fewest_bytes:
+        return {}
+    for value, tensor in tensors.items():
+        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        graph.initializers.pop(name_of(value)).const_value = None
+        graph.inputs.append(value)
+    return {name_of(value): np.ascontiguousarray(x.numpy()) for value, x in tensors.items()}
 
 
 def use_known_quantizers(model: ir.Model) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import onnx_ir as ir
 
@@ -34,6 +35,10 @@ def convolution(node: ir.Node, size_of: SizeOf) -> float:
 def matrix_product(node: ir.Node, size_of: SizeOf) -> float:
     """Each result sums over the axis that the two sides share."""
     left, right = map(dims, node.inputs[:2])
+    if len(right) == 2 and None not in right:  # Only a layer's input is sure to be measured.
+        outputs = right[0] if node.attributes.get_int("transB", 0) else right[1]
+        with suppress(UnknownWorkError):
+            return size_of(node.inputs[0]) * product([outputs])
     shared = [
         *(left[:1] if node.attributes.get_int("transA", 0) else left[-1:]),
         *(right[-1:] if node.attributes.get_int("transB", 0) else right[-2:][:1]),

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 
 from calib.errors import OptionError
+from calib.refine.activation_scaling import ActivationScaling
 from calib.refine.affine import AffineFolding
 from calib.refine.base import Refinement
 from calib.refine.bias import BiasCorrection
+from calib.refine.block_rounding import BlockRounding
 from calib.refine.depthwise import DepthwiseScales
 from calib.refine.ranges import DownstreamRanges
 from calib.refine.rescaling import Equalization, Smoothing
@@ -14,8 +16,10 @@ from calib.refine.workspace import Workspace
 from calib.registry import Registry
 
 __all__ = [
+    "ActivationScaling",
     "AffineFolding",
     "BiasCorrection",
+    "BlockRounding",
     "CompensatedRounding",
     "DepthwiseScales",
     "DownstreamRanges",
@@ -32,6 +36,8 @@ _BUILT_IN: dict[str, type[Refinement]] = {
     "depthwise-scales": DepthwiseScales,
     "equalization": Equalization,
     "smoothing": Smoothing,
+    "activation-scaling": ActivationScaling,
+    "block-rounding": BlockRounding,
     "stem-rounding": StemRounding,
     "quick-rounding": QuickRounding,
     "compensated-rounding": CompensatedRounding,
@@ -39,10 +45,11 @@ _BUILT_IN: dict[str, type[Refinement]] = {
     "downstream-ranges": DownstreamRanges,
 }
 _RESCALING = ("affine-folding", "depthwise-scales", "equalization", "smoothing")
+_SHARED = (*_RESCALING, "activation-scaling", "block-rounding")
 PRESETS = {
     "none": (),
-    "fast": (*_RESCALING, "quick-rounding", "bias-correction", "downstream-ranges"),
-    "best": (*_RESCALING, "compensated-rounding", "bias-correction", "downstream-ranges"),
+    "fast": (*_SHARED, "quick-rounding", "bias-correction", "downstream-ranges"),
+    "best": (*_SHARED, "compensated-rounding", "bias-correction", "downstream-ranges"),
 }
 PASSES = Registry[Refinement]("calib.refinements", Refinement, _BUILT_IN, reserved=PRESETS)
 Refine = str | Refinement | Iterable[str | Refinement]

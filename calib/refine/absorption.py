@@ -58,7 +58,7 @@ def find_absorber(node: ir.Node) -> Absorber | None:
     operand = constant(other)
     if result is None or operand is None or sole_reader(result) is not node:
         return None
-    if (layer := _layer_behind(result)) is None or layer.bias_add is node:
+    if (layer := layer_behind(result)) is None or layer.bias_add is node:
         return None
     by_channel = (layer.channels, *[1] * layer.spatial_axes)
     fits = operand.shape[-len(by_channel) :] == by_channel and operand.size == layer.channels > 1
@@ -98,7 +98,7 @@ def _weights_or_scales(node: ir.Node) -> tuple[ir.Node, np.ndarray] | None:
     return (stored, scales) if scales is not None and scales.ndim == 1 else None
 
 
-def _layer_behind(result: ir.Value) -> Layer | None:
+def layer_behind(result: ir.Value) -> Layer | None:
     node = result.producer()
     if node is not None and operator(node) == "Add":
         products = (made_by(value, "MatMul") for value in node.inputs)

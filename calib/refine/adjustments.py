@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from calib.formats import Format
+from calib.formats import Encoding, Format, Stored
 from calib.formats.format import INT8_WEIGHTS, PAIRED_WEIGHTS
 from calib.graph.editing import Editor, constant, input_at, name_of
 from calib.graph.rules import Layer, as_layer
 from calib.refine import clips
 from calib.refine.absorption import Absorption, undo_multiplier
-from calib.refine.constants import bias_slot, find_node, misfit, set_constant
+from calib.refine.constants import bias_slot, find_node, misfit, on_demand, set_constant
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +26,10 @@ class Scaling:
 
     def apply(self, nodes: Mapping[str, ir.Node], editor: Editor) -> None:
         node = find_node(nodes, self.node)
-        array = constant(input_at(node, self.input))
-        if array is None or not _broadcasts(self.factors.shape, array.shape):
+        old = value.const_value if (value := input_at(node, self.input)) else None
+        if old is None or not _broadcasts(self.factors.shape, old.shape.numpy()):
             raise misfit(self.node)
-        set_constant(editor, node, self.input, array * self.factors)
+        set_constant(editor, node, self.input, on_demand(lambda: old.numpy() * self.factors, old))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,21 +58,39 @@ Rescaling = Scaling | Multiplier | Absorption
 
 @dataclass(frozen=True, eq=False)
 class Rounding:
-    """A layer's int8 weights, unless they are the nearest ones, and the shift of its bias.
+    """A layer's integer weights, unless they are the nearest ones, and the shift of its bias.
 
-    Unless pairs are limited, each channel's largest weight is 127 in size. So the same integers
-    come out of any tool that rounds the float weights made from them.
+    In 8 bits, unless pairs are limited, each channel's largest weight is 127 in size. So the same
+    integers come out of any tool that rounds the float weights made from them. Weights in blocks
+    come with their `scales`.
     """
 
     integers: np.ndarray | None = None
     bias_shift: np.ndarray | None = None
+    scales: np.ndarray | None = None
+
+    def stored(self, layer: Layer, format: Format) -> Stored | None:
+        if self.integers is None:
+            return None
+        shape = list(layer.shape)
+        if self.integers.shape != tuple(shape):
+            raise misfit(name_of(layer.node))
+        if not format.block_size:
+            return Stored(layer.encoding(format.signed()), self.integers)
+        axis = 1 - layer.channel_axis
+        shape[axis] = -(-shape[axis] // format.block_size)
+        if self.scales is None or self.scales.shape != tuple(shape):
+            raise misfit(name_of(layer.node))
+        return Stored(Encoding(format, self.scales, 0, axis), self.integers)
 
     def apply(self, layer: Layer, editor: Editor, format: Format) -> None:
-        if self.integers is not None:
-            if self.integers.shape != layer.weights.shape:
-                raise misfit(name_of(layer.node))
-            encoding = layer.encoding(format.signed())
-            set_constant(editor, layer.node, 1, encoding.restore(self.integers))
+        """Give the float layer the values that these integers stand for, and shift its bias."""
+        if stored := self.stored(layer, format):
+            restore = partial(stored.encoding.restore, stored.integers)
+            set_constant(editor, layer.node, 1, on_demand(restore, layer.tensor))
+        self.shift_bias(layer, editor)
+
+    def shift_bias(self, layer: Layer, editor: Editor) -> None:
         if self.bias_shift is not None:
             slot = bias_slot(layer)
             if slot is None or len(self.bias_shift) != layer.channels:
@@ -129,13 +148,22 @@ class Adjustments:
         """The roundings that were made for a format. One for other scales would add error."""
         return self.roundings.get(format.signed(), {})
 
-    def round(self, graph: ir.Graph, formats: Mapping[str, Format]) -> None:
-        """Prepare layers of a rescaled graph, by name, for the formats of their weights."""
-        editor = Editor(graph)
+    def round(self, graph: ir.Graph, formats: Mapping[str, Format]) -> dict[str, Stored]:
+        """Prepare layers of a rescaled graph, by name, for the formats of their weights.
+
+        Plain rounding would not find the scales of blocks again, so those are returned instead.
+        """
+        editor, in_blocks = Editor(graph), {}
         for layer in [x for x in map(as_layer, graph) if x and x.node.name in formats]:
             name = name_of(layer.node)
-            if rounding := self.rounded(formats[name]).get(name):
-                rounding.apply(layer, editor, formats[name])
+            if (rounding := self.rounded(format := formats[name]).get(name)) is None:
+                continue
+            if format.block_size and (stored := rounding.stored(layer, format)):
+                in_blocks[name] = stored
+                rounding.shift_bias(layer, editor)
+            else:
+                rounding.apply(layer, editor, format)
+        return in_blocks
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:

@@ -1,6 +1,6 @@
 """Changing the constants of a graph whose calibration says how."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +10,7 @@ from calib.graph.editing import Editor, constant, input_at, name_of
 from calib.graph.rules import Layer
 
 MASK = 1e30  # A constant this large stands for infinity, and any arithmetic could make it so.
+_LARGE_MATRIX = 2**16  # values
 
 
 def bias_slot(layer: Layer) -> tuple[ir.Node, int] | None:
@@ -22,15 +23,29 @@ def bias_slot(layer: Layer) -> tuple[ir.Node, int] | None:
     return None if add is None else (add, int(add.inputs[0] is layer.output))
 
 
-def set_constant(editor: Editor, node: ir.Node, index: int, array: np.ndarray) -> None:
+def set_constant(
+    editor: Editor, node: ir.Node, index: int, array: np.ndarray | ir.LazyTensor
+) -> None:
     """Other nodes that shared the old constant keep it."""
-    old = input_at(node, index)
-    if old is not None and len(old.uses()) == 1 and not old.is_graph_output():
-        old.const_value = ir.tensor(array, name=old.name)
-        return
-    node.resize_inputs(max(len(node.inputs), index + 1))
-    node.replace_input_with(index, editor.constant(f"{node.name}_adjusted", array))
-    drop_unused(editor.graph, [old])
+    value = old = input_at(node, index)
+    tensor = ir.tensor(array)
+    if value is None or len(value.uses()) > 1 or value.is_graph_output():
+        name = editor.name(f"{node.name}_adjusted")
+        value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
+        editor.graph.register_initializer(value)
+        node.resize_inputs(max(len(node.inputs), index + 1))
+        node.replace_input_with(index, value)
+        drop_unused(editor.graph, [old])
+    tensor.name, value.const_value = value.name, tensor
+
+
+def on_demand(
+    make: Callable[[], np.ndarray], like: ir.TensorProtocol
+) -> np.ndarray | ir.LazyTensor:
+    """A large matrix is made anew whenever it is read, so no second model is ever in memory."""
+    if len(like.shape) != 2 or like.size < _LARGE_MATRIX or like.dtype != ir.DataType.FLOAT:
+        return make()
+    return ir.LazyTensor(lambda: ir.Tensor(make()), like.dtype, ir.Shape(like.shape.numpy()))
 
 
 def bypass(graph: ir.Graph, node: ir.Node, source: ir.Value) -> None:

@@ -19,14 +19,14 @@ def is_product(layer: Layer) -> bool:
     return (
         layer.node.op_type != "ConvTranspose"
         and not layer.node.attributes.get_int("transA", 0)
-        and layer.weights.dtype == np.float32
+        and layer.tensor.dtype.numpy() == np.float32
         and bool(np.isfinite(layer.weights).all())
     )
 
 
 def keeps_channels_apart(layer: Layer) -> bool:
     """Whether it is depthwise, with one output for each input channel or several."""
-    return layer.groups > 1 and layer.weights.shape[1] == 1
+    return layer.groups > 1 and layer.shape[1] == 1
 
 
 def is_stem(layer: Layer) -> bool:
@@ -35,11 +35,11 @@ def is_stem(layer: Layer) -> bool:
 
 
 def window_size(layer: Layer) -> int:
-    return math.prod(layer.weights.shape[2:])
+    return math.prod(layer.shape[2:])
 
 
 def input_channels(layer: Layer) -> int:
-    return layer.groups * layer.weights.shape[1 - layer.channel_axis]
+    return layer.groups * layer.shape[1 - layer.channel_axis]
 
 
 def channel_shape(layer: Layer) -> tuple[int, ...]:
@@ -54,7 +54,7 @@ def as_matrices(layer: Layer, weights: np.ndarray) -> np.ndarray:
 
 
 def from_matrices(layer: Layer, matrices: np.ndarray) -> np.ndarray:
-    weights = matrices[0].T if layer.channel_axis else matrices.reshape(layer.weights.shape)
+    weights = matrices[0].T if layer.channel_axis else matrices.reshape(layer.shape)
     return np.ascontiguousarray(weights)
 
 
@@ -73,7 +73,7 @@ def along_inputs(layer: Layer, by_channel: np.ndarray) -> np.ndarray:
 
 def along_outputs(layer: Layer, by_channel: np.ndarray) -> np.ndarray:
     """One value for each output channel, shaped to multiply the weights."""
-    return by_channel.reshape(-1, *[1] * (layer.weights.ndim - 1 - layer.channel_axis))
+    return by_channel.reshape(-1, *[1] * (len(layer.shape) - 1 - layer.channel_axis))
 
 
 def patches(layer: Layer, x: np.ndarray, most: int, random: np.random.Generator) -> np.ndarray:
@@ -105,7 +105,7 @@ def _windows(layer: Layer, x: np.ndarray) -> np.ndarray:
         return x.reshape(-1, x.shape[-1])
     strides = attributes.get_ints("strides", [1] * rank)
     dilations = attributes.get_ints("dilations", [1] * rank)
-    spans = [(size - 1) * d + 1 for size, d in zip(layer.weights.shape[2:], dilations, strict=True)]
+    spans = [(size - 1) * d + 1 for size, d in zip(layer.shape[2:], dilations, strict=True)]
     pads = attributes.get_ints("pads", [0] * 2 * rank)
     padding = list(zip(pads[:rank], pads[rank:], strict=True))
     if (mode := attributes.get_string("auto_pad", "")).startswith("SAME"):

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
-from calib.graph.editing import constant, input_at, made_by, name_of, operator
+from calib.graph.editing import constant, input_at, made_by, name_of, operator, sole_reader
 from calib.graph.operators import Trait, has
 from calib.graph.rules import Layer, as_layer
 from calib.graph.work import dims
 from calib.refine import clips, matrices
+from calib.refine.absorption import layer_behind
 from calib.refine.adjustments import Scaling
 from calib.refine.constants import MASK
 
@@ -89,6 +90,8 @@ def _follow_down(
         return []
     if has(node, Trait.RESHAPES):
         return [(node.outputs[0], 0)]
+    if operator(node) == "Mul" and not axes and _gated_operand(node) == index:
+        return [(node.outputs[0], 0)]
     if operator(node) == "Mul":  # Such as a LayerScale, whose constant can take the gains out.
         return [] if _take(stream, node, [1 - index], axes, stream.divisors) else None
     passes_on = has(node, Trait.KEEPS_GAIN) or operator(node) in ("Add", "Clip")
@@ -104,10 +107,12 @@ def _follow_up(stream: Stream, node: ir.Node, axes: int) -> list[tuple[ir.Value,
         stream.writers.append(layer)
         fits = (layer.channels, layer.spatial_axes) == (stream.channels, axes)
         return [] if fits and matrices.is_product(layer) and _take(stream, node, [2], 0) else None
-    if kind == "LayerNormalization" and axes == 0:
+    if kind in ("LayerNormalization", "RMSNormalization") and axes == 0:
         return [] if _take(stream, node, [1, 2], 0) else None
     if kind == "BatchNormalization" and source.shape is not None and len(source.shape) == axes + 2:
         return [] if _take(stream, node, [1, 2], 0) else None
+    if kind == "Mul" and not axes and (side := _gated_operand(node)) is not None:
+        return [(value, 0) for value in node.inputs[side : side + 1] if value]
     if kind in ("Add", "Mul"):
         fixed = [index for index, value in enumerate(node.inputs) if constant(value) is not None]
         if not _take(stream, node, fixed, axes):
@@ -119,6 +124,8 @@ def _follow_up(stream: Stream, node: ir.Node, axes: int) -> list[tuple[ir.Value,
         sizes, result = tuple(source.shape)[1:], node.outputs[0].shape
         only_channels = sizes[:1] == (stream.channels,) and set(sizes[1:]) <= {1}
         keeps_them = result is not None and tuple(result)[-1:] == (stream.channels,)
+        if keeps_them and sizes[-1:] == (stream.channels,):  # It only regroups the tokens.
+            return [(source, 0)]
         return [(source, len(sizes) - 1)] if only_channels and keeps_them else None
     if clips.upper_bound(node) is not None:
         # Gains keep the layers' own inputs within the bound, but not what is pooled for them.
@@ -127,6 +134,17 @@ def _follow_up(stream: Stream, node: ir.Node, axes: int) -> list[tuple[ir.Value,
     if has(node, Trait.POOLS):
         return [(source, axes)] if len(source.shape or ()) == axes + 2 else None
     return [(source, axes)] if has(node, Trait.KEEPS_GAIN) else None
+
+
+def _gated_operand(product: ir.Node) -> int | None:
+    """In SwiGLU and its like, which side of the Mul is a dense layer's result, read only there."""
+    if any(value is None or value.const_value is not None for value in product.inputs):
+        return None
+    for index, value in enumerate(product.inputs):
+        layer = value and sole_reader(value) and layer_behind(value)
+        if layer and not layer.spatial_axes:
+            return index
+    return None
 
 
 def _take(

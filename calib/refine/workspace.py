@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +14,7 @@ from calib.calibrators import Calibrator, Range, choose_ranges
 from calib.data import Batch, Recording
 from calib.data.rebatch import fit_batch
 from calib.errors import OptionError
-from calib.formats import Format
+from calib.formats import Format, LayerFormat
 from calib.formats.format import INT8_WEIGHTS
 from calib.graph import Model
 from calib.graph.editing import Editor, name_of
@@ -33,6 +32,7 @@ from calib.stats.collect import collect
 from calib.stats.padding import Padding, find_padding
 
 SURVEYED_SAMPLES = 64
+_GOLDEN = 0.6180339887  # Its multiples fall in step with no pattern, such as prompt, step, prompt.
 
 # Statistics of one model on the same data, by a digest of how the model was rescaled.
 Measurements = dict[str, dict[str, TensorStatistics]]
@@ -56,6 +56,8 @@ class Workspace:
         roundings: How each layer is to be rounded, by node name.
         overridden: The tensors whose ranges the user chose, which must be left alone.
         excluded: The nodes that the user keeps in float.
+        rangeless: The format of each dense layer, by node name, whose input is to stay float or be
+            scaled token by token. The passes for fixed ranges leave those alone.
     """
 
     def __init__(
@@ -68,7 +70,9 @@ class Workspace:
         measurements: Measurements | None = None,
         fitted: Batches | None = None,
         excluded: Collection[str] = (),
+        rangeless: Mapping[str, LayerFormat] | None = None,
     ) -> None:
+        self.rangeless = dict(rangeless or {})
         self._measurements = {} if measurements is None else measurements
         self._source, self._recording = model, recording
         # Statistics come from all the data, and `run` from these.
@@ -130,38 +134,79 @@ class Workspace:
     def roundings_of(self, layer: Layer) -> Iterator[tuple[Format, dict[str, Rounding]]]:
         """Each format that a backend may give the layer's weights, and where its rounding goes."""
         rows = (row for each in self._placements for row in each.kernels_for(layer).values())
-        formats = (format.signed() for row in rows if (format := row.weight_format))
+        usual = (row.weight_format for row in rows if not row.format.on_request)
+        formats = (format.signed() for format in usual if format)
         for format in dict.fromkeys([INT8_WEIGHTS, *formats]):
-            yield format, self._roundings.setdefault(format, {})
+            yield format, self.roundings_in(format)
+
+    def roundings_in(self, format: Format) -> dict[str, Rounding]:
+        return self._roundings.setdefault(format, {})
+
+    def weight_formats(self, layer: Layer) -> list[Format]:
+        """Those in which backends store the weights of one of the `rangeless` layers."""
+        name = self.rangeless[name_of(layer.node)].name
+        rows = (each.kernels_for(layer).get(name) for each in self._placements)
+        return list(dict.fromkeys(x.signed() for row in rows if row and (x := row.weight_format)))
 
     def run(
         self, tensors: Sequence[str], activity: str, samples: int | None = None
     ) -> Iterator[dict[str, np.ndarray]]:
         """The named tensors of `graph` without padding, by batch, over about `samples` or all."""
-        recording, names = self._fitted, list(dict.fromkeys(tensors))
-        if not names:
-            return
-        stride = max(recording.num_samples // samples, 1) if samples else 1
+        stride = max(self._fitted.num_samples // samples, 1) if samples else 1
+        return self._run(tensors, activity, range(0, self.batches, stride))
+
+    def run_share(
+        self, tensors: Sequence[str], activity: str, share: float
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """The same over a share of the batches."""
+        return self._run(tensors, activity, self.spread(share))
+
+    def spread(self, share: float) -> set[int]:
+        """The numbers of about that share of the batches, from all over the data."""
+        return {number for number in range(self.batches) if number * _GOLDEN % 1 < share}
+
+    def pieces(self, numbers: Collection[int], activity: str) -> Iterator[Batch]:
+        """Those batches, in the size that the model takes."""
+        with progress.task(activity, len(numbers)) as task:
+            for batch in (x for number, x in enumerate(self._fitted) if number in numbers):
+                yield from fit_batch(batch, self._source.inputs)
+                task.advance()
+
+    def runnable(self) -> ir.Model:
+        """A copy of the rescaled model that computes what the source does."""
         self.graph.sort()  # A Mul is added at the end.
         exact = self._rescaled.clone()
         self.adjustments.raise_bounds(exact.graph)
-        with (
-            Session(exact, names) as session,
-            progress.task(activity, -(-self.batches // stride)) as task,
-        ):
-            for batch in islice(recording, 0, None, stride):
-                for piece in fit_batch(batch, self._source.inputs):
-                    real = {
-                        name: self._padding.drop_from(piece, self._origins.source_of(name), x)
-                        for name, x in zip(names, session(piece.inputs), strict=True)
-                    }
-                    if any(x.size for x in real.values()):
-                        yield real
-                task.advance()
+        return exact
+
+    def unpadded(self, piece: Batch, tensor: str, values: np.ndarray) -> np.ndarray:
+        return self.padding.drop_from(piece, self._origins.source_of(tensor), values)
+
+    def _run(
+        self, tensors: Sequence[str], activity: str, numbers: Collection[int]
+    ) -> Iterator[dict[str, np.ndarray]]:
+        if not (names := list(dict.fromkeys(tensors))):
+            return
+        _ = self.padding  # Found before the session opens, since that takes a session too.
+        with Session(self.runnable(), names) as session:
+            for piece in self.pieces(numbers, activity):
+                results = zip(names, session(piece.inputs), strict=True)
+                real = {name: self.unpadded(piece, name, x) for name, x in results}
+                if any(x.size for x in real.values()):
+                    yield real
 
     @cached_property
-    def _padding(self) -> Padding:
-        return find_padding(self._source, self._recording)
+    def padding(self) -> Padding:
+        return find_padding(self._source, self._recording, self._needed)
+
+    @cached_property
+    def _needed(self) -> list[str] | None:
+        """Where no layer has a fixed range, the only tensors worth measuring are their inputs."""
+        layers = list(filter(None, map(as_layer, self._source.onnx.graph)))
+        rest = {name_of(layer.node) for layer in layers} - self.rangeless.keys() - self.excluded
+        if rest or not self.rangeless:
+            return None
+        return list(dict.fromkeys(name_of(layer.input) for layer in layers))
 
     def absorb(self, absorption: Absorption) -> None:
         """Let a layer do the work of the node after it."""
@@ -170,7 +215,7 @@ class Workspace:
 
     def amplify_stream(self, stream: Stream, gains: np.ndarray) -> None:
         """Multiply a stream's channels where they are written, and divide where they are read."""
-        for layer in stream.readers:
+        for layer in filter(self.is_surveyed, stream.readers):
             self.survey(layer).amplify(layer, gains)
         self._rescale(list(stream.scalings(gains)))
         for value, axes in stream.tensors.items():
@@ -188,7 +233,7 @@ class Workspace:
             for layer in layers
         ]
         multiplier = Multiplier(tuple(map(name_of, nodes)), f"{source}_smoothed", factors, index)
-        for layer in layers:
+        for layer in filter(self.is_surveyed, layers):
             self.survey(layer).amplify(layer, gains)
         self._rescale([*edits, multiplier])
         self._origins.note(_input_name(nodes[0], index), source, factors)
@@ -196,7 +241,7 @@ class Workspace:
             self._origins.note(name_of(layers[0].input), name_of(layers[0].input), factors)
 
     def _rescale(self, edits: list[Rescaling]) -> None:
-        if self.roundings or "_measured" in vars(self):
+        if any(self._roundings.values()) or "_measured" in vars(self):
             raise OptionError("refine: the passes that rescale tensors must come before the others")
         for edit in edits:
             edit.apply(self._nodes, self._editor)
@@ -205,7 +250,8 @@ class Workspace:
 
     @cached_property
     def _surveys(self) -> dict[ir.Node, Survey]:
-        layers = [x for x in map(as_layer, self.graph) if x and matrices.is_product(x)]
+        nodes = (node for node in self.graph if node.name not in self.rangeless)
+        layers = [x for x in map(as_layer, nodes) if x and matrices.is_product(x)]
         layers = [layer for layer in layers if not layer.input.is_initializer()]
         inputs = [name_of(layer.input) for layer in layers]
         runs = self.run(inputs, "Surveying channels", SURVEYED_SAMPLES) if layers else ()
@@ -218,8 +264,8 @@ class Workspace:
         probes = self._origins.add_probes(probed.graph)
         if (key := self._origins.digest) not in self._measurements:
             sources = {probe: self._origins.source_of(name) for name, probe in probes.items()}
-            model, padding = replace(self._source, onnx=probed), self._padding.extended(sources)
-            self._measurements[key] = collect(model, self._recording, padding)
+            model, padding = replace(self._source, onnx=probed), self.padding.extended(sources)
+            self._measurements[key] = collect(model, self._recording, padding, self._needed)
         statistics = dict(self._measurements[key])
         rescaled = {name: statistics.pop(probe) for name, probe in probes.items()}
         return statistics, self._origins.completed(rescaled)

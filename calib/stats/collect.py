@@ -17,7 +17,7 @@ from calib.graph.session import Session
 from calib.signature import TensorSpec
 from calib.stats.padding import Padding, find_padding
 from calib.stats.reduction import BatchReduction
-from calib.stats.runs import Run, runs, samples_per_run
+from calib.stats.runs import BYTES_PER_RUN, BYTES_PER_SMALL_RUN, Run, runs, samples_per_run
 from calib.stats.tensor import TensorStatistics
 
 _ARITHMETIC = {"Add", "Div", "Erf", "Gelu", "Mul", "Pow", "Sigmoid", "Sub", "Tanh"}
@@ -25,10 +25,13 @@ _HEEDLESS_OF_NAN = {"IsInf", "IsNaN", "Shape", "Size"}
 
 
 def collect(
-    model: Model, recording: Recording, padding: Padding | None = None
+    model: Model,
+    recording: Recording,
+    padding: Padding | None = None,
+    only: Collection[str] | None = None,
 ) -> dict[str, TensorStatistics]:
-    """Statistics of every float tensor, holding the activations of only one batch at a time."""
-    return merged(collect_batches(model, recording, padding))
+    """Statistics of every float tensor, or `only` of some and the outputs, a batch at a time."""
+    return merged(collect_batches(model, recording, padding, only))
 
 
 def merged(parts: Iterable[Mapping[str, TensorStatistics]]) -> dict[str, TensorStatistics]:
@@ -41,7 +44,10 @@ def merged(parts: Iterable[Mapping[str, TensorStatistics]]) -> dict[str, TensorS
 
 
 def collect_batches(
-    model: Model, recording: Recording, padding: Padding | None = None
+    model: Model,
+    recording: Recording,
+    padding: Padding | None = None,
+    only: Collection[str] | None = None,
 ) -> Iterator[dict[str, TensorStatistics]]:
     """Statistics of every float tensor, for each batch by itself, without padded tokens."""
     activations = _activations(model.onnx.graph)
@@ -50,6 +56,13 @@ def collect_batches(
         for node in model.onnx.graph
         if operator(node) == "Relu" and (source := node.inputs[0]) and not source.is_initializer()
     }
+    incidental = _incidental(model.onnx.graph)
+    if only is not None:
+        outputs = {spec.name for spec in model.outputs}
+        wanted = {*only, *outputs}
+        wanted |= {before for name, before in rectified.items() if name in wanted}
+        activations = [name for name in activations if name in wanted]
+        incidental |= outputs.difference(only)  # Logits alone are more values than all the rest.
     names = [name for name in activations if name not in rectified]
     names = list(dict.fromkeys([*names, *(spec.name for spec in model.outputs)]))
     with Session(model.onnx, names) as session:
@@ -57,10 +70,11 @@ def collect_batches(
             lambda inputs: _floats(names, session(inputs)),
             model.inputs,
             recording,
-            incidental=_incidental(model.onnx.graph),
+            incidental=incidental,
             may_hold_nan=set(names) - _decisive(model.onnx.graph, rectified),
             makers={name_of(v): node for node in model.onnx.graph for v in node.outputs},
             padding=padding or find_padding(model, recording, names, session),
+            most_bytes=BYTES_PER_RUN if only is None else BYTES_PER_SMALL_RUN,
         ):
             for name, before in rectified.items():
                 if before in measured:
@@ -76,12 +90,13 @@ def measure_batches(
     may_hold_nan: Collection[str] = (),
     makers: Mapping[str, ir.Node] | None = None,
     padding: Padding | None = None,
+    most_bytes: int = BYTES_PER_RUN,
 ) -> Iterator[dict[str, TensorStatistics]]:
     """Each batch's statistics of the named tensors that `run` gives for the inputs of a model.
 
     Sequences have rare outliers that matter, so only `incidental` ones are subsampled.
     """
-    most = samples_per_run(run, specs, recording)
+    most = samples_per_run(run, specs, recording, most_bytes)
     with (
         ThreadPoolExecutor(min(usable_cpus(), 8)) as threads,
         progress.task("Calibrating", recording.num_batches) as task,

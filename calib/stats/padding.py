@@ -44,6 +44,12 @@ class Padding:
             return values
         return np.where(real, values, values.dtype.type(-np.inf if values.dtype.kind == "f" else 0))
 
+    def masks_of(self, batch: Batch) -> Batch:
+        """The batch with only the inputs that tell where its padding is, which are small."""
+        kept = {mask.position for mask, _ in self.layouts.values()}
+        inputs = [x if index in kept else np.zeros(0) for index, x in enumerate(batch.inputs)]
+        return Batch(inputs, None, batch.samples)
+
     def _real(self, batch: Batch, name: str, values: np.ndarray) -> np.ndarray | None:
         if name not in self.layouts:
             return None

@@ -10,12 +10,15 @@ from calib.data.rebatch import first_samples, fit_batch, rebatch
 from calib.errors import ModelError
 from calib.signature import TensorSpec
 
-_BYTES_PER_RUN = 3 * 2**29  # Of activations. A batch that has more is run in pieces.
+BYTES_PER_RUN = 3 * 2**29  # Of activations. A batch that has more is run in pieces.
+BYTES_PER_SMALL_RUN = 2**27  # Where the weights take most of the memory.
 
 Run = Callable[[list[np.ndarray]], dict[str, np.ndarray]]
 
 
-def samples_per_run(run: Run, specs: Sequence[TensorSpec], recording: Recording) -> int | None:
+def samples_per_run(
+    run: Run, specs: Sequence[TensorSpec], recording: Recording, most_bytes: int
+) -> int | None:
     """How many samples' activations fit in memory, where a batch can be split at all.
 
     A free first axis may be time. So the second row must give the same alone as after the first.
@@ -30,7 +33,7 @@ def samples_per_run(run: Run, specs: Sequence[TensorSpec], recording: Recording)
         return None
     if not all(_ends_with(together[name], tensor) for name, tensor in alone.items()):
         return None
-    return max(_BYTES_PER_RUN // max(sum(tensor.nbytes for tensor in alone.values()), 1), 1)
+    return max(most_bytes // max(sum(tensor.nbytes for tensor in alone.values()), 1), 1)
 
 
 def _ends_with(whole: np.ndarray, part: np.ndarray) -> bool:
