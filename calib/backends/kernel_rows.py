@@ -5,6 +5,7 @@ It is imported only to plan: a child process that just runs a model starts faste
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 from calib.formats.format import (
     FP8,
@@ -19,10 +20,12 @@ from calib.formats.format import (
     W8A16,
 )
 from calib.graph.operators import Role, operators_in
+from calib.graph.recurrent import RECURRENT, Recurrence
 from calib.graph.rules import Layer
 from calib.plan.placement import ATTENTION, BRIDGES, LAYERS, Kernel, Placement, kernels
 
 _SMALL_DENSE_LAYER = 256 * 256  # weights
+_NARROW_STATE = 256  # Below this, the nodes of a Scan's step take longer than integers save.
 _KEEP_VALUES = operators_in(Role.MOVE, Role.SELECT)
 # The layer before it adds the skip connection to its own sums.
 _FUSED_ADD = Kernel("Add", fused=True)
@@ -58,8 +61,18 @@ def onnxruntime(any_cpu: bool) -> Placement:
             rows.append(replace(row, weights=INT8_WEIGHTS.unsigned(), where=_is_minor))
         rows.append(replace(row, weights=PAIRED_WEIGHTS if any_cpu else INT8_WEIGHTS))
     combining = kernels(operators_in(Role.COMBINE) - {"ReduceMean"}, rounds_output=True)
-    rows += [*_WEIGHTS_ONLY, *_FOUR_BITS, *combining]
+    rows += [*_WEIGHTS_ONLY, *_FOUR_BITS, *_onnxruntime_recurrent(any_cpu), *combining]
     return Placement(layers=frozenset(), bridges=_KEEP_VALUES, kernels=tuple(rows), tables=_TABLES)
+
+
+def _onnxruntime_recurrent(any_cpu: bool) -> list[Kernel]:
+    """It has one kernel for a whole dynamic LSTM. All else becomes a Scan."""
+    row = partial(Kernel, weights=PAIRED_WEIGHTS if any_cpu else INT8_WEIGHTS, cost=0.6)
+    rows = [row("LSTM", W8A8_DYNAMIC)]
+    for name, format in product(RECURRENT, (W8A8_DYNAMIC, W8A8)):
+        rows.append(row(name, format, where=_has_narrow_state, cost=2))
+        rows.append(row(name, format, cost=0.8))
+    return [*rows, *kernels(RECURRENT, format=W8, cost=1)]
 
 
 def openvino(any_cpu: bool) -> Placement:
@@ -97,6 +110,9 @@ def tvm(int8_attention: bool) -> Placement:
         *kernels(LAYERS, format=W8A16, cost=0.7),
         *kernels(LAYERS, format=W8A8_DYNAMIC, cost=0.5, conversion=20),
         *kernels(LAYERS, format=W8, cost=1.1),
+        *kernels(RECURRENT, format=W8A8_DYNAMIC, cost=0.5),
+        *kernels(RECURRENT, format=W8A8, cost=0.5),
+        *kernels(RECURRENT, format=W8, cost=0.9),
         *_FOUR_BITS,
         _FUSED_ADD,
         *kernels([ATTENTION] if int8_attention else []),
@@ -136,6 +152,10 @@ def _integer_cost(any_cpu: bool) -> float:
 def _is_depthwise(layer: Layer) -> bool:
     """Their kernels add in 32 bits on every CPU, so their weights need no limit."""
     return layer.is_depthwise
+
+
+def _has_narrow_state(layer: Layer) -> bool:
+    return isinstance(layer, Recurrence) and layer.width < _NARROW_STATE
 
 
 def _has_pairs(layer: Layer) -> bool:

@@ -43,11 +43,13 @@ class OnnxRuntimeBackend(Backend):
     def respell(self, model: ir.Model, excluded: Collection[str]) -> None:
         # Imported late: a child process that only runs the model starts faster without onnx-ir.
         from calib.backends.rewrites import apply_rules, tables
+        from calib.backends.rewrites.integer_recurrent import use_integer_products
         from calib.backends.rewrites.nbits import use_nbits_kernels
         from calib.backends.rewrites.onnxruntime import avoid_misreads
         from calib.backends.rewrites.weights import restore_weights_at_load
         from calib.plan.fences import fence_float_nodes
 
+        use_integer_products(model, excluded)
         use_nbits_kernels(model)
         apply_rules(model, tables.RULES, "ONNX Runtime")
         restore_weights_at_load(model.graph, excluded)

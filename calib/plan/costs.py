@@ -63,7 +63,7 @@ def _slow_layers(plan: Plan) -> Iterator[tuple[str, Choice]]:
     formats = plan.formats
     for name, times in layer_times(plan).items():
         if name not in plan.choices and times[formats[name]] > times[FLOAT.name]:
-            yield name, _fastest(plan, times)
+            yield name, _fastest(plan, times, formats[name])
 
 
 def _slow_stretches(plan: Plan) -> Iterator[tuple[str, Choice]]:
@@ -80,9 +80,9 @@ def _slow_stretches(plan: Plan) -> Iterator[tuple[str, Choice]]:
                 yield name, _fastest(plan, times | {FLOAT.name: load.work})
 
 
-def _fastest(plan: Plan, times: dict[str, float]) -> Choice:
+def _fastest(plan: Plan, times: dict[str, float], slow: str = W8A8.name) -> Choice:
     """Float comes last, so a format that is as fast and smaller wins."""
-    reason = f"{plan.backend} would run it slower in {W8A8.name} than in float"
+    reason = f"{plan.backend} would run it slower in {slow} than in float"
     return Choice(min(times, key=times.__getitem__), reason)
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from calib.formats import Encoding, Format
-from calib.formats.format import FLOAT, W8A8
+from calib.formats.format import FLOAT, W8A8, W8A8_DYNAMIC
+from calib.graph.recurrent import RECURRENT
 from calib.plan.outline import AttentionSteps, Option, Outline
 from calib.plan.placement import Kernel
 from calib.plan.sites import Site, SiteFinder, folded_clamp, result_of
@@ -27,7 +28,10 @@ class Choice(NamedTuple):
     asked: bool = False  # By the user, so that no search may change it.
 
 
-_BY_DEFAULT = Choice(W8A8.name, "the backend has a kernel for it")
+def default_choice(outline: Outline, name: str) -> Choice:
+    """A recurrent layer finds a scale for its state as it runs, and so for its input too."""
+    format = W8A8_DYNAMIC if outline.steps[name].operator in RECURRENT else W8A8
+    return Choice(format.name, "the backend has a kernel for it")
 
 
 @dataclass(frozen=True)
@@ -61,18 +65,19 @@ class Decisions(NamedTuple):
 
 
 def decide(outline: Outline, scheme: str, choices: Mapping[str, Choice]) -> Decisions:
-    """A layer without a choice gets `w8a8`. One that cannot have its format stays float."""
+    """A layer without a choice gets its default. One that cannot have its format stays float."""
     reasons = {name: each.reason for name, each in choices.items() if each.format == FLOAT.name}
+    wanted = {name: choices.get(name) or default_choice(outline, name) for name in outline.layers}
     options: dict[str, Option] = {}
     for name in (name for name in outline.layers if name not in reasons):
-        format = choices.get(name, _BY_DEFAULT).format
+        format = wanted[name].format
         if obstacle := obstacle_to(outline, name, format, reasons):
             reasons[name] = obstacle
         else:
             options[name] = outline.layers[name].options[format]
     found = SiteFinder(outline, scheme, {name: x.kernel for name, x in options.items()}, reasons)
     layers = {
-        name: _integer_layer(outline, name, options[name], choices.get(name, _BY_DEFAULT), found)
+        name: _integer_layer(outline, name, options[name], wanted[name], found)
         if name in options
         else PlannedLayer(name, outline.steps[name].operator, FLOAT.name, reasons[name])
         for name in outline.layers

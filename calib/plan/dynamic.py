@@ -32,6 +32,13 @@ def normalise(editor: Editor, x: ir.Value, spatial_axes: int) -> tuple[ir.Value,
     return normalised, peaks
 
 
+def restore(editor: Editor, rounded: ir.Value, peaks: ir.Value) -> ir.Value:
+    """The rounded input at its own size again."""
+    restored = editor.node("Mul", f"{rounded.name}_restored", [rounded, peaks])
+    restored.type, restored.shape = rounded.type, rounded.shape
+    return restored
+
+
 def multiply_back(editor: Editor, layer: Layer, peaks: ir.Value) -> None:
     """Give the layer's readers its output times the peaks, plus its bias."""
     node, output, bias = layer.node, layer.output, constant(layer.bias)

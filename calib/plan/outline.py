@@ -15,6 +15,7 @@ from calib.formats import Encoding, Format
 from calib.graph.editing import bodies, constant, name_of, operator, sole_reader
 from calib.graph.operators import Role, Trait, has, role
 from calib.graph.patterns import Attention, as_attention
+from calib.graph.recurrent import RECURRENT, Recurrence, as_any_layer
 from calib.graph.rules import Layer, as_layer, clamp_bounds
 from calib.plan.placement import ATTENTION, Kernel, Placement
 from calib.plan.tables import TableStep, table_steps
@@ -93,7 +94,7 @@ def outline_of(
     attentions = filter(None, map(as_attention, graph)) if placement.kernel(ATTENTION) else ()
     return Outline(
         steps={name_of(node): _step(node, ranges, placement) for node in graph},
-        layers={name_of(x.node): _weighted(x, placement) for x in map(as_layer, graph) if x},
+        layers={name_of(x.node): _weighted(x, placement) for x in map(as_any_layer, graph) if x},
         attentions=tuple(map(_attention, attentions)),
         ranges=dict(ranges),
         extremes=dict(extremes),
@@ -109,7 +110,7 @@ def _step(node: ir.Node, ranges: Mapping[str, Range], placement: Placement) -> S
     operands = tuple(name_of(x) for x in (node.inputs if joins else node.inputs[:1]) if x)
     keeps_values = role(node) in (Role.MOVE, Role.SELECT)
     has_more_results = any(extra.uses() or extra.is_graph_output() for extra in node.outputs[1:])
-    is_weightless = role(node) is not Role.LAYER and operator(node) != ATTENTION
+    is_weightless = role(node) is not Role.LAYER and operator(node) not in (ATTENTION, *RECURRENT)
     bridge = placement.kernel(operator(node)) if is_weightless else None
     return Step(
         name=name_of(node),
@@ -143,7 +144,7 @@ def _float_reason(node: ir.Node, ranges: Mapping[str, Range], bridge: Kernel | N
     computes_floats = any(x.name in ranges or x.dtype == ir.DataType.FLOAT for x in node.outputs)
     if not computes_floats or role(node) is Role.MOVE:
         return None
-    if role(node) is Role.LAYER:
+    if role(node) is Role.LAYER or operator(node) in RECURRENT:
         return "it has no constant weight matrix"
     if role(node) is Role.CLAMP or bridge:
         return "it does not stand between integer layers"
@@ -184,6 +185,8 @@ def _misfit(layer: Layer, kernel: Kernel) -> str | None:
 
 def _flaw(layer: Layer) -> str | None:
     """What no kernel takes."""
+    if isinstance(layer, Recurrence):
+        return layer.flaw
     bias = constant(layer.bias)
     if layer.weights.dtype != np.float32:
         return f"it computes in {layer.weights.dtype}"

@@ -9,7 +9,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calib.formats import Encoding, Stored
 from calib.graph.editing import Editor, constant, name_of
-from calib.graph.rules import Layer, as_layer
+from calib.graph.recurrent import RECURRENCE, WEIGHTS, Recurrence, as_any_layer
+from calib.graph.rules import Layer
 from calib.graph.tables import Table, as_table
 from calib.plan import dynamic
 from calib.plan.decisions import Decisions, PlannedLayer
@@ -36,9 +37,11 @@ def write_qdq(
             raise_opset(model, BLOCKS_OPSET if format.block_size else FLOAT8_OPSET)
     editor = Editor(model.graph)
     nodes = {name_of(node): node for node in model.graph}
-    layers = {name_of(layer.node): layer for layer in map(as_layer, model.graph) if layer}
+    layers = {name_of(layer.node): layer for layer in map(as_any_layer, model.graph) if layer}
     for name, planned in decisions.layers.items():
-        if planned.kernel:
+        if planned.weights and isinstance(layer := layers[name], Recurrence):
+            _write_recurrence(editor, layer, planned.weights)
+        elif planned.kernel:
             tied = (as_table(nodes[x.name]) for x in decisions.tables.values() if x.tied_to == name)
             stored, tables = (refined or {}).get(name), list(filter(None, tied))
             _write_layer(editor, layers[name], planned, float_weights, stored, tables)
@@ -92,8 +95,11 @@ def _write_dynamic(
         normalised, peaks = dynamic.normalise(editor, value, axes)
         rounded = write_pair(editor, name_of(normalised), normalised, encoding)
         for layer in (each for each in layers if each.spatial_axes == axes):
-            layer.node.replace_input_with(0, rounded)
-            yield layer, peaks
+            if isinstance(layer, Recurrence):  # Its result is no multiple of its input.
+                layer.node.replace_input_with(0, dynamic.restore(editor, rounded, peaks))
+            else:
+                layer.node.replace_input_with(0, rounded)
+                yield layer, peaks
 
 
 def _write_layer(
@@ -120,6 +126,18 @@ def _write_layer(
         node.replace_input_with(1, weights)
     if planned.kernel and planned.kernel.bias == "row":
         _write_row_bias(editor, layer)
+
+
+def _write_recurrence(editor: Editor, layer: Recurrence, encoding: Encoding) -> None:
+    """Scales lie along one axis, so the directions are parted only after they are applied."""
+    for position, matrix in ((WEIGHTS, layer.weights), (RECURRENCE, layer.recurrent_weights)):
+        name, floats = f"{layer.node.name}_weight", constant(layer.node.inputs[position])
+        assert floats is not None
+        stored = Stored.nearest(Encoding.of_weights(encoding.format, matrix, 0), matrix)
+        shape = editor.constant(f"{name}_shape", np.array(floats.shape, np.int64))
+        weights = editor.node("Reshape", name, [write_stored(editor, name, stored), shape])
+        weights.dtype, weights.shape = ir.DataType.FLOAT, ir.Shape(floats.shape)
+        layer.node.replace_input_with(position, weights)
 
 
 def _scale_queries_first(
