@@ -18,6 +18,7 @@ from calib.calibration.graphs import rescaled
 from calib.calibration.judge import Judge
 from calib.calibration.layer_noise import measure_noise
 from calib.calibration.planning import choose_backend, plan_for, plan_on, require_integer_layers
+from calib.calibration.table_noise import measure_tables
 from calib.comparison import options
 from calib.comparison.bench import Bench
 from calib.comparison.layers.measure import measure
@@ -162,6 +163,7 @@ def _finer(
     every = plan_on(calibration, model, probes.EVERY_FORMAT)
     with Judge(replace(model, onnx=rescaled(calibration, model)), samples) as judge:
         noise = measure_noise(judge, every, calibration.adjustments, samples.count)
+        noise = {**noise, **measure_tables(judge, every)}
     # The budget outranks formats that were asked for before, and can only make them finer.
     free = plan.with_choices({name: x._replace(asked=False) for name, x in plan.choices.items()})
     moves = [
@@ -171,4 +173,4 @@ def _finer(
     found = search.fastest_passing(
         plan, noise, moves, lambda each: 0.0 if passes(each) else math.inf, 1, _MOST_RETURNS
     )
-    return found if any(layer.kernel for layer in found.layers.values()) and passes(found) else None
+    return None if found.is_float or not passes(found) else found

@@ -12,7 +12,7 @@ from calib.calibration.mixes import kept_float
 from calib.errors import CalibWarning
 from calib.formats.format import INT8_WEIGHTS
 from calib.graph import Model
-from calib.plan.lookups import share_float_tables
+from calib.plan.lookups import restore_gains, share_float_tables
 from calib.plan.plan import Plan
 from calib.plan.qdq import write_qdq
 from calib.refine.adjustments import Adjustments
@@ -30,8 +30,9 @@ def quantized_graph(
     made = (value for node in quantized.graph for value in node.outputs)
     quantized.graph.outputs.extend(x for x in made if x.name in watched and not x.is_graph_output())
     formats = {name: layer.weights.format for name, layer in plan.layers.items() if layer.weights}
-    calibration.adjustments.round(quantized.graph, formats)
-    write_qdq(quantized, plan.decisions, plan.outline.placement.float_weights)
+    restore_gains(quantized.graph, plan.tables)
+    refined = calibration.adjustments.round(quantized.graph, formats)
+    write_qdq(quantized, plan.decisions, plan.outline.placement.float_weights, refined)
     calibration.adjustments.raise_bounds(quantized.graph)
     calibration.adjustments.drop_idle_multipliers(quantized.graph)
     share_float_tables(quantized.graph, plan.tables)

@@ -83,7 +83,7 @@ def choose_backend(backend: str | Backend | None, plan: Plan | None, target: str
 
 def require_integer_layers(plan: Plan, model: Model) -> None:
     layers = list(plan.layers.values())
-    if any(layer.kernel for layer in layers) or any(x.weights for x in plan.tables.values()):
+    if not plan.is_float:
         return
     reasons = "; ".join(f"{layer.name!r}: {layer.reason}" for layer in layers[:3])
     cause = f"every layer stays float ({reasons})"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -14,6 +14,7 @@ from calib.formats.pairs import smallest_paired_scales
 
 # The product of two scales must still be a normal float32.
 _SMALLEST_SCALE = 2.0**-60
+_ROWS_AT_ONCE = 256  # So that rounding a large matrix makes no float copy. All blocks divide it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +110,14 @@ class Encoding:
         values *= self._scales_for(integers)
         return values
 
+    def _of_rows(self, rows: slice) -> Encoding:
+        """Of part of a matrix, which starts and stops between blocks."""
+        size = self.format.block_size
+        if self.axis != 0 and not size:
+            return self
+        step = size if size and self.axis == 0 else 1
+        return replace(self, scale=self.scale[rows.start // step : rows.stop // step])
+
     def _scales_for(self, values: np.ndarray) -> np.ndarray:
         if self.format.block_size and self.axis is not None:
             return spread(self.scale, self.axis, self.format.block_size, values.shape[self.axis])
@@ -138,7 +147,13 @@ class Stored(NamedTuple):
         """Plain rounding. An encoding in blocks that has no scales yet gets them here."""
         if encoding.scale is None and encoding.axis is not None:
             encoding = Encoding.of_weights(encoding.format, weights, 1 - encoding.axis)
-        return Stored(encoding, encoding.round(weights))
+        if weights.ndim != 2:
+            return Stored(encoding, encoding.round(weights))
+        integers = np.empty(weights.shape, encoding.dtype)
+        for start in range(0, len(weights), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            integers[rows] = encoding._of_rows(rows).round(weights[rows])
+        return Stored(encoding, integers)
 
 
 class QParams(Encoding):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from calib.graph.editing import constant, operator
+from calib.graph.editing import operator
 from calib.graph.rules import Layer
 
 # A smaller or narrower constant holds settings or offsets, and scales would outweigh the saving.
@@ -21,48 +21,56 @@ class Table:
 
     node: ir.Node
     source: ir.Value
-    weights: np.ndarray
+    tensor: ir.TensorProtocol
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.tensor.numpy()
 
     def gains_over(self, layer: Layer) -> np.ndarray | None:
         """What multiplies each column of a tied layer's matrix to give the table, unless ones.
 
         Refinement rescales the layer's inputs, and leaves the table as it was.
         """
-        step = max(len(self.weights) // _ROWS_SAMPLED, 1)
-        own, other = (x[::step].astype(np.float64) for x in (self.weights, by_output(layer)))
-        power = np.square(other).sum(axis=0)
-        gains = np.divide((own * other).sum(axis=0), power, np.ones_like(power), where=power > 0)
-        return None if np.allclose(gains, 1, _SAME / 10, 0) else gains.astype(np.float32)
+        return _gains(self.weights, by_output(layer))
 
     def tied_layer(self, layers: Iterable[Layer]) -> Layer | None:
         """Exporters and constant folding copy tied weights, so they are told by their values."""
-        return next(filter(self._equals, layers), None)
-
-    def _equals(self, layer: Layer) -> bool:
-        matrix = by_output(layer)
-        if layer.node.op_type not in ("Gemm", "MatMul") or matrix.shape != self.weights.shape:
-            return False
-        gains = self.gains_over(layer)
-        for start in range(0, len(matrix), _ROWS_AT_ONCE):
-            own, other = (x[start : start + _ROWS_AT_ONCE] for x in (self.weights, matrix))
-            difference = own - (other if gains is None else other * gains)
-            if not (np.abs(difference) <= _SAME * np.abs(own)).all():
-                return False
-        return True
+        shape = self.tensor.shape.numpy()
+        alike = (x for x in layers if x.shape == (shape[::-1] if x.channel_axis else shape))
+        return next((x for x in alike if _differ_by_gains(self.weights, by_output(x))), None)
 
 
 def as_table(node: ir.Node) -> Table | None:
     """The node as a table, if it is one."""
     if operator(node) != "Gather" or (source := node.inputs[0]) is None:
         return None
-    weights = constant(source)
-    if weights is None or weights.ndim != 2 or weights.dtype != np.float32:
+    tensor = source.const_value
+    if tensor is None or len(tensor.shape) != 2 or tensor.dtype != ir.DataType.FLOAT:
         return None
-    is_large = weights.size >= _FEWEST_VALUES and weights.shape[1] >= _NARROWEST
+    is_large = tensor.size >= _FEWEST_VALUES and tensor.shape.numpy()[1] >= _NARROWEST
     picks_rows = node.attributes.get_int("axis", 0) in (0, -2)
-    return Table(node, source, weights) if is_large and picks_rows else None
+    return Table(node, source, tensor) if is_large and picks_rows else None
 
 
 def by_output(layer: Layer) -> np.ndarray:
     """A dense layer's weights with a row for each output, as a table has one for each token."""
     return layer.weights.T if layer.channel_axis else layer.weights
+
+
+def _gains(table: np.ndarray, matrix: np.ndarray) -> np.ndarray | None:
+    step = max(len(table) // _ROWS_SAMPLED, 1)
+    own, other = (x[::step].astype(np.float64) for x in (table, matrix))
+    power = np.square(other).sum(axis=0)
+    with np.errstate(invalid="ignore"):
+        gains = np.divide((own * other).sum(axis=0), power, np.ones_like(power), where=power > 0)
+    return None if np.allclose(gains, 1, _SAME / 10, 0) else gains.astype(np.float32)
+
+
+def _differ_by_gains(table: np.ndarray, matrix: np.ndarray) -> bool:
+    gains = _gains(table, matrix)
+    for start in range(0, len(matrix), _ROWS_AT_ONCE):
+        own, other = (x[start : start + _ROWS_AT_ONCE] for x in (table, matrix))
+        if not np.allclose(other if gains is None else other * gains, own, _SAME, 0):
+            return False
+    return True

@@ -3,7 +3,7 @@
 Each backend respells that, so that it restores only the rows that are gathered.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -24,9 +24,8 @@ def write_tables(editor: Editor, planned: Mapping[str, PlannedTable]) -> None:
         name = name_of(table.node)
         if (format := planned[name].weights) and not planned[name].tied_to:
             if (key := (table.source, planned[name].format)) not in written:
-                stored = Stored.nearest(
-                    Encoding.of_weights(format, table.weights, 0), table.weights
-                )
+                weights = table.weights
+                stored = Stored.nearest(Encoding.of_weights(format, weights, 0), weights)
                 written[key] = write_stored(editor, f"{name}_table", stored)
             table.node.replace_input_with(0, written[key])
 
@@ -43,36 +42,49 @@ def write_tied(editor: Editor, layer: Layer, stored: Stored, tables: list[Table]
     rows = write_stored(editor, name, stored)
     for table in tables:
         table.node.replace_input_with(0, rows)
-        if (gains := table.gains_over(layer)) is not None:
-            _follow_with(editor, table, "Mul", editor.constant(f"{name}_gains", gains))
     if not layer.channel_axis:
         return rows
     columns = editor.node("Transpose", f"{name}_transposed", [rows])
     _permute(columns, [1, 0])
-    columns.dtype, columns.shape = ir.DataType.FLOAT, ir.Shape(layer.weights.shape)
+    columns.dtype, columns.shape = ir.DataType.FLOAT, ir.Shape(layer.shape)
     return columns
+
+
+def restore_gains(graph: ir.Graph, planned: Mapping[str, PlannedTable]) -> None:
+    """Where a table is to read a layer's rescaled integers, undo that in the gathered rows.
+
+    This must come before the layer's weights are rounded.
+    """
+    for editor, table, layer in _ties(graph, {k: x for k, x in planned.items() if x.weights}):
+        _multiply_by_gains(editor, table, layer)
 
 
 def share_float_tables(graph: ir.Graph, planned: Mapping[str, PlannedTable]) -> None:
     """Let a table that is tied to a float layer pick from that layer's weights."""
-    floats = {name: x for name, x in planned.items() if x.tied_to and not x.weights}
-    if not floats:
-        return
-    editor, nodes = Editor(graph), {node.name: node for node in graph}
-    for table in _tables(graph, floats):
-        name, ids = name_of(table.node), table.node.inputs[1]
-        layer = as_layer(nodes[floats[name].tied_to])
-        if layer is None or ids is None or ids.shape is None:
+    for editor, table, layer in _ties(graph, {k: x for k, x in planned.items() if not x.weights}):
+        if (ids := table.node.inputs[1]) is None or ids.shape is None:
             continue
         table.node.replace_input_with(0, layer.node.inputs[1])
-        if (gains := table.gains_over(layer)) is not None:
-            _follow_with(editor, table, "Mul", editor.constant(f"{name}_gains", gains))
+        _multiply_by_gains(editor, table, layer)
         if layer.channel_axis:
             table.node.attributes.add(ir.AttrInt64("axis", 1))
             _permute(_follow_with(editor, table, "Transpose"), [*range(1, len(ids.shape) + 1), 0])
-            table.node.outputs[0].shape = ir.Shape([table.weights.shape[1], *ids.shape])
-    graph.sort()
-    prune(graph)
+            table.node.outputs[0].shape = ir.Shape([layer.shape[0], *ids.shape])
+        prune(graph)
+
+
+def _ties(
+    graph: ir.Graph, planned: Mapping[str, PlannedTable]
+) -> Iterator[tuple[Editor, Table, Layer]]:
+    nodes = {node.name: node for node in graph}
+    for table in _tables(graph, {name: x for name, x in planned.items() if x.tied_to}):
+        if layer := as_layer(nodes[planned[name_of(table.node)].tied_to]):
+            yield Editor(graph), table, layer
+
+
+def _multiply_by_gains(editor: Editor, table: Table, layer: Layer) -> None:
+    if (gains := table.gains_over(layer)) is not None:
+        _follow_with(editor, table, "Mul", editor.constant(f"{table.node.name}_gains", gains))
 
 
 def _tables(graph: ir.Graph, planned: Mapping[str, PlannedTable]) -> list[Table]:
@@ -88,6 +100,7 @@ def _follow_with(editor: Editor, table: Table, op_type: str, *operands: ir.Value
     for reader, index in readers:
         reader.replace_input_with(index, result)
     editor.replace_output(rows, result)
+    editor.graph.sort()
     return result
 
 

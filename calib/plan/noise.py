@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 
-from calib.formats.format import W8A8
+from calib.formats.format import NAMED_FORMATS, W4, W8, W8A8
 from calib.plan.placement import Kernel
 from calib.plan.plan import Plan
 
-# By layer, and then by the name of a format or one of the two keys below: the power of the error
+# By layer or table, then by the name of a format or one of the keys below: the power of the error
 # at the worst output, as a share of that output's own, with only this layer rounded.
 Noise = Mapping[str, Mapping[str, float]]
 SYMMETRIC = f"{W8A8.name} symmetric"
@@ -28,10 +28,17 @@ def layer_noise(measured: Mapping[str, float], kernel: Kernel | None, scheme: st
     return noise
 
 
+def table_noise(measured: Mapping[str, float], format: str) -> float:
+    """The noise of a table in this format. One block size stands for all."""
+    weights = NAMED_FORMATS[format].weights
+    return measured.get(W4.name if weights.block_size else W8.name, 0.0) if weights else 0.0
+
+
 def predicted_noise(plan: Plan, noise: Noise) -> float:
     """The layers' errors are nearly independent, so their powers nearly add."""
-    layers = plan.layers.values()
-    return math.fsum(layer_noise(noise.get(x.name, {}), x.kernel, plan.scheme) for x in layers)
+    layers = (layer_noise(noise.get(k, {}), x.kernel, plan.scheme) for k, x in plan.layers.items())
+    tables = (table_noise(noise.get(name, {}), x.format) for name, x in plan.tables.items())
+    return math.fsum([*layers, *tables])
 
 
 def as_noise(sqnr_db: float) -> float:

@@ -88,6 +88,12 @@ class Plan:
         return dict(self.decisions.float_ops)
 
     @property
+    def is_float(self) -> bool:
+        """Whether nothing is quantized."""
+        holders = (*self.decisions.layers.values(), *self.decisions.tables.values())
+        return all(each.format == FLOAT.name for each in holders)
+
+    @property
     def integer_share(self) -> float | None:
         """The share of the multiply-adds with weights that run in integers, if it is known."""
         if self.work is None:

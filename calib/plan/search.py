@@ -6,15 +6,16 @@ and then whether the dearest of those can be taken back.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from calib.formats.format import FLOAT
+from calib.formats.format import FLOAT, W8
 from calib.plan.costs import layer_times
 from calib.plan.decisions import Choice
-from calib.plan.noise import Noise, as_decibels, layer_noise, predicted_noise
+from calib.plan.noise import Noise, as_decibels, layer_noise, predicted_noise, table_noise
 from calib.plan.plan import Plan
+from calib.plan.tables import storage_for
 
 # Runs a plan, and gives its noise as a share of what is allowed. A test that only passes or fails
 # gives 0 or infinity.
@@ -25,6 +26,8 @@ Trial = Callable[[Plan], float]
 _CLOSE_ENOUGH, _TIGHT = 0.005, 0.7
 # No move is free: it makes the file larger, or parts kernels that ran together.
 _LEAST_EXTRA_TIME = 0.02  # Of the layer's own time in float.
+# A table's next format, and what it grows by, as a share of its size in float.
+_TO_8_BITS, _TO_FLOAT = (W8.name, 1 / 8), (FLOAT.name, 3 / 4)
 
 
 class Move(NamedTuple):
@@ -45,6 +48,9 @@ def ranked_moves(plan: Plan, noise: Noise, purpose: str) -> list[Move]:
         if layer.kernel and not (name in plan.choices and plan.choices[name].asked)
         for move in _moves_of(plan, name, noise, times[name], purpose)
     ]
+    for name, table in plan.tables.items():
+        if not (table.tied_to or (name in plan.choices and plan.choices[name].asked)):
+            moves += _table_moves(plan, name, noise.get(name, {}), purpose)
     moves.sort(key=lambda move: -move.noise / move.time)
     # Attention has no weights, and so no measured noise. It is the first to be given up.
     products = [name for each in plan.decisions.attentions for name in (each.scores, each.mixing)]
@@ -59,6 +65,10 @@ def _moves_of(
     """Each is a worse bargain than the one before, so sorting keeps them in order."""
     kernels = {format: each.kernel for format, each in plan.outline.layers[name].options.items()}
     noises = {x: layer_noise(noise.get(name, {}), kernels.get(x), plan.scheme) for x in times}
+    for table in (x for x in plan.tables.values() if x.tied_to == name):  # It follows the layer.
+        for format, kernel in kernels.items():
+            if format in noises and (stored := storage_for(kernel.weight_format)):
+                noises[format] += table_noise(noise.get(table.name, {}), stored.name)
     least_time = _LEAST_EXTRA_TIME * times[FLOAT.name] or 1e-9
     format = plan.layers[name].format
     reason = f"{purpose}: alone in {format} it leaves {as_decibels(noises[format]):.1f} dB"
@@ -73,6 +83,21 @@ def _moves_of(
         gain, time = offers[format]
         bargain = min(bargain, gain / time)
         yield Move({name: Choice(format, reason)}, gain, max(time, gain / bargain if gain else 0))
+
+
+def _table_moves(
+    plan: Plan, name: str, measured: Mapping[str, float], purpose: str
+) -> Iterator[Move]:
+    """A finer table takes no more time, so the share that it adds to the file counts instead."""
+    format, share = plan.tables[name].format, plan.outline.tables[name].share
+    left, bargain = table_noise(measured, format), math.inf
+    reason = f"{purpose}: alone in {format} it leaves {as_decibels(left):.1f} dB"
+    steps = {FLOAT.name: [], W8.name: [_TO_FLOAT]}.get(format, [_TO_8_BITS, _TO_FLOAT])
+    for finer, growth in steps:
+        gain = max(left - table_noise(measured, finer), 0)
+        left, bargain = left - gain, min(bargain, gain / (growth * share))
+        time = gain / bargain if bargain else growth * share
+        yield Move({name: Choice(finer, reason)}, gain if bargain else 0.0, time)
 
 
 def apply(plan: Plan, moves: Sequence[Move]) -> Plan:

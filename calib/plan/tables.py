@@ -59,7 +59,7 @@ def table_steps(graph: ir.Graph) -> dict[str, TableStep]:
     total = sum(x.const_value.size for x in graph.initializers.values() if x.const_value)
     return {
         name_of(table.node): TableStep(
-            table.weights.size / max(total, table.weights.size),
+            table.tensor.size / max(total, table.tensor.size),
             name_of(tied.node) if (tied := table.tied_layer(layers)) else None,
             _flaw(table),
         )
@@ -68,7 +68,8 @@ def table_steps(graph: ir.Graph) -> dict[str, TableStep]:
 
 
 def _flaw(table: Table) -> str | None:
-    if not max(table.weights.max(), -table.weights.min()) < _LARGEST_WEIGHT:
+    weights = table.weights
+    if not max(weights.max(), -weights.min()) < _LARGEST_WEIGHT:
         return "it holds masks, or values that are not finite"
     if not all(as_table(x) or role(x) is Role.LAYER for x in table.source.consumers()):
         return "other nodes read it in float"

@@ -15,7 +15,7 @@ import numpy as np
 
 from calib.calibration import Calibration
 from calib.calibration.aside import Split
-from calib.calibration.calibrate import calibrate_recording
+from calib.calibration.fitting import calibrate_recording
 from calib.calibration.goal import Goal
 from calib.calibrators import Calibrator, MinMax
 from calib.comparison import host

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from calib.backends.openvino.compressed import compress_blocks
 from calib.backends.openvino.fusions import prevent_faulty_fusions
 from calib.backends.openvino.layers import respell_layers
 from calib.backends.openvino.library import import_openvino, read_model
@@ -19,14 +20,15 @@ from calib.graph.storage import read_onnx, write_onnx
 def convert(source: Path, target: Path, any_cpu: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="calib-", ignore_cleanup_errors=True) as folder:
         graph = read_onnx(source)
-        respelt = respell_layers(graph, any_cpu)
+        group_size = compress_blocks(graph)
+        respelt = respell_layers(graph, any_cpu) or group_size is not None
         if apply_rules(graph, RULES, "OpenVINO") or respelt:
             source = Path(folder, "model.onnx")
             write_onnx(graph, source)
         del graph
         model = _narrow_doubles(read_model(source))
         prevent_faulty_fusions(model)
-        _keep_precision(model)
+        _keep_precision(model, group_size or 0)
         import_openvino().save_model(model, target, compress_to_fp16=False)
 
 
@@ -47,9 +49,9 @@ def _narrow_doubles(model: Any) -> Any:
     return steps.build()
 
 
-def _keep_precision(model: Any) -> None:
+def _keep_precision(model: Any, group_size: int) -> None:
     """Ask that what is float stays float32, where the CPU has 16 bits or could round on the fly."""
-    model.set_rt_info("0", ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
+    model.set_rt_info(str(group_size), ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Python has no newer way to say it.
         for node in model.get_ops():

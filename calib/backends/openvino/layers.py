@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.backends.rewrites import Builder, apply_rules, known, rewrites
+from calib.backends.rewrites.tables import layer_weights, restore_gathered_rows
 from calib.backends.rewrites.values import array_of, length, operand, rank
 from calib.graph.editing import QDQ, made_by
 from calib.plan.fences import may_be_rounded
@@ -17,12 +18,12 @@ _IMAGE = "calib.image"  # Under this key, a tensor notes the same values with th
 
 def respell_layers(model: ir.Model, any_cpu: bool) -> bool:
     """Change the model in place, and say whether there was anything to change."""
-    stays_float = _hide_the_integers.when(_has_int8_weights).when(_is_misread_w8)
+    stays_float = _hide_the_integers.when(layer_weights).when(_is_misread_w8)
     convolving = (
-        _multiply_by_convolving.when(_has_int8_weights).when(_is_large_int8_sequence),
+        _multiply_by_convolving.when(layer_weights).when(_is_large_int8_sequence),
         _keep_the_channels_first.when(_reads_only_images),
     )
-    changed = apply_rules(model, [stays_float], "OpenVINO")
+    changed = apply_rules(model, [stays_float, restore_gathered_rows], "OpenVINO")
     return (any_cpu and apply_rules(model, convolving, "OpenVINO")) or changed
 
 
@@ -35,9 +36,11 @@ def _hide_the_integers(node: ir.Node, build: Builder) -> None:
 @rewrites("MatMul")
 def _multiply_by_convolving(node: ir.Node, build: Builder) -> ir.Value:
     """Without VNNI its INT8 MatMul is slower than float, and a 1x1 convolution twice as fast."""
-    x, dense = operand(node), operand(node, 1).producer()
+    x, dense = operand(node), layer_weights(node)
     assert dense is not None
-    integers = np.ascontiguousarray(known(dense, 0).T)[:, :, None, None]
+    # A tied table has these very bytes, which OpenVINO then saves only once.
+    rows = known(dense, 0) if made_by(node.inputs[1], "Transpose") else known(dense, 0).T
+    integers = np.ascontiguousarray(rows)[:, :, None, None]
     weights = build.DequantizeLinear(integers, *dense.inputs[1:], axis=0)
     image = x.meta.get(_IMAGE)
     if image is None:
@@ -66,11 +69,6 @@ def _channels_last(build: Builder, image: ir.Value, like: ir.Value) -> ir.Value:
     return y
 
 
-def _has_int8_weights(node: ir.Node) -> bool:
-    source = made_by(node.inputs[1], "DequantizeLinear")
-    return source is not None and array_of(source.inputs[0]) is not None
-
-
 def _is_rounded(x: ir.Value) -> bool:
     return made_by(x.meta.get(_IMAGE, x), "DequantizeLinear") is not None
 
@@ -86,9 +84,7 @@ def _is_misread_w8(node: ir.Node) -> bool:
 
 
 def _is_large_int8_sequence(node: ir.Node) -> bool:
-    x, weights = operand(node), operand(node, 1).producer()
-    assert weights is not None
-    is_large = length(operand(weights), 0) >= _FEWEST_INPUTS
+    x, is_large = operand(node), length(operand(node, 1), 0) >= _FEWEST_INPUTS
     return _is_rounded(x) and is_large and x.shape is not None and len(x.shape) in (3, 4)
 
 

@@ -15,6 +15,12 @@ def stored_weights(value: ir.Value | None) -> ir.Node | None:
     return node if node is not None and operand(node).const_value is not None else None
 
 
+def layer_weights(layer: ir.Node) -> ir.Node | None:
+    """The same for a layer, which reads them through a Transpose if a table does too."""
+    transposing = made_by(layer.inputs[1], "Transpose")
+    return stored_weights(transposing.inputs[0] if transposing else layer.inputs[1])
+
+
 @rewrites("Gather")
 def restore_gathered_rows(node: ir.Node, build: Builder) -> ir.Value | None:
     table = stored_weights(node.inputs[0])
