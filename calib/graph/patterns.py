@@ -113,7 +113,7 @@ def find_scores(
     graph: GraphView[Value], logits: Value, most_masks: int = _MOST_MASKS
 ) -> Scores[Value] | None:
     """How the input of a softmax comes from a product of two activations, if it does."""
-    factor, tensors = _factors(graph, logits)
+    factor, tensors = factors_of(graph, logits)
     product = tensors[0] if len(tensors) == 1 and factor else logits
     if _multiplies_activations(graph, product):
         return Scores(product, logits, factor if product is not logits else 1.0)
@@ -142,6 +142,27 @@ def find_gelu(graph: GraphView[Value], result: Value) -> tuple[Value, int] | Non
     return None
 
 
+def find_tanh_gelu(graph: GraphView[Value], result: Value) -> tuple[Value, int] | None:
+    """The same for `x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x * x * x))) / 2`."""
+    number, tensors = _product(graph, result)
+    if len(tensors) != 2 or not math.isclose(number, 0.5):
+        return None
+    for x, rest in (tensors, tensors[::-1]):
+        terms = [term for term in _inner(graph, rest, "Add") if graph.number(term) != 1]
+        tanh = _inner(graph, terms[0], "Tanh") if len(terms) == 1 else ()
+        slope, sums = (
+            factors_of(graph, tanh[0]) if tanh and graph.has_one_reader(tanh[0]) else (0, [])
+        )
+        cubes = (
+            [each for each in _inner(graph, sums[0], "Add") if each != x] if len(sums) == 1 else []
+        )
+        bend, powers = _product(graph, cubes[0]) if len(cubes) == 1 else (0, [])
+        is_usual = np.allclose([slope, bend], [math.sqrt(2 / math.pi), 0.044715], rtol=1e-6)
+        if is_usual and powers == [x] * 3 and graph.has_one_reader(cubes[0]):
+            return x, 5
+    return None
+
+
 def find_silu(graph: GraphView[Value], result: Value) -> tuple[Value, int] | None:
     """The same for `x * sigmoid(x)`."""
     if operands := graph.operands(result, "Swish"):
@@ -166,7 +187,7 @@ def find_hard_swish(graph: GraphView[Value], result: Value) -> tuple[Value, int]
 
 def find_hard_sigmoid(graph: GraphView[Value], result: Value) -> tuple[Value, int] | None:
     """The same for `clip(x + 3, 0, 6) / 6`."""
-    number, tensors = _factors(graph, result)
+    number, tensors = factors_of(graph, result)
     is_scaled = len(tensors) == 1 and graph.has_one_reader(tensors[0])
     x = _ramp_input(graph, tensors[0], number) if is_scaled else _ramp_input(graph, result, 1)
     return None if x is None else (x, 1)
@@ -181,7 +202,7 @@ def _ramp_input(graph: GraphView[Value], value: Value, factor: float) -> Value |
         return None
     x, slope, offset, top = operands[0], factor, 0.0, factor * (graph.number(operands[2]) or 0)
     while graph.has_one_reader(x):
-        number, tensors = _factors(graph, x)
+        number, tensors = factors_of(graph, x)
         terms = graph.operands(x, "Add")
         varying = tensors or [term for term in terms if graph.number(term) is None]
         if len(varying) != 1:
@@ -207,7 +228,26 @@ def _unguarded(graph: GraphView[Value], weights: Value) -> Value:
         )
         if is_guard and graph.number(filler) == 0:
             return source
+        test, source, filler = operands
+        logits = graph.operands(source, "Softmax")
+        masks = logits and graph.operands(logits[0], "Add")
+        if graph.number(filler) == 0 and any(_tests_for_keys(graph, test, x) for x in masks):
+            return source
     return weights
+
+
+def _tests_for_keys(graph: GraphView[Value], test: Value, mask: Value) -> bool:
+    """Whether it is `max(mask) > -inf`, on which positive factors have no bearing."""
+
+    def unscaled(value: Value) -> Value:
+        number, tensors = factors_of(graph, value)
+        return tensors[0] if len(tensors) == 1 and number > 0 and value != mask else value
+
+    sides = graph.operands(test, "Greater")
+    if not sides or graph.number(sides[1]) != -math.inf:
+        return False
+    reduced = graph.operands(unscaled(sides[0]), "ReduceMax")
+    return bool(reduced) and unscaled(reduced[0]) == mask
 
 
 def _tests_for_masked_rows(graph: GraphView[Value], test: Value, logits: Value) -> bool:
@@ -218,7 +258,7 @@ def _tests_for_masked_rows(graph: GraphView[Value], test: Value, logits: Value) 
     return bool(operands) and operands[0] == logits and graph.number(operands[1]) == -math.inf
 
 
-def _factors(graph: GraphView[Value], value: Value) -> tuple[float, list[Value]]:
+def factors_of(graph: GraphView[Value], value: Value) -> tuple[float, list[Value]]:
     """One Mul, or one Div by a number, as a number and the tensors that it multiplies."""
     operands = graph.operands(value, "Div")
     if operands and (divisor := graph.number(operands[1])):
@@ -230,7 +270,7 @@ def _factors(graph: GraphView[Value], value: Value) -> tuple[float, list[Value]]
 
 def _product(graph: GraphView[Value], value: Value) -> tuple[float, list[Value]]:
     """The same for a tree of multiplications."""
-    number, operands = _factors(graph, value)
+    number, operands = factors_of(graph, value)
     tensors: list[Value] = []
     for operand in operands:
         more, inner = _product(graph, operand) if graph.has_one_reader(operand) else (1.0, [])

@@ -99,4 +99,4 @@ def _softmax(build: Builder, scores: ir.Value, bias: ir.Value | None) -> ir.Valu
     sees_any = build.Greater(build.reduce("ReduceMax", bias, [-1]), -math.inf)
     if (fixed := array_of(sees_any)) is not None and fixed.all():
         return build.Softmax(scores, axis=-1)
-    return build.Where(sees_any, build.Softmax(build.Where(sees_any, scores, 0), axis=-1), 0)
+    return build.Where(sees_any, build.Softmax(scores, axis=-1), 0)

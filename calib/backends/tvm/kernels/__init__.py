@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from calib.backends.tvm.cpu import Cpu
+from calib.backends.tvm.kernels.dense import Dense, build_dense
 from calib.backends.tvm.kernels.depthwise import build_depthwise, is_depthwise
 from calib.backends.tvm.kernels.direct import build_direct, weight_matrices
 from calib.backends.tvm.kernels.image import element_type
@@ -20,6 +21,7 @@ from calib.backends.tvm.kernels.layer import Kernel, Layer
 from calib.backends.tvm.kernels.pairing import PairedPanels
 from calib.backends.tvm.kernels.panels import PlainPanels
 from calib.backends.tvm.kernels.winograd import build_winograd, choose_transform
+from calib.backends.tvm.sizes import usual
 
 __all__ = ["Kernel", "Layer", "build_kernel"]
 
@@ -28,6 +30,8 @@ _LEAST_PAIRED_DEPTH = 128  # In a shorter sum, padding and two short loops cost 
 
 def build_kernel(layer: Layer, cpu: Cpu) -> Kernel:
     """The layer's PrimFunc, which holds no weight or scale, and the constants that do."""
+    if isinstance(layer, Dense):
+        return build_dense(layer, cpu)
     if element_type(layer.input_grid) == "uint8":
         return _build_w8a8(layer, cpu)
     dot = _dot_for(layer, cpu)
@@ -45,7 +49,7 @@ def _build_w8a8(layer: Layer, cpu: Cpu) -> Kernel:
         if transform := choose_transform(layer, direct_cost):
             return build_winograd(layer, wide, transform)
     matrices = weight_matrices(layer)
-    if math.prod(layer.output_shape[:3]) <= dot.max_rows:
+    if usual(math.prod(layer.output_shape[:3])) <= dot.max_rows:
         # One tile reads each weight once, so the time goes into fetching them.
         return build_direct(layer, PlainPanels(matrices, replace(dot, keeps_bytes=True)))
     is_deep = matrices.shape[2] >= _LEAST_PAIRED_DEPTH

@@ -1,84 +1,62 @@
 """`softmax(scale * queries @ keys + mask) @ values` in float32, without storing the scores.
 
 A task takes as many queries as two vectors have lanes. With a lane for each query, the softmax
-needs no reduction across lanes, and any number of keys fills whole vectors.
+needs no reduction across lanes, and any number of keys fills whole vectors. A few queries would
+leave most lanes idle, so they go to `one_query`.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from tvm import tirx
 
-from calib.backends.tvm.kernels.functions import exp_of_negative, number
+from calib.backends.tvm.kernels.functions import LOWEST, across_lanes, exp_of_negative, number
 from calib.backends.tvm.kernels.instructions import Dot
 from calib.backends.tvm.kernels.layer import Kernel
+from calib.backends.tvm.kernels.matrices import Attention, Operands
+from calib.backends.tvm.kernels.one_query import FEW_QUERIES, attend_one_by_one
 from calib.backends.tvm.kernels.panels import used_lanes
 from calib.backends.tvm.kernels.program import (
     Buffer,
     Expr,
     Program,
+    as_expr,
     ceil_div,
     join,
     load,
-    pick,
     splat,
     zeros,
 )
-from calib.signature import Shape
+from calib.backends.tvm.sizes import Size
 
-_LOWEST = float(np.finfo(np.float32).min)
-
-
-class Layout(NamedTuple):
-    """A stack of matrices in memory. An axis that is broadcast has a stride of 0."""
-
-    size: int
-    strides: Shape
-
-
-@dataclass(frozen=True)
-class Attention:
-    stack: Shape  # The axes before the matrices: samples and heads.
-    queries: int
-    keys: int
-    depth: int  # Of a query or key.
-    outputs: int  # Of a value.
-    scale: float
-    query_layout: Layout  # [query, depth]
-    key_layout: Layout  # [depth, key]
-    value_layout: Layout  # [key, output], with adjoining outputs.
-    output_layout: Layout  # [query, output], likewise.
-    mask_layout: Layout | None  # [query, key], with adjoining or broadcast queries.
+BLOTS_OUT = -1e30  # Adding less than this to a score is the same as replacing the score.
 
 
 def build_attention(attention: Attention, dot: Dot) -> Kernel:
     """Called as `function(scale, queries, keys, values, [mask,] output)`, on flat tensors."""
-    return AttentionWriter(attention, dot).build()
+    writer = AttentionWriter(attention, dot)
+    program, queries = writer.program, attention.queries
+
+    def one_by_one() -> None:
+        attend_one_by_one(program, attention, writer.tensors, writer.scale, dot)
+
+    adjoins = attention.query_layout.strides[-1] == attention.key_layout.strides[-2] == 1
+    if not may_have_few(queries) or not adjoins:
+        writer.write()
+    elif isinstance(queries, int):
+        one_by_one()
+    else:
+        with program.when(as_expr(queries) <= FEW_QUERIES):
+            one_by_one()
+        with program.otherwise():
+            writer.write()
+    return program.finish()
 
 
-class _Matrices:
-    """A parameter of the kernel, and where the current task's matrix lies in it."""
-
-    def __init__(self, program: Program, name: str, layout: Layout, dtype: str = "float32") -> None:
-        self._buffer = program.parameter(name, [layout.size], dtype)
-        *self._stack, self.down, self._across = layout.strides
-        self._program, self._start = program, 0
-
-    def select(self, index: list[Expr]) -> None:
-        steps = (i * stride for i, stride in zip(index, self._stack, strict=True))
-        self._start = self._program.let(sum(steps, tirx.const(0, "int32")))
-
-    def load(self, row: Expr, column: Expr, lanes: int = 1) -> Expr:
-        return load(self._buffer, self._offset(row, column), lanes)
-
-    def store(self, row: Expr, column: Expr, value: Expr) -> None:
-        self._program.store(self._buffer, self._offset(row, column), value)
-
-    def _offset(self, row: Expr, column: Expr) -> Expr:
-        return self._start + row * self.down + column * self._across
+def may_have_few(queries: Size) -> bool:
+    """Then the kernel is fastest on queries and keys whose depth adjoins in memory."""
+    return not isinstance(queries, int) or queries <= FEW_QUERIES
 
 
 class AttentionWriter:
@@ -88,17 +66,12 @@ class AttentionWriter:
 
     def __init__(self, attention: Attention, dot: Dot) -> None:
         self.form, self.dot, self.width = attention, dot, dot.width
-        self.used = min(attention.queries, dot.width)
-        self.program = program = Program()
+        self.used = tirx.min(as_expr(attention.queries), dot.width)
+        self.program = Program()
         self.declare_constants()
-        self.queries = _Matrices(program, "queries", attention.query_layout, self.element)
-        self.keys = _Matrices(program, "keys", attention.key_layout, self.element)
-        self.values = _Matrices(program, "values", attention.value_layout, self.element)
-        masking = attention.mask_layout
-        self.mask = None if masking is None else _Matrices(program, "mask", masking)
-        self.output = _Matrices(program, "output", attention.output_layout)
+        self.tensors = Operands(self.program, attention, self.element)
 
-    def build(self) -> Kernel:
+    def write(self) -> None:
         program, form, width = self.program, self.form, self.width
         chunks = ceil_div(form.queries, width)
         with program.threads(math.prod(form.stack) * chunks) as share:
@@ -106,20 +79,15 @@ class AttentionWriter:
             # A row for each key, and a last one for what normalises them.
             weights = program.scratch("weights", (form.keys + 1) * width, "float32")
             with share as task:
-                index = [
-                    task // (chunks * math.prod(form.stack[axis + 1 :])) % extent
-                    for axis, extent in enumerate(form.stack)
-                ]
-                for matrices in (self.queries, self.keys, self.values, self.mask, self.output):
-                    if matrices is not None:
-                        matrices.select(index)
+                matrix = program.let(tirx.truncdiv(task, as_expr(chunks)))
+                self.tensors.select(matrix)
                 # The last chunk steps back rather than overhang.
-                fresh = program.let(task % chunks * width)
-                first = program.let(tirx.min(fresh, form.queries - self.used))
-                self.prepare(task // chunks, first)
+                fresh = program.let((task - matrix * chunks) * width)
+                first = program.let(tirx.min(fresh, as_expr(form.queries) - self.used))
+                self.seen = self.count_keys(first)
+                self.prepare(matrix, first)
                 self._exponentiate(weights, self._score(first, weights))
                 self.mix(first, fresh, weights)
-        return program.finish()
 
     def declare_constants(self) -> None:
         self.scale = load(self.program.constant("scale", np.array([self.form.scale], "float32")), 0)
@@ -127,80 +95,106 @@ class AttentionWriter:
     def declare_scratch(self) -> None:
         self.query_panel = self.program.scratch("panel", self.form.depth * self.width, "float32")
 
+    def count_keys(self, first: Expr) -> Expr:
+        """Up to the last that one of the chunk's queries sees. If one sees none, all count."""
+        program, width, keys = self.program, self.width, as_expr(self.form.keys)
+        if self.tensors.mask is None:
+            return keys
+        ends = program.variable("ends", zeros("int32", width))
+        with program.loop("key", keys) as key:
+            is_hidden = self._mask(first, key) < number(BLOTS_OUT, width)
+            program.assign(ends, tirx.Select(is_hidden, load(ends, 0), splat(key + 1, width)))
+        least, most = (across_lanes(program, each, load(ends, 0)) for each in (tirx.Min, tirx.Max))
+        return program.let(tirx.Select(least > 0, most, keys))
+
     def prepare(self, matrix: Expr, first: Expr) -> None:
         """Lay out what the products need, for this matrix of the stack and chunk of queries."""
         program, width = self.program, self.width
         scale = program.let(splat(self.scale, width))
         with program.loop("step", self.form.depth) as step:
-            lanes = [self.queries.load(first + min(i, self.used - 1), step) for i in range(width)]
+            lanes = [self.tensors.queries.load(query, step) for query in self._chunk(first)]
             program.store(self.query_panel, step * width, join(lanes, width) * scale)
 
-    def scores(self, key: Expr, rows: int) -> list[Expr]:
-        """The scaled scores of the chunk's queries, for each of `rows` keys."""
+    def scores(self, keys: list[Expr]) -> list[Expr]:
+        """The scaled scores of the chunk's queries, for each of these keys."""
         program, width = self.program, self.width
-        sums = [program.variable("sum", zeros("float32", width)) for _ in range(rows)]
+        sums = [program.variable("sum", zeros("float32", width)) for _ in keys]
         with program.loop("step", self.form.depth) as step:
             lanes = program.let(load(self.query_panel, step * width, width))
-            for row, total in enumerate(sums):
-                factor = self.keys.load(step, key + row)
+            for key, total in zip(keys, sums, strict=True):
+                factor = self.tensors.keys.load(step, key)
                 program.assign(total, self.dot.step(load(total, 0), factor, lanes))
         return [load(total, 0) for total in sums]
 
     def mix(self, first: Expr, fresh: Expr, weights: Buffer) -> None:
         """Write the outputs of the chunk's queries from `fresh` on."""
         program, form, width = self.program, self.form, self.width
-        rows = min(width // 4, self.used)
-        for query, panel in self.output_tiles(first, fresh, rows):
+        for queries, panel in self.output_tiles(first, fresh, width // 4):
             for lanes in used_lanes(program, panel, form.outputs, width):
-                sums = [program.variable("sum", zeros("float32", lanes)) for _ in range(rows)]
-                with program.loop("key", form.keys) as key:
-                    values = program.let(self.values.load(key, panel * width, lanes))
-                    for row, total in enumerate(sums):
-                        weight = load(weights, key * width + query + row)
+                sums = [program.variable("sum", zeros("float32", lanes)) for _ in queries]
+                with program.loop("key", self.seen) as key:
+                    values = program.let(self.tensors.values.load(key, panel * width, lanes))
+                    for query, total in zip(queries, sums, strict=True):
+                        weight = load(weights, key * width + query)
                         program.assign(total, self.dot.step(load(total, 0), weight, values))
-                for row, total in enumerate(sums):
-                    share = splat(load(weights, form.keys * width + query + row), lanes)
-                    self.output.store(first + query + row, panel * width, load(total, 0) * share)
+                for query, total in zip(queries, sums, strict=True):
+                    share = splat(load(weights, self.seen * width + query), lanes)
+                    self.tensors.output.store(
+                        self.place(first, query), panel * width, load(total, 0) * share
+                    )
 
-    def output_tiles(self, first: Expr, fresh: Expr, rows: int) -> Iterator[tuple[Expr, Expr]]:
-        """Emit the loop's body for each tile: its first query in the chunk, and its panel."""
+    def output_tiles(
+        self, first: Expr, fresh: Expr, rows: int
+    ) -> Iterator[tuple[list[Expr], Expr]]:
+        """Emit the loop's body for each tile: its queries in the chunk, and its panel.
+
+        Lanes past the last query repeat it, so a tile may overhang, and `place` finds its rows.
+        """
         program = self.program
-        with program.loop("tile", ceil_div(self.used, rows)) as tile:
-            query = program.let(tirx.min(tile * rows, self.used - rows))
-            with (
-                program.when(first + query + rows > fresh),
-                program.loop("panel", ceil_div(self.form.outputs, self.width)) as panel,
-            ):
-                yield query, panel
+        with (
+            program.loop("tile", ceil_div(self.used, rows)) as tile,
+            program.when(first + (tile + 1) * rows > fresh),
+            program.loop("panel", ceil_div(self.form.outputs, self.width)) as panel,
+        ):
+            yield [tile * rows + row for row in range(rows)], panel
+
+    def place(self, first: Expr, lane: Expr) -> Expr:
+        """The query in this lane of the chunk."""
+        return first + tirx.min(lane, self.used - 1)
+
+    def _chunk(self, first: Expr) -> list[Expr]:
+        return [self.place(first, lane) for lane in range(self.width)]
 
     def _score(self, first: Expr, scores: Buffer) -> Expr:
         """Write the masked scores, and return each query's greatest."""
-        program, form, width = self.program, self.form, self.width
-        rows = min(self.dot.max_rows, form.keys)
+        program, width, rows = self.program, self.width, self.dot.max_rows
         top = program.variable("top", number(-math.inf, width))
-        with program.loop("tile", ceil_div(form.keys, rows)) as tile:
-            key = program.let(tirx.min(tile * rows, form.keys - rows))
-            for row, product in enumerate(self.scores(key, rows)):
-                score = program.let(self._masked(product, first, key + row))
-                program.store(scores, (key + row) * width, score)
+        with program.loop("tile", ceil_div(self.seen, rows)) as tile:
+            keys = [program.let(tirx.min(tile * rows + row, self.seen - 1)) for row in range(rows)]
+            for key, product in zip(keys, self.scores(keys), strict=True):
+                is_masked = self.tensors.mask is not None
+                score = program.let(product + self._mask(first, key) if is_masked else product)
+                program.store(scores, key * width, score)
                 program.assign(top, tirx.Max(load(top, 0), score))
         return program.let(load(top, 0))
 
-    def _masked(self, scores: Expr, first: Expr, key: Expr) -> Expr:
-        if self.mask is None:
-            return scores
-        lanes = self.used if self.mask.down else 1
-        order = [min(lane, lanes - 1) for lane in range(self.width)]
-        return scores + pick([self.program.let(self.mask.load(first, key, lanes))], order)
+    def _mask(self, first: Expr, key: Expr) -> Expr:
+        """What is added to the chunk's scores for this key."""
+        mask, width, queries = self.tensors.mask, self.width, self.form.queries
+        assert mask is not None
+        if mask.down == 0:
+            return splat(mask.load(first, key), width)
+        scattered = join([mask.load(query, key) for query in self._chunk(first)], width)
+        return tirx.if_then_else(as_expr(queries) < width, scattered, mask.load(first, key, width))
 
     def _exponentiate(self, weights: Buffer, top: Expr) -> None:
         program, width = self.program, self.width
-        level = program.let(tirx.Max(top, number(_LOWEST, width)))
+        level = program.let(tirx.Max(top, number(LOWEST, width)))
         total = program.variable("total", zeros("float32", width))
-        with program.loop("key", self.form.keys) as key:
+        with program.loop("key", self.seen) as key:
             weight = exp_of_negative(program, load(weights, key * width, width) - level)
             program.store(weights, key * width, weight)
             program.assign(total, load(total, 0) + weight)
         # A query for which every key is masked out gives zeros.
         share = tirx.Select(top < level, number(0, width), number(1, width) / load(total, 0))
-        program.store(weights, self.form.keys * width, share)
+        program.store(weights, self.seen * width, share)

@@ -72,7 +72,8 @@ class Epilogue:
         value = fma(value, number("scale"), number("bias"))
         if layer.has_residual:
             residual = cast("float32", load(self._residual, at, lanes))
-            value = fma(residual, number("residual scale"), value)
+            is_gated = layer.is_gated
+            value = value * residual if is_gated else fma(residual, number("residual scale"), value)
         if layer.activation:
             value = ACTIVATIONS[layer.activation](program, program.let(value))
             if layer.output_grid or layer.gains is not None:

@@ -6,10 +6,19 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import tirx
 
-from calib.backends.tvm.kernels.program import Expr, Program, cast, lanes_of, splat, vector_type
+from calib.backends.tvm.kernels.program import (
+    Expr,
+    Program,
+    cast,
+    lanes_of,
+    pick,
+    splat,
+    vector_type,
+)
 
 # Adding this to a small float rounds it half to even, and leaves the integer in the low bits.
 ROUNDER = 1.5 * 2**23
+LOWEST = float(np.finfo(np.float32).min)
 
 _NEGLIGIBLE = -60.0  # Its exponential is nothing beside 1, yet products with it are not denormal.
 _POWER_OF_TWO = [math.log(2) ** n / math.factorial(n) for n in range(7)]
@@ -35,6 +44,14 @@ def number(value: float, lanes: int, dtype: str = "float32") -> Expr:
     return splat(tirx.const(value, dtype), lanes)
 
 
+def across_lanes(program: Program, combine: Callable[[Expr, Expr], Expr], x: Expr) -> Expr:
+    """Combine all lanes into one number. They must be a power of two."""
+    while half := lanes_of(x) // 2:
+        x = program.let(x)
+        x = combine(pick([x], range(half)), pick([x], range(half, 2 * half)))
+    return program.let(x)
+
+
 def exp_of_negative(program: Program, x: Expr) -> Expr:
     """`exp(x)` for `x <= 0`, to about 1e-6 of its value."""
     lanes = lanes_of(x)
@@ -53,9 +70,19 @@ def _gelu(program: Program, x: Expr) -> Expr:
     return tirx.Max(number(0, lanes), x) - tail
 
 
+def _tanh_gelu(program: Program, x: Expr) -> Expr:
+    slope = 2 * math.sqrt(2 / math.pi)
+    return _gated(program, x, x * _polynomial([slope, slope * 0.044715], x * x))
+
+
 def _silu(program: Program, x: Expr) -> Expr:
+    return _gated(program, x, x)
+
+
+def _gated(program: Program, x: Expr, gate: Expr) -> Expr:
+    """`x * sigmoid(gate)`."""
     lanes = lanes_of(x)
-    bounded = program.let(tirx.Min(number(_SILU_REACH, lanes), x))
+    bounded = program.let(tirx.Min(number(_SILU_REACH, lanes), gate))
     root = _squared(program, _polynomial(_ROOT_OF_EXP, bounded), times=4)
     return x / (root * root + number(1, lanes))
 
@@ -70,6 +97,7 @@ ACTIVATIONS: dict[str, Callable[[Program, Expr], Expr]] = {
     "gelu": _gelu,
     "hard_swish": _hard_swish,
     "silu": _silu,
+    "tanh_gelu": _tanh_gelu,
 }
 
 

@@ -1,11 +1,11 @@
 """What each instruction set multiplies in one step, and how many sums its registers hold."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tvm import tirx
 
-from calib.backends.tvm.kernels.program import Expr, cast, join, lanes_of, splat, vector_type
+from calib.backends.tvm.kernels.program import Expr, cast, join, lanes_of, splat, vector_type, zeros
 
 VECTORS = 2  # A register tile is this many vectors of output channels wide.
 MOST_WIDE_TERMS = (2**31 - 1) // (2**15 * 2**7)  # So many products of int16 and int8 fit int32.
@@ -29,6 +29,7 @@ class Dot:
     input_offset: int = 0  # What `step` takes off each input.
     keeps_bytes: bool = False  # Whether weights stay int8 in memory, and are widened as they load.
     most_terms: int | None = None  # A sum of more products than this could overflow.
+    widen: Callable[[Expr], Expr] = field(default=lambda sums: sums)  # To one sum for each lane.
 
     @property
     def width(self) -> int:
@@ -64,12 +65,20 @@ def _vpmaddwd(sums: Expr, x: Expr, w: Expr) -> Expr:
     return sums + tirx.call_llvm_pure_intrin(sums.ty.dtype, name, _to_every_lane(x, w), w)
 
 
-def _vpmaddubsw(sums: Expr, x: Expr, w: Expr) -> Expr:
-    """Saturates if a pair of products leaves 16 bits."""
-    x = _to_every_lane(x, w)
-    pairs = tirx.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.pmadd.ub.sw", x, w)
+def add_pairs(sums: Expr, unsigned: Expr, signed: Expr) -> Expr:
+    """Each lane has two 16-bit sums. It saturates if a pair of products leaves 16 bits."""
+    whole = max(unsigned, signed, key=lanes_of)
+    factors = (_to_every_lane(each, whole) for each in (unsigned, signed))
+    return sums + tirx.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.pmadd.ub.sw", *factors)
+
+
+def join_pairs(pairs: Expr) -> Expr:
     ones = splat(tirx.const(1, "int16"), 16)
-    return sums + tirx.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", pairs, ones)
+    return tirx.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", pairs, ones)
+
+
+def _vpmaddubsw(sums: Expr, x: Expr, w: Expr) -> Expr:
+    return sums + join_pairs(add_pairs(zeros("int16", 16), x, w))
 
 
 def _sdot(sums: Expr, x: Expr, w: Expr) -> Expr:
@@ -117,6 +126,15 @@ INTEGER_DOTS = {
 }
 # Faster than vpmaddwd, and exact on the weights that `pairing` has arranged.
 PAIRED_DOT = Dot(8, 4, 5, "uint8", "int8", "int32", _vpmaddubsw, _native_fma)
+# The same with the signs the other way round, and exact on the rows of `small_inputs`.
+SMALL_INPUT_DOT = replace(PAIRED_DOT, max_rows=3, input_type="int8", weight_type="uint8")
+# On AVX2, 16 products of 255 and -8 still fit each of a lane's two 16-bit sums.
+W4A8_DOTS = {
+    **INTEGER_DOTS,
+    "avx2": Dot(
+        8, 4, 6, "uint8", "int8", "int16", add_pairs, _native_fma, most_terms=32, widen=join_pairs
+    ),
+}
 # For Winograd's 16-bit factors, each with the cost of an 8-bit product in products of its own.
 WIDE_DOTS = {
     "avx512-vnni": (Dot(16, 2, 7, "int16", "int16", "int32", _vpdpwssd, _native_fma), 0.5),

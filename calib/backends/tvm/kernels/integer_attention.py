@@ -10,14 +10,16 @@ from typing import NamedTuple
 import numpy as np
 from tvm import tirx
 
-from calib.backends.tvm.kernels.attention import Attention, AttentionWriter
+from calib.backends.tvm.kernels.attention import AttentionWriter
 from calib.backends.tvm.kernels.functions import ROUNDER, number
 from calib.backends.tvm.kernels.instructions import Dot
 from calib.backends.tvm.kernels.layer import Kernel
+from calib.backends.tvm.kernels.matrices import Attention
 from calib.backends.tvm.kernels.panels import Sums, Tile, used_lanes
 from calib.backends.tvm.kernels.program import (
     Buffer,
     Expr,
+    as_expr,
     cast,
     ceil_div,
     join,
@@ -32,6 +34,7 @@ from calib.backends.tvm.kernels.tiling import on_change
 from calib.formats import Encoding
 
 _MIDDLE = 128
+_MOST_ROWS = 4  # Of a tile of outputs. They divide a chunk, and fit every target's registers.
 
 
 class Grids(NamedTuple):
@@ -43,7 +46,9 @@ class Grids(NamedTuple):
 
 def build_integer_attention(attention: Attention, grids: Grids, dot: Dot) -> Kernel:
     """For queries and keys whose depth adjoins in memory, and is a multiple of the dot's."""
-    return _IntegerWriter(attention, grids, dot).build()
+    writer = _IntegerWriter(attention, grids, dot)
+    writer.write()
+    return writer.program.finish()
 
 
 class _IntegerWriter(AttentionWriter):
@@ -79,6 +84,10 @@ class _IntegerWriter(AttentionWriter):
         self.query_offsets = scratch("query_offsets", dot.width, "int32")
         self.value_offsets = scratch("value_offsets", self.panels * dot.width, "int32")
 
+    def count_keys(self, first: Expr) -> Expr:
+        """All of them, since values are packed once for every chunk."""
+        return as_expr(self.form.keys)
+
     def prepare(self, matrix: Expr, first: Expr) -> None:
         program, dot = self.program, self.dot
         with on_change(program, self.latest, matrix):
@@ -88,38 +97,44 @@ class _IntegerWriter(AttentionWriter):
             program.loop("lane", dot.width) as lane,
             program.loop("step", self.form.depth // dot.depth) as step,
         ):
-            query = first + tirx.min(lane, self.used - 1)
-            part = _centred(self.queries.load(query, step * dot.depth, dot.depth))
+            query = self.place(first, lane)
+            part = _centred(self.tensors.queries.load(query, step * dot.depth, dot.depth))
             at = (step * dot.width + lane) * dot.depth
             program.store(self.query_panel, at, cast(dot.weight_type, part))
 
-    def scores(self, key: Expr, rows: int) -> list[Expr]:
+    def scores(self, keys: list[Expr]) -> list[Expr]:
         """They are off by a constant for each query, which the softmax ignores."""
         depth, width = self.form.depth, self.width
-        starts = [(key + row) * depth for row in range(rows)]
+        starts = [cast("int64", key) * depth for key in keys]
         steps = depth // self.dot.depth
         sums = self._multiply(self.key_rows, starts, self.dot.depth, self.query_panel, 0, steps)
-        offsets = (splat(load(self.key_offsets, key + row), width) for row in range(rows))
+        offsets = (splat(load(self.key_offsets, key), width) for key in keys)
         exact = (join(row, width) + offset for row, offset in zip(sums, offsets, strict=True))
         return [cast("float32", each) * splat(self.scale, width) for each in exact]
 
     def mix(self, first: Expr, fresh: Expr, weights: Buffer) -> None:
         program, dot, width = self.program, self.dot, self.width
         self._round(weights)
-        rows, stride = min(width // 4, dot.max_rows, self.used), width * dot.depth
-        for query, panel in self.output_tiles(first, fresh, rows):
-            starts = [(query + row) * dot.depth for row in range(rows)]
+        rows, stride = min(width // 4, _MOST_ROWS), width * dot.depth
+        for queries, panel in self.output_tiles(first, fresh, rows):
+            starts = [query * dot.depth for query in queries]
             start = panel * self.steps * stride
             sums = self._multiply(self.levels, starts, stride, self.value_panels, start, self.steps)
             for lanes in used_lanes(program, panel, self.form.outputs, width):
-                for row, vectors in enumerate(sums):
+                for query, vectors in zip(queries, sums, strict=True):
                     total = join(vectors, lanes) + load(self.value_offsets, panel * width, lanes)
-                    total += splat(load(self.query_offsets, query + row), lanes)
+                    total += splat(load(self.query_offsets, query), lanes)
                     result = cast("float32", total) * splat(self.output_scale, lanes)
-                    self.output.store(first + query + row, panel * width, result)
+                    self.tensors.output.store(self.place(first, query), panel * width, result)
 
     def _multiply(
-        self, inputs: Buffer, rows: list[Expr], stride: int, panels: Buffer, start: Expr, steps: int
+        self,
+        inputs: Buffer,
+        rows: list[Expr],
+        stride: int,
+        panels: Buffer,
+        start: Expr,
+        steps: Expr,
     ) -> Sums:
         dot, tile = self.dot, Tile(self.program, self.dot, len(rows))
         with self.program.loop("step", steps) as step:
@@ -132,7 +147,7 @@ class _IntegerWriter(AttentionWriter):
         with program.loop("key", form.keys) as key:
             total = program.variable("total", zeros("int32", 1))
             with program.loop("step", form.depth) as step:
-                level = program.let(self.keys.load(step, key))
+                level = program.let(self.tensors.keys.load(step, key))
                 at = key * form.depth + step
                 program.store(self.key_rows, at, cast(self.dot.input_type, level))
                 program.assign(total, load(total, 0) + cast("int32", level))
@@ -145,7 +160,9 @@ class _IntegerWriter(AttentionWriter):
             for lanes in used_lanes(program, panel, self.form.outputs, width):
 
                 def row(key: Expr, lanes: int = lanes) -> Expr:
-                    part = program.let(_centred(self.values.load(key, panel * width, lanes)))
+                    part = program.let(
+                        _centred(self.tensors.values.load(key, panel * width, lanes))
+                    )
                     return pick([part], [min(lane, lanes - 1) for lane in range(width)])
 
                 start = panel * self.steps * width * dot.depth
@@ -164,23 +181,26 @@ class _IntegerWriter(AttentionWriter):
             return (bits & number(255, width, "int32")) + zero
 
         total = self._interleave(row, self.levels, 0, self.dot.input_type)
-        total -= zero * number(keys, width, "int32")
+        total -= zero * splat(as_expr(keys), width)
         program.store(self.query_offsets, 0, total * splat(self.value_shift, width))
 
     def _interleave(self, row: Callable[[Expr], Expr], to: Buffer, start: Expr, dtype: str) -> Expr:
         """Store each key's row so that a lane holds one step's keys, and return the rows' sum."""
         program, depth, width = self.program, self.dot.depth, self.width
         total = program.variable("total", zeros("int32", width))
+        count, nothing = as_expr(self.form.keys), zeros("int32", width)
         with program.loop("step", self.steps) as step:
-            for count in used_lanes(program, step, self.form.keys, depth):
-                rows = [program.let(row(step * depth + each)) for each in range(count)]
-                program.assign(total, sum(rows, load(total, 0)))
-                program.store(to, start + step * width * depth, _side_by_side(rows, depth, dtype))
+            keys = [step * depth + each for each in range(depth)]
+            read = [row(tirx.min(key, count - 1)) for key in keys]
+            pairs = zip(keys, read, strict=True)
+            rows = [program.let(tirx.Select(key < count, each, nothing)) for key, each in pairs]
+            program.assign(total, sum(rows, load(total, 0)))
+            program.store(to, start + step * width * depth, _side_by_side(rows, depth, dtype))
         return load(total, 0)
 
 
 def _side_by_side(rows: list[Expr], depth: int, dtype: str) -> Expr:
-    """Each 32-bit lane holds that lane of every row, narrowed, and zeros for missing rows."""
+    """Each 32-bit lane holds that lane of every row, narrowed."""
     if depth == 1:
         return cast(dtype, rows[0])
     lanes, bits = lanes_of(rows[0]), 32 // depth

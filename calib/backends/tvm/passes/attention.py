@@ -4,19 +4,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import relax
 
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm.expressions import constant, dtype_of, shape_of, static_shape
-from calib.backends.tvm.kernels.attention import Attention, Layout, build_attention
+from calib.backends.tvm.expressions import constant, dtype_of, known_shape, shape_of, tensor_type
+from calib.backends.tvm.kernels.attention import build_attention, may_have_few
 from calib.backends.tvm.kernels.instructions import FLOAT_DOTS, INTEGER_DOTS
 from calib.backends.tvm.kernels.integer_attention import Grids, build_integer_attention
+from calib.backends.tvm.kernels.matrices import Attention
 from calib.backends.tvm.passes.dataflow import Dataflow
 from calib.backends.tvm.passes.groups import call_kernel
+from calib.backends.tvm.passes.heads import repeated_heads
+from calib.backends.tvm.passes.strides import broadcasts, innermost, layout_of
 from calib.backends.tvm.passes.tensors import Order, Tensor, row_major
+from calib.backends.tvm.sizes import Sizes
 from calib.graph import patterns
-from calib.signature import Shape
 
 _DEEPEST_DOT = max(dot.depth for dot in INTEGER_DOTS.values())
 
@@ -27,9 +29,10 @@ class AttentionGroup:
 
     name: str
     inputs: tuple[relax.Expr, ...]
-    shape: Shape
+    shape: Sizes
     scale: float
     grids: Grids | None  # Set where both products are in 8 bits.
+    sharing: tuple[int, ...]  # For each input, how many neighbouring heads read one of its own.
 
     @property
     def kind(self) -> str:
@@ -43,14 +46,15 @@ class AttentionGroup:
     def input_orders(self, inputs: Sequence[Tensor]) -> Sequence[Order]:
         queries, keys, values, *masks = inputs
         orders = [next(iter(x.copies), x.order) for x in (queries, keys)]
-        if self.grids:
-            orders = [_innermost(queries, -1), _innermost(keys, -2)]
-        return [*orders, _innermost(values, -1), *(_innermost(mask, -2) for mask in masks)]
+        if self.grids or may_have_few(queries.shape[-2]):
+            orders = [innermost(queries, -1), innermost(keys, -2)]
+        return [*orders, innermost(values, -1), *(innermost(mask, -2) for mask in masks)]
 
     def emit(self, inputs: Sequence[Tensor], cpu: Cpu, name: str) -> relax.Expr:
         (queries, keys, *_), rank = inputs, len(self.shape)
         stored = list(zip(inputs, self.input_orders(inputs), strict=True))
-        layouts = [_layout(x.shape, order, rank) for x, order in stored]
+        shared = zip(stored, self.sharing, strict=True)
+        layouts = [layout_of(x.shape, order, rank, heads) for (x, order), heads in shared]
         attention = Attention(
             self.shape[:-2],
             queries=queries.shape[-2],
@@ -61,7 +65,7 @@ class AttentionGroup:
             query_layout=layouts[0],
             key_layout=layouts[1],
             value_layout=layouts[2],
-            output_layout=_layout(self.shape, self.order, rank),
+            output_layout=layout_of(self.shape, self.order, rank),
             mask_layout=layouts[3] if len(layouts) > 3 else None,
         )
         if self.grids:
@@ -70,7 +74,7 @@ class AttentionGroup:
             kernel = build_attention(attention, FLOAT_DOTS[cpu.name])
         arguments = [*map(constant, kernel.constants)]
         arguments += [x.store(order, [math.prod(x.shape)]) for x, order in stored]
-        result = relax.TensorType([math.prod(self.shape)], "float32")
+        result = tensor_type([math.prod(self.shape)], "float32")
         return call_kernel(queries.builder, kernel, self.kind, arguments, result, name)
 
 
@@ -94,8 +98,10 @@ def _group(flow: Dataflow, attention: patterns.Attention[relax.Expr]) -> Attenti
     fits = (
         softmax.attrs.axis % len(weights) == len(weights) - 1
         and weights[-2:] == (queries[-2], keys[-1])
-        and np.broadcast_shapes(weights[:-2], values[:-2]) == weights[:-2]
-        and all(static_shape(mask) is not None for mask in masks)
+        and isinstance(queries[-1], int)
+        and isinstance(values[-1], int)
+        and all(broadcasts(each[:-2], weights[:-2]) for each in (queries, keys, values))
+        and all(broadcasts(known_shape(mask), weights) for mask in masks)
         and scores.scaled not in masks
     )
     grids = None
@@ -106,24 +112,24 @@ def _group(flow: Dataflow, attention: patterns.Attention[relax.Expr]) -> Attenti
         if len(encodings) < 4 or encodings[2] != flow.encoding(rounding):
             return None
         fits, grids = fits and queries[-1] % _DEEPEST_DOT == 0, Grids(*encodings)
-    inputs = (*factors[:2], factors[3], *masks)
-    group = AttentionGroup(result.name, inputs, shape_of(result), scores.factor, grids)
+    (q, q_factor, q_heads), (k, k_factor, k_heads) = (_source(flow, x) for x in factors[:2])
+    v, v_heads = repeated_heads(flow, factors[3])
+    scale, sharing = (
+        scores.factor * q_factor * k_factor,
+        (q_heads, k_heads, v_heads, *[1] * len(masks)),
+    )
+    group = AttentionGroup(result.name, (q, k, v, *masks), shape_of(result), scale, grids, sharing)
     return group if fits else None
 
 
+def _source(flow: Dataflow, x: relax.Expr) -> tuple[relax.Expr, float, int]:
+    """The tensor before it was scaled and its heads were repeated, the factor, and the repeats."""
+    x, heads = repeated_heads(flow, x)
+    factor, tensors = patterns.factors_of(flow, x)
+    is_scaled = len(tensors) == 1 and known_shape(tensors[0]) == shape_of(x)
+    return (tensors[0], factor, heads) if is_scaled and dtype_of(x) == "float32" else (x, 1, heads)
+
+
 def _is_matrix_of_floats(x: relax.Expr) -> bool:
-    shape = static_shape(x)
+    shape = known_shape(x)
     return shape is not None and len(shape) >= 2 and 0 not in shape and dtype_of(x) == "float32"
-
-
-def _innermost(x: Tensor, axis: int) -> Order:
-    """The tensor's own layout, but with this axis last if it has it."""
-    return tuple(sorted(x.order, key=lambda each: each == x.rank + axis))
-
-
-def _layout(shape: Shape, order: Order, rank: int) -> Layout:
-    strides = [0] * len(shape)
-    for position, axis in enumerate(order):
-        if shape[axis] > 1:
-            strides[axis] = math.prod(shape[inner] for inner in order[position + 1 :])
-    return Layout(math.prod(shape), (*[0] * (rank - len(shape)), *strides))

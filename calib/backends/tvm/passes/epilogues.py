@@ -10,12 +10,20 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from calib.backends.tvm.expressions import operator_of, static_shape
+from calib.backends.tvm.expressions import dtype_of, known_shape, operator_of
+from calib.backends.tvm.kernels.dense import Dense
 from calib.backends.tvm.passes.dataflow import Dataflow
+from calib.backends.tvm.passes.dynamic import find_row_rounding
 from calib.backends.tvm.passes.layers import LayerGroup, start_layer
-from calib.graph.patterns import find_gelu, find_hard_swish, find_silu
+from calib.backends.tvm.passes.tensors import row_major
+from calib.graph.patterns import find_gelu, find_hard_swish, find_silu, find_tanh_gelu
 
-_ACTIVATIONS = {"gelu": find_gelu, "hard_swish": find_hard_swish, "silu": find_silu}
+_ACTIVATIONS = {
+    "gelu": find_gelu,
+    "hard_swish": find_hard_swish,
+    "silu": find_silu,
+    "tanh_gelu": find_tanh_gelu,
+}
 _INTEGERS = ("uint8", "int16")  # What a kernel can read as a residual, and write.
 
 
@@ -27,7 +35,7 @@ def find_layers(flow: Dataflow) -> dict[relax.Var, LayerGroup]:
             layers[variable] = _named(layer, variable)
             continue
         for x, longer in chain(_activated(flow, layers, variable), _stepped(flow, layers, call)):
-            if layers[x].layer.output_grid is None and static_shape(variable) == longer.shape:
+            if layers[x].layer.output_grid is None and known_shape(variable) == longer.shape:
                 del layers[x]
                 layers[variable] = _named(longer, variable)
                 break
@@ -70,7 +78,7 @@ def _add(flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var) -> L
     if flow.is_constant(term):
         bias = _by_channel(flow, group, term)
         return None if bias is None else _with(group, bias=layer.bias + (bias if is_sum else -bias))
-    if layer.has_residual or not is_sum or static_shape(term) != group.shape:
+    if layer.has_residual or not is_sum or known_shape(term) != group.shape:
         return None
     residual, encoding = flow.unrounded(term, *_INTEGERS)
     group = replace(group, inputs=(*group.inputs, residual))
@@ -81,7 +89,11 @@ def _scale(flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var) ->
     """A gain for each channel, as a batch normalisation has."""
     other, layer, is_product = _other(call, x), group.layer, operator_of(call) == "multiply"
     if is_product and not flow.is_constant(other):
-        return _scale_at_run_time(group, other)
+        return (
+            _round_rows(flow, group, other)
+            or _scale_at_run_time(group, other)
+            or _gate(group, other)
+        )
     factors = _by_channel(flow, group, other)
     if factors is None or not (np.isfinite(factors).all() and factors.all()):
         return None
@@ -95,11 +107,44 @@ def _scale(flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var) ->
     return _with(group, weights=layer.weights * gains[:, None, None, None], bias=layer.bias * gains)
 
 
+def _round_rows(flow: Dataflow, group: LayerGroup, peaks: relax.Expr) -> LayerGroup | None:
+    """If these factors are the peaks by which the input was divided, the kernel finds them too."""
+    layer = group.layer
+    is_dense = isinstance(layer, Dense) and layer.least_peak is None
+    found = is_dense and _is_bare(group) and find_row_rounding(flow, group.inputs[0], peaks)
+    if not found or found.encoding != layer.input_grid:
+        return None
+    return _with(replace(group, inputs=(found.source,)), least_peak=found.least_peak)
+
+
+def _gate(group: LayerGroup, gate: relax.Expr) -> LayerGroup | None:
+    """A factor for each output, as in a gated feed-forward block."""
+    layer = group.layer
+    fits = (known_shape(gate), dtype_of(gate)) == (group.shape, "float32")
+    if not (fits and isinstance(layer, Dense) and layer.ends_in_sum) or layer.has_residual:
+        return None
+    return _with(replace(group, inputs=(*group.inputs, gate)), has_residual=True, is_gated=True)
+
+
+def _regroup_rows(
+    flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var
+) -> LayerGroup | None:
+    """Exporters join samples and tokens for a Gemm, and part them before its residual."""
+    shape = known_shape(call)
+    is_simple = isinstance(group.layer, Dense) and len(group.inputs) == 1
+    if not is_simple or not shape or shape[-1] != group.shape[-1]:
+        return None
+    return replace(group, shape=shape, order=row_major(len(shape)))
+
+
+def _is_bare(group: LayerGroup) -> bool:
+    return len(group.inputs) == 1 and group.layer.ends_in_sum and not group.layer.bias.any()
+
+
 def _scale_at_run_time(group: LayerGroup, factors: relax.Expr) -> LayerGroup | None:
     """A factor for each row or sample, which undoes a dynamic scale of the input."""
-    layer, shape = group.layer, static_shape(factors)
-    is_bare = len(group.inputs) == 1 and layer.ends_in_sum and not layer.bias.any()
-    if not is_bare or shape is None or len(shape) != len(group.shape):
+    shape = known_shape(factors)
+    if not _is_bare(group) or shape is None or len(shape) != len(group.shape):
         return None
     given, whole = ([each[axis] for axis in group.order] for each in (shape, group.shape))
     # Each factor must serve one run of pixels, and all of their channels.
@@ -134,6 +179,7 @@ _STEPS: dict[str | None, Callable[..., LayerGroup | None]] = {
     **dict.fromkeys(("divide", "multiply"), _scale),
     **dict.fromkeys(("clip", "maximum", "minimum", "nn.relu"), _clamp),
     "quantize": _round,
+    "reshape": _regroup_rows,
 }
 
 

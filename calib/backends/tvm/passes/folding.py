@@ -49,6 +49,7 @@ _ANY_TYPE: dict[str | None, Callable[..., Any]] = {
     "dequantize": _dequantize,
     "permute_dims": lambda call, x: x.transpose(permutation(call)),
     "quantize": _quantize,
+    "take": lambda call, x, indices: x.take(indices, call.attrs.axis, mode="clip"),
 }
 _FLOAT32: dict[str | None, Callable[..., Any]] = {
     "add": np.add,
@@ -70,6 +71,8 @@ def as_array(expr: relax.Expr) -> np.ndarray | None:
 def can_fold(value: relax.Expr) -> bool:
     """Whether `fold` can compute it, given constant tensors."""
     operator = operator_of(value)
+    if operator == "take" and (value.attrs.mode != "clip" or dtype_of(value.args[1]) is None):
+        return False
     types = _TYPES if operator in _ANY_TYPE else ("float32",) if operator in _FLOAT32 else ()
     shape = static_shape(value) if types and dtype_of(value) in types else None
     return shape is not None and 0 not in shape

@@ -11,8 +11,13 @@ from calib.backends.tvm.passes.attention import find_attentions
 from calib.backends.tvm.passes.blocks import FUSED, rebind, rewrite_blocks
 from calib.backends.tvm.passes.dataflow import Dataflow
 from calib.backends.tvm.passes.epilogues import find_layers
-from calib.backends.tvm.passes.groups import Group, outline
+from calib.backends.tvm.passes.groups import Group, call_outlined, in_callers_sizes, outline
+from calib.backends.tvm.passes.rms_norm import find_rms_norms
+from calib.backends.tvm.passes.rotary import find_rotations
+from calib.backends.tvm.passes.tables import find_tables
 from calib.backends.tvm.passes.tensors import Order, Tensor, row_major
+
+_FINDERS = (find_layers, find_attentions, find_tables, find_rms_norms, find_rotations)
 
 
 @tvm.transform.module_pass(opt_level=0)
@@ -28,7 +33,7 @@ class FuseQuantized:
 
 def find_groups(flow: Dataflow) -> dict[relax.Var, Group]:
     """Each group, by its result."""
-    return {**find_layers(flow), **find_attentions(flow)}
+    return {result: group for find in _FINDERS for result, group in find(flow).items()}
 
 
 def _fuse(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> None:
@@ -41,7 +46,7 @@ def _fuse(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> None:
             continue
         inputs = {x: row_major(x.ty.ndim) for x in group.inputs}
         function = outline(flow, binding.var, inputs, row_major(len(group.order)), group.name)
-        rebind(builder, binding.var, builder.add_func(function, "group")(*inputs))
+        rebind(builder, binding.var, call_outlined(builder, function, list(inputs)))
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,7 @@ class GroupCall:
         function = module[call.op]
         if FUSED not in function.attrs or len(function.body.blocks) != 1:
             return None
+        function = in_callers_sizes(function, call)
         flow = Dataflow(function.body.blocks[0].bindings)
 
         def unpermuted(x: relax.Expr) -> tuple[relax.Expr, Order]:

@@ -3,20 +3,29 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from tvm import relax
 
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm.expressions import constant, dtype_of, operator_of, shape_of, static_shape
+from calib.backends.tvm.expressions import (
+    constant,
+    dtype_of,
+    known_shape,
+    operator_of,
+    shape_of,
+    tensor_type,
+)
 from calib.backends.tvm.kernels import Layer, build_kernel
+from calib.backends.tvm.kernels.dense import Dense
 from calib.backends.tvm.kernels.image import element_type
 from calib.backends.tvm.passes.dataflow import Dataflow
 from calib.backends.tvm.passes.groups import call_kernel
 from calib.backends.tvm.passes.operands import choose_operands
 from calib.backends.tvm.passes.tensors import Order, Tensor, row_major
-from calib.signature import Shape
+from calib.backends.tvm.sizes import Sizes
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class LayerGroup:
     inputs: tuple[relax.Expr, ...]
     input_order: Order
     order: Order  # It ends with the channels.
-    shape: Shape
+    shape: Sizes
     name: str = ""
 
     def input_orders(self, inputs: Sequence[Tensor]) -> Sequence[Order]:
@@ -42,7 +51,7 @@ class LayerGroup:
             arguments.append(others[0].store(self.order, [layer.factors]))
         if layer.has_residual:
             arguments.append(others[-1].store(self.order, layer.output_shape))
-        result = relax.TensorType(layer.output_shape, element_type(layer.output_grid))
+        result = tensor_type(layer.output_shape, element_type(layer.output_grid))
         return call_kernel(x.builder, kernel, self.kind, arguments, result, name)
 
 
@@ -52,7 +61,7 @@ def start_layer(flow: Dataflow, call: relax.Expr) -> LayerGroup | None:
     if operator not in ("matmul", "nn.conv1d", "nn.conv2d") or not flow.is_constant(call.args[1]):
         return None
     for tensor in (call, *call.args):
-        shape = static_shape(tensor)
+        shape = known_shape(tensor)
         if shape is None or 0 in shape or dtype_of(tensor) != "float32":
             return None
     return _dense(flow, call) if operator == "matmul" else _convolution(flow, call)
@@ -85,7 +94,7 @@ def _convolution(flow: Dataflow, call: relax.Call) -> LayerGroup | None:
         flow,
         call,
         orders,
-        input_shape=(batch, *pair(extents, 1), channels),
+        input_shape=(batch, *(1, *extents)[-2:], channels),
         strides=pair(attributes.strides, 1),
         pads=(*pair(pads[: len(axes)], 0), *pair(pads[len(axes) :], 0)),
         dilations=pair(attributes.dilation, 1),
@@ -98,7 +107,8 @@ def _group(flow: Dataflow, call: relax.Call, orders: Sequence[Order], **form: An
     input_order, weight_order, order = orders
     operands = choose_operands(flow, call.args[0], call.args[1], weight_order)
     outputs, inputs, *window = operands.weights.shape
-    layer = Layer(
+    is_dense = not window and operands.weight_scales is not None
+    layer = (partial(Dense, blocks=operands.blocks) if is_dense else Layer)(
         weights=operands.weights.reshape(outputs, inputs, *(1, 1, *window)[-2:]),
         bias=np.zeros(outputs, np.float32),
         input_grid=operands.encoding,

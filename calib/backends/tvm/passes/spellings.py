@@ -6,28 +6,28 @@ from tvm import relax
 from calib.backends.tvm.expressions import (
     constant,
     dtype_of,
+    known_shape,
     shape_of,
     static_shape,
     with_arguments,
 )
+from calib.backends.tvm.kernels.attention import BLOTS_OUT
 from calib.backends.tvm.passes.deconvolution import deconvolve_by_phase
 from calib.backends.tvm.passes.rules import Block, Rule
 from calib.graph.patterns import find_scores
 
-_BLOTS_OUT = -1e30  # Adding less than this to a score is the same as replacing the score.
-
 
 def _drop_if_idle(block: Block, call: relax.Call) -> relax.Expr | None:
-    x, shape = call.args[0], static_shape(call)
-    is_idle = shape is not None and (shape, dtype_of(call)) == (static_shape(x), dtype_of(x))
+    x, shape = call.args[0], known_shape(call)
+    is_idle = shape is not None and (shape, dtype_of(call)) == (known_shape(x), dtype_of(x))
     return x if is_idle else None
 
 
 def _unflatten_product(block: Block, call: relax.Call) -> relax.Expr | None:
     """PyTorch joins samples and heads into one axis for a matrix product, and then parts them."""
-    factors, shape = block.operands(call.args[0], "MatMul"), static_shape(call)
+    factors, shape = block.operands(call.args[0], "MatMul"), known_shape(call)
     sources = [each.args[0] for x in factors if (each := block.call(x, "reshape")) is not None]
-    if len(sources) < 2 or shape is None or None in map(static_shape, (*factors, *sources)):
+    if len(sources) < 2 or shape is None or None in map(known_shape, (*factors, *sources)):
         return _drop_if_idle(block, call)
     for flat, source in zip((*factors, call.args[0]), (*sources, call), strict=True):
         if flat.ty.ndim != 3 or shape_of(source) != (*shape[:-2], *shape_of(flat)[1:]):
@@ -38,7 +38,9 @@ def _unflatten_product(block: Block, call: relax.Call) -> relax.Expr | None:
 def _split_by_slicing(block: Block, call: relax.Call) -> relax.Expr | None:
     """TVM fuses a slice into its reader, but not a part of a tuple."""
     x, axis = call.args[0], call.attrs.axis
-    if static_shape(x) is None or not isinstance(call.ty, relax.TupleType):
+    if known_shape(x) is None or not isinstance(call.ty, relax.TupleType):
+        return None
+    if not isinstance(shape_of(x)[axis], int):
         return None
     ends = np.cumsum([int(part.shape.values[axis]) for part in call.ty.fields]).tolist()
     if ends[-1] != shape_of(x)[axis]:
@@ -55,7 +57,7 @@ def _choose_number(block: Block, call: relax.Call) -> relax.Expr | None:
     number = None if filling is None else block.number(filling.args[-1])
     if number is None or dtype_of(call) != "float32":
         return None
-    is_whole = static_shape(second) == static_shape(call) is not None
+    is_whole = known_shape(second) == known_shape(call) is not None
     return relax.op.where(test, relax.const(number, "float32"), second) if is_whole else None
 
 
@@ -67,8 +69,8 @@ def _mask_by_adding(block: Block, call: relax.Call) -> relax.Expr | None:
     test, *branches = choice.args
     for kept, other in ((0, 1), (1, 0)):
         scores, filler = branches[kept], block.number(branches[other])
-        fits = static_shape(scores) == static_shape(choice) is not None
-        if fits and filler is not None and filler < _BLOTS_OUT and find_scores(block, scores):
+        fits = known_shape(scores) == known_shape(choice) is not None
+        if fits and filler is not None and filler < BLOTS_OUT and find_scores(block, scores):
             terms = [relax.const(filler if side == other else 0, "float32") for side in (0, 1)]
             masked = relax.op.add(scores, block.emit(relax.op.where(test, *terms)))
             return with_arguments(call, [block.emit(masked)])

@@ -11,9 +11,9 @@ from tvm_ffi import libinfo
 from calib.backends.tvm import TvmBackend
 from calib.backends.tvm.cpu import find_cpu
 from calib.backends.tvm.kernels import build_kernel
-from calib.backends.tvm.kernels.attention import Attention, Layout
 from calib.backends.tvm.kernels.instructions import INTEGER_DOTS
 from calib.backends.tvm.kernels.integer_attention import Grids, build_integer_attention
+from calib.backends.tvm.kernels.matrices import Attention, Layout
 from tests.backends.tvm.kernels.reference import compile_kernel, expected, grid, random_tensor
 from tests.backends.tvm.kernels.test_kernels import FINE, SAME, fused_layer
 

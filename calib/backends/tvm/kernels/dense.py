@@ -1,0 +1,120 @@
+"""A dense layer with 8-bit or 4-bit weights, for any number of rows, from one copy of them.
+
+Threads share out the panels of outputs. Under a tile of rows, the time goes into fetching weights,
+so each is used as it arrives. For more rows a panel is unpacked first, and serves them all.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tvm import tirx
+
+from calib.backends.tvm.cpu import Cpu
+from calib.backends.tvm.kernels.epilogue import Epilogue
+from calib.backends.tvm.kernels.image import element_type
+from calib.backends.tvm.kernels.instructions import (
+    FLOAT_DOTS,
+    INTEGER_DOTS,
+    SMALL_INPUT_DOT,
+    W4A8_DOTS,
+    W8A16_DOTS,
+    Dot,
+)
+from calib.backends.tvm.kernels.layer import Kernel, Layer
+from calib.backends.tvm.kernels.panels import Sums, used_lanes
+from calib.backends.tvm.kernels.products import Products
+from calib.backends.tvm.kernels.program import Expr, Program, ceil_div, load, splat
+from calib.backends.tvm.kernels.rows import Rows
+from calib.backends.tvm.kernels.small_inputs import SmallProducts, SmallRows
+from calib.backends.tvm.kernels.tiling import on_change
+from calib.backends.tvm.kernels.words import Blocks
+
+_CHUNK_ROWS = 64  # They stay in the second-level cache, and pay for unpacking a panel.
+_TASK_WORDS = 4 * 1024  # With fewer weights, taking a task would cost too much of its time.
+_MOST_SPANS = 128
+_STREAMED_REST = 2  # So many rows past the last whole tile cost less than one more tile.
+
+
+@dataclass(frozen=True)
+class Dense(Layer):
+    """A 1x1 layer on one row of pixels, whose weights are integers."""
+
+    blocks: Blocks | None = None  # Of 4-bit weights. They have `weight_scales` besides.
+    # If set, the input is float32. The kernel divides each row by its largest magnitude, or by this
+    # if it is more, rounds it to `input_grid`, and multiplies the row's sums by the same number.
+    least_peak: float | None = None
+
+
+def build_dense(layer: Dense, cpu: Cpu) -> Kernel:
+    return _Writer(layer, _dot_for(layer, cpu)).build()
+
+
+def _dot_for(layer: Dense, cpu: Cpu) -> Dot:
+    bytewise = W4A8_DOTS if layer.blocks else {**INTEGER_DOTS, "avx2": SMALL_INPUT_DOT}
+    dots = {"uint8": bytewise, "int16": W8A16_DOTS, "float32": FLOAT_DOTS}
+    return dots[element_type(layer.input_grid)][cpu.name]
+
+
+class _Writer:
+    def __init__(self, layer: Dense, dot: Dot) -> None:
+        self.layer, self.dot, grid = layer, dot, layer.input_grid
+        self.program = program = Program()
+        levels = layer.weights[:, :, 0, 0]
+        self.outputs, depth = levels.shape
+        dtype = element_type(grid if layer.least_peak is None else None)
+        x = program.parameter("x", layer.input_shape, dtype)
+        rows, products = (SmallRows, SmallProducts) if dot is SMALL_INPUT_DOT else (Rows, Products)
+        self.rows = rows(program, x, depth, dot, grid, layer.least_peak)
+        self.products = products(program, levels, layer.blocks, dot, grid.zero_point if grid else 0)
+        scales = np.asarray(layer.weight_scales, np.float64) * (grid.scale if grid else 1)
+        self.epilogue = Epilogue(
+            program, replace(layer, input_grid=None, weight_scales=scales), dot
+        )
+
+    def build(self) -> Kernel:
+        program, dot, words = self.program, self.dot, self.products.words
+        longest = ceil_div(_CHUNK_ROWS, dot.max_rows) * dot.max_rows
+        panels = ceil_div(self.outputs, dot.width)
+        span = max(ceil_div(_TASK_WORDS, words.count * dot.width), ceil_div(panels, _MOST_SPANS))
+        spans = ceil_div(panels, span)
+        total = program.let(self.layer.input_shape[2])
+        chunks = ceil_div(total, longest)
+        # All chunks but the last are whole tiles, and as equal as that allows.
+        length = program.let(ceil_div(total, tirx.max(chunks, 1) * dot.max_rows) * dot.max_rows)
+        with program.threads(chunks * spans) as share:
+            self.rows.declare_scratch(longest, words.length)
+            self.products.declare_scratch()
+            latest = program.variable("latest", tirx.const(-1, "int32"))
+            with share as task:
+                first = program.let(task // spans * length)
+                count = program.let(tirx.min(length, total - first))
+                with on_change(program, latest, first), program.loop("row", count) as row:
+                    self.rows.copy(first + row, row)
+                start = program.let(task % spans * span)
+                with program.loop("panel", tirx.min(span, panels - start)) as offset:
+                    self._multiply(program.let(start + offset), first, count)
+        return program.finish()
+
+    def _multiply(self, panel: Expr, first: Expr, count: Expr) -> None:
+        program, products, rows, height = self.program, self.products, self.rows, self.dot.max_rows
+        tiles = tirx.truncdiv(count + height - 1 - _STREAMED_REST, height)
+        tiles = program.let(tirx.Select(count < height, 0, tiles))
+        with program.when(tiles > 0):
+            products.unpack(panel)
+            with program.loop("tile", tiles) as tile:
+                products.fetch(panel + 1, tile, tiles)
+                # The last tile steps back rather than overhang.
+                top = program.let(tirx.min(tile * height, count - height))
+                places = [top + row for row in range(height)]
+                self._write(products.tile(rows, places, panel), panel, first, top)
+        with program.loop("row", count - tiles * height) as rest:
+            row = program.let(tiles * height + rest)
+            self._write([products.streamed(rows, row, panel)], panel, first, row)
+
+    def _write(self, sums: Sums, panel: Expr, first: Expr, top: Expr) -> None:
+        for lanes in used_lanes(self.program, panel, self.outputs, self.dot.width):
+            for row, vectors in enumerate(sums):
+                if self.rows.measures:
+                    peak = splat(load(self.rows.peaks, top + row), self.dot.lanes)
+                    vectors = [vector * peak for vector in vectors]
+                self.epilogue.write(first + top + row, panel * self.dot.width, vectors, lanes)

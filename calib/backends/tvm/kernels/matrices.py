@@ -1,0 +1,89 @@
+"""What the graph asks of the attention kernels, and where its matrices lie in memory."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tvm import tirx
+
+from calib.backends.tvm.kernels.program import Expr, Program, as_expr, cast, load
+from calib.backends.tvm.sizes import Size, Sizes
+
+
+class Layout(NamedTuple):
+    """A stack of matrices in memory. An axis that is broadcast has a stride of 0."""
+
+    size: Size
+    strides: Sizes
+    sharing: int = 1  # So many neighbouring heads read one matrix.
+
+
+@dataclass(frozen=True)
+class Attention:
+    stack: Sizes  # The axes before the matrices: samples and heads.
+    queries: Size
+    keys: Size
+    depth: int  # Of a query or key.
+    outputs: int  # Of a value.
+    scale: float
+    query_layout: Layout  # [query, depth]
+    key_layout: Layout  # [depth, key]
+    value_layout: Layout  # [key, output], with adjoining outputs.
+    output_layout: Layout  # [query, output], likewise.
+    mask_layout: Layout | None  # [query, key], with adjoining or broadcast queries.
+
+
+class Matrices:
+    """A parameter of the kernel, and where the current task's matrix lies in it."""
+
+    def __init__(self, program: Program, name: str, layout: Layout, dtype: str = "float32") -> None:
+        self._buffer = program.parameter(name, [layout.size], dtype)
+        *self._stack, self.down, self.across = layout.strides
+        self._program, self._sharing, self._start = program, layout.sharing, 0
+
+    def select(self, index: list[Expr]) -> None:
+        index = [*index[:-1], *(head // self._sharing for head in index[-1:])]
+        steps = (_wide(i) * _wide(stride) for i, stride in zip(index, self._stack, strict=True))
+        self._start = self._program.let(sum(steps, _wide(0)))
+
+    def load(self, row: Expr, column: Expr, lanes: int = 1) -> Expr:
+        return load(self._buffer, self._offset(row, column), lanes)
+
+    def store(self, row: Expr, column: Expr, value: Expr) -> None:
+        self._program.store(self._buffer, self._offset(row, column), value)
+
+    def _offset(self, row: Expr, column: Expr) -> Expr:
+        return self._start + _wide(row) * _wide(self.down) + _wide(column) * _wide(self.across)
+
+
+class Operands:
+    """Declares the tensors of an attention kernel."""
+
+    def __init__(self, program: Program, form: Attention, element: str) -> None:
+        self._program, self._stack = program, form.stack
+        self.queries = Matrices(program, "queries", form.query_layout, element)
+        self.keys = Matrices(program, "keys", form.key_layout, element)
+        self.values = Matrices(program, "values", form.value_layout, element)
+        self.mask = form.mask_layout and Matrices(program, "mask", form.mask_layout)
+        self.output = Matrices(program, "output", form.output_layout)
+
+    def select(self, matrix: Expr) -> None:
+        """From here on they stand for this matrix of the stack."""
+        index = unravel(self._program, matrix, self._stack)
+        for matrices in (self.queries, self.keys, self.values, self.mask, self.output):
+            if matrices is not None:
+                matrices.select(index)
+
+
+def unravel(program: Program, flat: Expr, shape: Sizes) -> list[Expr]:
+    """An index for each axis."""
+    index = []
+    for axis, extent in enumerate(shape):
+        outer = tirx.truncdiv(flat, as_expr(math.prod(shape[axis + 1 :])))
+        index.append(program.let(tirx.truncmod(outer, as_expr(extent))))
+    return index
+
+
+def _wide(value: Expr) -> Expr:
+    """In 32 bits, LLVM would widen each index anew in the inner loops."""
+    return cast("int64", as_expr(value))

@@ -1,0 +1,179 @@
+"""The inner loops of a dense layer: rows of inputs times one panel of words, in registers."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from tvm import tirx
+
+from calib.backends.tvm.kernels.instructions import VECTORS, Dot
+from calib.backends.tvm.kernels.packing import pad_to_multiple
+from calib.backends.tvm.kernels.panels import Sums
+from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, ceil_div, load, zeros
+from calib.backends.tvm.kernels.rows import Rows
+from calib.backends.tvm.kernels.words import Blocks, Words
+
+_LINE_WORDS = 16  # Of a cache line.
+_WORDS_AHEAD = 512  # How far before its use a streamed weight is asked for.
+_STREAMED_FLOATS = 16  # Short sums of floats do not wait for one another.
+
+
+class _Weights(NamedTuple):
+    """Where the inner loop gets them."""
+
+    inputs: int  # Of one turn of the loop.
+    read: Callable[[Expr], list[list[Expr]]]  # For a turn's number, the vectors of each step.
+
+
+class Products:
+    """Sums are in float32, with the scales of blocks and the input's zero-point taken in."""
+
+    def __init__(
+        self, program: Program, levels: np.ndarray, blocks: Blocks | None, dot: Dot, zero_point: int
+    ) -> None:
+        self._program, self._dot = program, dot
+        self.words = Words(program, levels, blocks, dot.width)
+        self._is_float = dot.sum_type == "float32"
+        self._needs_unpacking = blocks is not None or dot.weight_type != "int8"
+        self._offsets = None
+        if dot.input_type == "uint8":
+            offsets = (dot.input_offset - zero_point) * _row_sums(levels, blocks)
+            offsets = offsets.astype(np.float32 if blocks else np.int32)
+            self._offsets = program.constant("offsets", pad_to_multiple(offsets, 0, dot.width))
+
+    def declare_scratch(self) -> None:
+        if self._needs_unpacking:
+            size = self.words.length * self._dot.width
+            self._unpacked = self._program.scratch("unpacked", size, self._dot.weight_type)
+
+    def streamed(self, rows: Rows, row: Expr, panel: Expr) -> list[Expr]:
+        """One row, with each weight unpacked as it arrives from memory."""
+
+        def read(word: Expr) -> list[list[Expr]]:
+            self._fetch_ahead(panel, word)
+            return self._stored(panel, word)
+
+        weights = _Weights(self.words.per_word, read)
+        most = _STREAMED_FLOATS if self._is_float else self._dot.most_terms
+        return self._sums(
+            rows.values, [rows.start(row)], panel, weights, most, self.words.has_blocks
+        )[0]
+
+    def unpack(self, panel: Expr) -> None:
+        """Do once for a panel what all of its tiles need. Floats get their blocks' scales."""
+        if not self._needs_unpacking:
+            return
+        words, program = self.words, self._program
+        with program.loop("word", tirx.const(words.count, "int64")) as word:
+            is_scaled = self._is_float and words.has_blocks
+            scales = self._scales(panel, word * words.per_word) if is_scaled else None
+            for step, vectors in enumerate(self._stored(panel, word)):
+                for i, vector in enumerate(vectors):
+                    value = vector * scales[i] if scales else vector
+                    at = self._place(word * (words.per_word // self._dot.depth) + step, i)
+                    program.store(self._unpacked, at, value)
+
+    def tile(self, rows: Rows, places: list[Expr], panel: Expr) -> Sums:
+        """Several rows, after `unpack`."""
+        dot, size = self._dot, self._dot.lanes * self._dot.depth
+
+        def read(step: Expr) -> list[list[Expr]]:
+            if not self._needs_unpacking:
+                return self._stored(panel, step)
+            return [[load(self._unpacked, self._place(step, i), size) for i in range(VECTORS)]]
+
+        weights = _Weights(dot.depth, read)
+        is_scaled = self.words.has_blocks and not self._is_float
+        starts = list(map(rows.start, places))
+        return self._sums(rows.values, starts, panel, weights, dot.most_terms, is_scaled)
+
+    def fetch(self, panel: Expr, part: Expr, parts: Expr) -> None:
+        """Ask for one part of a panel that is needed soon."""
+        share = ceil_div(self.words.count * self._dot.width, tirx.max(parts, 1) * _LINE_WORDS)
+        with self._program.loop("line", share) as line:
+            start = self.words.index(panel, 0) + (part * share + line) * _LINE_WORDS
+            self._program.prefetch(self.words.buffer, start)
+
+    def _fetch_ahead(self, panel: Expr, word: Expr) -> None:
+        for line in range(0, self._dot.width, _LINE_WORDS):
+            ahead = self.words.index(panel, word, line) + _WORDS_AHEAD
+            self._program.prefetch(self.words.buffer, ahead)
+
+    def _sums(
+        self,
+        inputs: Buffer,
+        rows: list[Expr],
+        panel: Expr,
+        weights: _Weights,
+        most_terms: int | None,
+        is_scaled: bool,
+    ) -> Sums:
+        """Inputs are summed in runs, each within one block and too short to overflow."""
+        program, dot, words = self._program, self._dot, self.words
+        whole = words.block if is_scaled else words.length
+        fitting = range(words.per_word, min(most_terms or whole, whole) + 1, words.per_word)
+        run = max(length for length in fitting if whole % length == 0)
+        first = [zeros("float32", dot.lanes)] * VECTORS
+        if self._offsets is not None:
+            first = [
+                load(self._offsets, panel * dot.width + lane, dot.lanes) for lane in self._lanes
+            ]
+        if run == words.length and not is_scaled:
+            sums = self._run(inputs, rows, weights, 0, run)
+            if self._offsets is not None:
+                sums = [[a + b for a, b in zip(row, first, strict=True)] for row in sums]
+            return [[cast("float32", each) for each in row] for row in sums]
+
+        totals = [[program.variable("total", each) for each in first] for _ in rows]
+        with program.loop("run", tirx.const(words.length // run, "int64")) as index:
+            sums = self._run(inputs, rows, weights, index, run)
+            scales = self._scales(panel, index * run) if is_scaled else None
+            for row, parts in zip(totals, sums, strict=True):
+                for i, (total, part) in enumerate(zip(row, parts, strict=True)):
+                    term = cast("float32", part) * scales[i] if scales else cast("float32", part)
+                    program.assign(total, term + load(total, 0))
+        return [[load(total, 0) for total in row] for row in totals]
+
+    def _run(
+        self, inputs: Buffer, rows: list[Expr], weights: _Weights, index: Expr, length: int
+    ) -> Sums:
+        program, dot = self._program, self._dot
+        zero = zeros(dot.sum_type, dot.lanes * 4 // np.dtype(dot.sum_type).itemsize)
+        sums = [[program.variable("sum", zero) for _ in range(VECTORS)] for _ in rows]
+        turns = length // weights.inputs
+        with program.loop("turn", tirx.const(turns, "int64")) as offset:
+            turn = program.let(index * turns + offset)
+            for step, vectors in enumerate(weights.read(turn)):
+                at = turn * weights.inputs + step * dot.depth
+                loaded = list(map(program.let, vectors))
+                for row, totals in zip(rows, sums, strict=True):
+                    x = program.let(load(inputs, row + at, dot.depth))
+                    for total, w in zip(totals, loaded, strict=True):
+                        program.assign(total, dot.step(load(total, 0), x, w))
+        return [[dot.widen(load(total, 0)) for total in row] for row in sums]
+
+    @property
+    def _lanes(self) -> range:
+        """The first output of each vector of a panel."""
+        return range(0, self._dot.width, self._dot.lanes)
+
+    def _stored(self, panel: Expr, word: Expr) -> list[list[Expr]]:
+        words, dot = self.words, self._dot
+        packed = (load(words.buffer, words.index(panel, word, i), dot.lanes) for i in self._lanes)
+        steps = (words.steps(self._program.let(vector), dot) for vector in packed)
+        return list(map(list, zip(*steps, strict=True)))
+
+    def _scales(self, panel: Expr, position: Expr) -> list[Expr]:
+        block = tirx.truncdiv(position, self.words.block)
+        vectors = (self.words.scales(panel, block, lane, self._dot.lanes) for lane in self._lanes)
+        return list(map(self._program.let, vectors))
+
+    def _place(self, step: Expr, vector: int) -> Expr:
+        return (step * VECTORS + vector) * self._dot.lanes * self._dot.depth
+
+
+def _row_sums(levels: np.ndarray, blocks: Blocks | None) -> np.ndarray:
+    if blocks is None:
+        return levels.sum(axis=1, dtype=np.int64)
+    split = pad_to_multiple(levels, 1, blocks.size).reshape(len(levels), -1, blocks.size)
+    return (split.sum(axis=2, dtype=np.int32) * blocks.scales.astype(np.float64)).sum(axis=1)
