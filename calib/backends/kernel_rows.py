@@ -8,6 +8,7 @@ from functools import partial
 from itertools import product
 
 from calib.formats.format import (
+    E4M3,
     FP8,
     INT8,
     INT8_WEIGHTS,
@@ -127,7 +128,8 @@ def tensorrt() -> Placement:
         Kernel(ATTENTION),
         _FUSED_ADD,
         *kernels(_KEEP_VALUES, fused=True),  # TensorRT moves the rounding up through these.
-        *kernels(LAYERS, format=FP8),
+        Kernel("ConvTranspose", FP8, weights=E4M3, spatial_axes=3),
+        *kernels(LAYERS, format=FP8, spatial_axes=3),
         *(
             Kernel(name, format, replace(format.weights, positive_scales=True), cost=1)
             for format in W4_BY_SIZE.values()

@@ -24,6 +24,7 @@ from calib.graph import Model
 from calib.graph.storage import read_onnx, write_onnx
 from calib.interface.base import Backend, Program, Runner
 from calib.plan.placement import Placement
+from calib.plan.plan import Plan
 
 ROUTES = ("explicit", "calibrator", *calibrator.ALGORITHMS)
 
@@ -111,6 +112,8 @@ class TensorRTBackend(Backend):
 
     def finish_export(self, export: Export, model: Model, calibration: Calibration) -> Export:
         program = export.program
+        if self._uses_calibrator(program) and export.plan:
+            _refuse_named_formats(export.plan, self.route)
         if self._uses_calibrator(program) and self._calibrates_itself:
             export = add_data(export, model, calibration, self.route, self._data)
         elif self._uses_calibrator(program):
@@ -183,8 +186,17 @@ class TensorRTBackend(Backend):
         return builder.build(installed, graph, engine_shapes(program), allowed, int8)
 
 
+def _refuse_named_formats(plan: Plan, route: str) -> None:
+    for layer in plan.layers.values():
+        if layer.kernel and layer.kernel.format.on_request:
+            raise OptionError(
+                f"layer {layer.name!r} is to be {layer.format}, and the route {route!r} knows only "
+                'INT8; use the route "explicit", with TensorRT 10 or later'
+            )
+
+
 def _has_scales(graph: Path) -> bool:
-    return any(node.op_type == "QuantizeLinear" for node in read_onnx(graph).graph)
+    return any(node.op_type == "DequantizeLinear" for node in read_onnx(graph).graph)
 
 
 def _cache_of(saved: Path) -> Path:

@@ -9,6 +9,7 @@ from calib.backends.tensorrt.calibrator import Int8Calibrator
 from calib.backends.tensorrt.callbacks import Callbacks
 from calib.backends.tensorrt.library import Library
 from calib.backends.tensorrt.monitor import monitoring
+from calib.backends.tensorrt.narrow_types import narrow_format
 from calib.backends.tensorrt.pins import pin_to_float32
 from calib.backends.tensorrt.precision import flag_exceptions
 from calib.backends.tensorrt.profiles import make_profile, network_inputs
@@ -26,9 +27,11 @@ def build(
 ) -> bytes:
     """Build an engine. `precisions` are those allowed where the graph's types do not decide."""
     trt = library.trt
-    half = read_onnx(graph) if "fp16" in precisions and not library.strongly_typed else None
+    model = None if library.strongly_typed else read_onnx(graph)
+    half = model if "fp16" in precisions else None
     float32 = None if half is None else flag_exceptions(half)
-    strongly_typed = library.strongly_typed or (half is not None and float32 is None)
+    is_half_by_type = half is not None and float32 is None
+    strongly_typed = model is None or is_half_by_type or bool(narrow_format(model))
     builder = library.create("Builder")
     network = builder.create_network(_network_flags(library, strongly_typed))
     config = builder.create_builder_config()

@@ -8,7 +8,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calib.backends.rewrites.values import array_of
 from calib.backends.tensorrt.float32 import is_float32
-from calib.graph.editing import Editor, operator
+from calib.graph.editing import QDQ, Editor, operator
 from calib.graph.operators import Trait, has
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -59,6 +59,6 @@ def _converted(editor: Editor, value: ir.Value) -> ir.Value:
     if array is None or value.dtype == _HALF:
         return cast(editor, value, _FLOAT if value.dtype == _HALF else _HALF)
     array = array.astype(np.float16)
-    if any(operator(node) == "QuantizeLinear" and index == 1 for node, index in value.uses()):
+    if any(operator(node) in QDQ and index == 1 for node, index in value.uses()):
         array = np.asarray(np.maximum(array, _SMALLEST_SCALE))  # A dead channel's would be zero.
     return editor.constant(f"{value.name}_float16", array)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from calib.backends.rewrites.values import array_of
 from calib.calibration import Calibration
-from calib.graph.editing import made_by, operator
+from calib.graph.editing import input_at, made_by, operator
 from calib.graph.operators import Role, role
 
 
@@ -24,8 +24,9 @@ class Magnitudes:
         if (extremes := self._extremes(value)) is not None:
             return max(map(abs, extremes))
         node = None if value is None else value.producer()
-        if node is not None and operator(node) == "Mul":  # As when queries are scaled first.
-            factors = [self.largest(each) for each in node.inputs]
+        # Queries that are scaled first are a product, and so are stored integers with their scales.
+        if node is not None and (operator(node) == "Mul" or _restores_constant(node)):
+            factors = [self.largest(each) for each in node.inputs[:2]]
             return math.inf if math.inf in factors else math.prod(factors)
         source = _passed_on(value)
         return math.inf if source is None else self.largest(source)
@@ -62,6 +63,10 @@ class Magnitudes:
         return (*seen, *self._ranges.get(name, ())) or None
 
 
+def _restores_constant(node: ir.Node) -> bool:
+    return operator(node) == "DequantizeLinear" and array_of(node.inputs[0]) is not None
+
+
 def _before_rounding(value: ir.Value | None) -> ir.Value | None:
     dequantize = made_by(value, "DequantizeLinear")
     quantize = dequantize and made_by(dequantize.inputs[0], "QuantizeLinear")
@@ -69,6 +74,8 @@ def _before_rounding(value: ir.Value | None) -> ir.Value | None:
 
 
 def _passed_on(value: ir.Value | None) -> ir.Value | None:
-    """The tensor whose values this one repeats, rounded or rearranged."""
+    """The tensor whose values this one repeats, rounded, rearranged or filled up with zeros."""
     node = None if value is None else value.producer()
-    return node.inputs[0] if node and role(node) is Role.MOVE else _before_rounding(value)
+    if node and (role(node) is Role.MOVE or (operator(node) == "Pad" and not input_at(node, 2))):
+        return node.inputs[0]
+    return _before_rounding(value)

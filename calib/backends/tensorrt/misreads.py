@@ -24,6 +24,7 @@ from calib.backends.rewrites.reductions import (
     stable_log_sum_exp,
 )
 from calib.backends.rewrites.resize import resize_by_tables
+from calib.backends.tensorrt.narrow_types import fill_the_last_block, narrow_format
 from calib.backends.tensorrt.opset import is_spelt_anew, lower_opset
 from calib.errors import BackendError
 from calib.graph.editing import input_at, operator
@@ -34,13 +35,16 @@ _DEFAULTS = {"Trilu": ("upper", 1), "RoiAlign": ("sampling_ratio", 0)}
 
 def respell(model: ir.Model) -> None:
     apply_rules(model, _RULES, "TensorRT")
-    lower_opset(model)
+    if not narrow_format(model):
+        lower_opset(model)
 
 
 def check_for_version(model: ir.Model, version: str, remedy: str) -> None:
     """Refuse a model that this TensorRT would misread."""
     if int(version.split(".")[0]) >= 10:
         return
+    if format := narrow_format(model):
+        raise BackendError(f"TensorRT {version} has no {format}; use TensorRT 10 or later")
     for node in filter(_is_misread_before_10, model.graph.all_nodes()):
         raise BackendError(
             f"TensorRT {version} would misread the {node.op_type} node {node.name!r}, as opset "
@@ -123,6 +127,7 @@ _MISREAD = (
 )
 _RULES = (
     *_MISREAD,
+    fill_the_last_block,
     reduce_some_axes,
     reduce_booleans_as_integers,
     stable_log_sum_exp,  # The parser takes Exp of the values as they are.

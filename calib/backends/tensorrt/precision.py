@@ -8,6 +8,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 from calib.backends.tensorrt import library
 from calib.backends.tensorrt.float32 import float32_nodes
 from calib.backends.tensorrt.half import to_half
+from calib.backends.tensorrt.narrow_types import narrow_format
 from calib.calibration import Calibration
 from calib.graph.editing import operator
 from calib.logs import silenced
@@ -23,7 +24,9 @@ def allow_half(model: ir.Model, calibration: Calibration, *, calibrated: bool) -
     """
     kept = _exceptions(model, calibration)
     installed = library.find()
-    if calibrated or (installed and installed.before_10):
+    if narrow_format(model):
+        by_flag = False
+    elif calibrated or (installed and installed.before_10):
         by_flag = True
     else:  # TensorRT 10 takes both ways. Only types let the saved file carry the exceptions.
         by_flag = installed is not None and not installed.strongly_typed and not kept

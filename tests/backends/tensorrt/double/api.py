@@ -9,6 +9,7 @@ import onnx
 from tests.backends.tensorrt.double import calibration, layers
 from tests.backends.tensorrt.double.engine import Runtime, tensors
 
+NARROW_TYPES = (onnx.TensorProto.FLOAT8E4M3FN, onnx.TensorProto.INT4)
 WEAK_FLAGS = ("FP16", "INT8", "OBEY_PRECISION_CONSTRAINTS")
 
 
@@ -102,9 +103,11 @@ class Parser:
         for node in model.graph.node:
             if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
                 continue
-            scale, zero = constants[node.input[1]], constants[node.input[2]]
-            if zero.dtype != np.int8 or zero.any() or zero.size != scale.size:
-                yield "zero-points must be int8 zeros, one for each scale"
+            scale, *zeros = (constants[name] for name in node.input[1:])
+            for zero in zeros:
+                is_known = zero.dtype == np.int8 or (zero.dtype.name == "float8_e4m3fn" and not old)
+                if not is_known or zero.any() or zero.size != scale.size:
+                    yield "zero-points must be int8 or FP8 zeros, one for each scale"
             if not (scale > 0).all() or (old and scale.dtype != np.float32):
                 yield "scales must be positive, and float32 before TensorRT 10"
             if scale.size > 1 and not any(each.name == "axis" for each in node.attribute):
@@ -180,6 +183,8 @@ class Builder:
             return self._fail("Network has dynamic inputs, but no optimization profile")
         if not weak and config.flags != config.flags & {"TF32"}:
             return self._fail("A strongly typed network takes no precision flags")
+        if weak and any(x.data_type in NARROW_TYPES for x in network.model.graph.initializer):
+            return self._fail("FP8 and INT4 need a strongly typed network")
         if explicit and weak and "INT8" not in config.flags:
             return self._fail("Int8 precision has been set, but int8 is not configured")
         if "INT8" in config.flags and not explicit:
