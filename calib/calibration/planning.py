@@ -15,6 +15,7 @@ from calib.errors import BackendError, CalibError, ModelError, OptionError
 from calib.formats.format import FLOAT, INT8_WEIGHTS, PAIRED_WEIGHTS, SCHEMES
 from calib.graph import Model
 from calib.graph.editing import name_of
+from calib.graph.recurrent import RECURRENT
 from calib.interface import lookup
 from calib.interface.base import Backend
 from calib.plan.decisions import Choice
@@ -49,6 +50,9 @@ def plan_for(
     placement = _fitted(placement_of(backend, target), calibration.adjustments)
     plan = plan_on(calibration, model, placement)
     exclusions = {name: Choice(FLOAT.name, x, True) for name, x in calibration.exclusions.items()}
+    if not calibration.node_outputs:  # Version 1 describes a model whose recurrences are float.
+        steps, old = plan.outline.steps, Choice(FLOAT.name, "calibrate again to quantize it", True)
+        exclusions |= {x: old for x in plan.outline.layers if steps[x].operator in RECURRENT}
     plan = replace(plan, backend=backend.name, scheme=scheme, target=target, choices=exclusions)
     return with_chosen_formats(plan, calibration.goal, calibration.findings)
 
@@ -87,7 +91,7 @@ def require_integer_layers(plan: Plan, model: Model) -> None:
         return
     reasons = "; ".join(f"{layer.name!r}: {layer.reason}" for layer in layers[:3])
     cause = f"every layer stays float ({reasons})"
-    cause = cause if layers else "no Conv, Gemm or MatMul has constant weights"
+    cause = cause if layers else "no Conv, Gemm, MatMul, LSTM or GRU has constant weights"
     raise ModelError(f"{model.name} has nothing to quantize: {cause}")
 
 
@@ -149,7 +153,9 @@ def _fitted(placement: Placement, adjustments: Adjustments) -> Placement:
     if not adjustments.lacks_paired or all(x.weights != unsigned for x in placement.rows):
         return placement
     rows = (
-        replace(x, weights=unsigned) if x.weights == PAIRED_WEIGHTS else x
+        replace(x, weights=unsigned)
+        if x.weights == PAIRED_WEIGHTS and x.operator not in RECURRENT
+        else x
         for x in placement.kernels
     )
     return replace(placement, kernels=tuple(rows))

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from calib.backends.openvino.attention import GROUPED_HEADS
 from calib.backends.rewrites import Builder, attribute, differs, expand, known, rewrites
 from calib.backends.rewrites.attention import spell_out_attention
 from calib.backends.rewrites.convolution import explicit_convolution, explicit_deconvolution
@@ -205,6 +206,7 @@ RULES = (
     resize_by_tables.when(_is_unusual_resize),
     plain_pad.when(_is_unusual_pad),
     spell_out_attention.when(differs(left_window_size=-1, right_window_size=-1)),
+    *GROUPED_HEADS,
     unroll.when(_is_unusual_recurrence),
     explicit_deconvolution.when(_has_implied_padding),
     _keep_apart_from_a_pad.when(_has_implied_padding),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -16,14 +16,17 @@ from calib.comparison.layers.records import (
     LayerSensitivity,
     Sensitivity,
     is_bad,
+    is_coarser,
     worst_first,
 )
 from calib.comparison.layers.tally import Tally
 from calib.comparison.layers.trials import try_remedies
 from calib.comparison.records import bounded
 from calib.comparison.samples import Samples
-from calib.formats.format import FLOAT
+from calib.formats.format import FLOAT, W8A8
 from calib.graph import Model
+from calib.graph.recurrent import Recurrence
+from calib.plan.decisions import Choice
 from calib.plan.plan import Plan
 
 _WORST_TENSORS = 6
@@ -42,24 +45,27 @@ def measure(
     Gives every layer's errors, and the inputs of the worst layers that do not stay float.
     """
     # Layers that have a finer format are measured in w8a8 too, to show what they would lose.
-    coarsest = replace(plan, choices={})
+    coarser = {name: x for name, x in plan.choices.items() if is_coarser(x.format)}
+    usual = dict.fromkeys(plan.outline.layers, Choice(W8A8.name, ""))
+    coarsest = replace(plan, choices=usual | coarser)
     require_integer_layers(coarsest, model)
     floats, adjustments = rescaled(calibration, model), calibration.adjustments
     with ExitStack() as resources:
         probe = Probe(model, floats, coarsest, adjustments, samples, enough, resources)
-        tallies, seen = _tally(probe)
+        tallies, seen = _tally(probe, coarser)
         records = _records(tallies, plan)
         bad = {name: x for name, x in tallies.items() if x.inputs and is_bad(records[name])}
-        for name, trials in try_remedies(probe, bad).items():
+        linear = {name: x for name, x in bad.items() if not isinstance(x.layer, Recurrence)}
+        for name, trials in try_remedies(probe, linear).items():
             records[name] = diagnosed(records[name], bad[name], trials, plan, calibration)
     layers = list(records.values())
     found = Sensitivity(model.name, label, plan.scheme, seen, layers, plan.shares)
     return found, _worst_inputs(tallies, layers)
 
 
-def _tally(probe: Probe) -> tuple[dict[str, Tally], int]:
-    """Each layer's sums, and the samples that they cover."""
-    encodings = {name: twin.input for name, twin in probe.twins.items()}
+def _tally(probe: Probe, coarser: Collection[str]) -> tuple[dict[str, Tally], int]:
+    """Each layer's sums, and the samples that they cover. Only w8a8 has its input looked at."""
+    encodings = {name: twin.input for name, twin in probe.twins.items() if name not in coarser}
     tallies = {name: Tally(layer, encodings.get(name)) for name, layer in probe.layers.items()}
     samples = 0
     for batch, seen in probe.batches("Inspecting layers"):
@@ -74,7 +80,7 @@ def _tally(probe: Probe) -> tuple[dict[str, Tally], int]:
 
 def _records(tallies: Mapping[str, Tally], plan: Plan) -> dict[str, LayerSensitivity]:
     work = sum(tally.multiply_adds for tally in tallies.values())
-    if plan.work:  # Other operators, such as an LSTM, work with weights too.
+    if plan.work:  # Other operators, such as an Einsum, work with weights too.
         work *= sum(plan.work.values()) / (sum(plan.work[name] for name in plan.layers) or 1)
     reasons, formats = plan.float_ops, plan.formats
     return {

@@ -18,7 +18,8 @@ from calib.data import Batch
 from calib.errors import ModelError
 from calib.graph import Model
 from calib.graph.editing import name_of
-from calib.graph.rules import Layer, as_layer
+from calib.graph.recurrent import as_any_layer
+from calib.graph.rules import Layer
 from calib.graph.session import Session
 from calib.metrics import Sqnr
 from calib.plan.plan import Plan
@@ -80,7 +81,7 @@ class Probe:
     ) -> None:
         self._samples, self._wanted = samples, min(samples.count, enough or samples.count)
         twinned, self.twins = probes.with_twins(floats, plan, adjustments)
-        self.layers = {name_of(x.node): x for x in map(as_layer, floats.graph) if x}
+        self.layers = {name_of(x.node): x for x in map(as_any_layer, floats.graph) if x}
         names = [name for layer in self.layers.values() for name in _float_tensors(layer)]
         self._names = list(dict.fromkeys([*names, *(x.result for x in self.twins.values())]))
         self._outputs = [spec.name for spec in model.outputs]

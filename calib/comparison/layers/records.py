@@ -9,7 +9,7 @@ from typing import Literal
 
 from calib.comparison.figures import DASH, decibels, percent, work
 from calib.files import PathLike, write_json
-from calib.formats.format import W8A8
+from calib.formats.format import NAMED_FORMATS, W8A8
 from calib.text import aligned, printable
 
 _TITLES = ("output dB", "own dB", "clipped", "compute", "format", "operator", "layer")
@@ -31,7 +31,10 @@ TRIALS = {
 
 @dataclass(frozen=True)
 class LayerSensitivity:
-    """One layer. Its errors are those in w8a8, or `None` if the backend has no kernel for that."""
+    """One layer. Its errors are those in w8a8, or `None` if the backend has no kernel for that.
+
+    A layer that the plan has in 4 bits or in fp8 is measured in that format.
+    """
 
     name: str
     operator: str
@@ -71,7 +74,8 @@ class Sensitivity:
                     f"{self.model} for {self.backend}, {self.scheme}; samples: {self.samples}"
                     + (f"; {work(self.shares)}" if self.shares else "")
                 ),
-                "SQNR of the model's output with one layer in w8a8, and of that layer's own result",
+                f"SQNR of the model's output with one layer in {measured_formats(self.layers)},"
+                " and of that layer's own result",
                 "",
                 *table(self.layers),
                 *map(printable, _advice(self.layers)),
@@ -114,9 +118,20 @@ def is_bad(layer: LayerSensitivity) -> bool:
     return layer.output_sqnr_db is not None and layer.output_sqnr_db < BAD_SQNR_DB
 
 
+def is_coarser(format: str | None) -> bool:
+    """Whether a format loses more than w8a8, so that a layer is measured in it instead."""
+    return format in NAMED_FORMATS and NAMED_FORMATS[format].on_request
+
+
+def measured_formats(layers: Sequence[LayerSensitivity]) -> str:
+    names = (x.format if x.format and is_coarser(x.format) else W8A8.name for x in layers)
+    return " or ".join(dict.fromkeys(names)) or W8A8.name
+
+
 def is_finer(layer: LayerSensitivity) -> bool:
     """Whether the plan spares the layer the error that was measured."""
-    return layer.float_reason is not None or layer.format not in (None, W8A8.name)
+    is_measured = layer.format in (None, W8A8.name) or is_coarser(layer.format)
+    return layer.float_reason is not None or not is_measured
 
 
 def already(layer: LayerSensitivity) -> str:

@@ -11,6 +11,7 @@ from calib.comparison.layers.records import (
     Evidence,
     LayerSensitivity,
     is_finer,
+    measured_formats,
     noise,
     worst_first,
 )
@@ -67,9 +68,10 @@ def float_sections(rows: Sequence[Row]) -> Iterator[Section]:
 def _errors(evidence: Evidence) -> Iterator[Block]:
     layers = evidence.layers
     yield Paragraph(
-        f"Each layer alone in w8a8, with the {evidence.scheme} scales of {evidence.backend}, run on"
-        f" ONNX Runtime over {counted(evidence.samples, 'sample')}. Output dB is the SQNR that it"
-        " leaves at the model's output, and own dB that of its own result; lower is worse."
+        f"Each layer alone in {measured_formats(layers)}, with the {evidence.scheme} scales of"
+        f" {evidence.backend}, run on ONNX Runtime over {counted(evidence.samples, 'sample')}."
+        " Output dB is the SQNR that it leaves at the model's output, and own dB that of its own"
+        " result; lower is worse."
     )
     total = sum(noise(layer) for layer in layers if not is_finer(layer)) or 1.0
     shares = [None if is_finer(layer) else noise(layer) / total for layer in layers]
