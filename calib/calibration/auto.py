@@ -12,8 +12,9 @@ from calib.calibration.aside import Split
 from calib.calibration.goal import Findings, Goal, Mix, mix_key
 from calib.calibration.judge import LIMIT_DB, Judge, Score
 from calib.calibration.layer_noise import measure_noise
-from calib.calibration.mixes import MARGIN_DB, gave_up
+from calib.calibration.mixes import MARGIN_DB, gave_up, has_free_layers
 from calib.calibration.result import Calibration
+from calib.calibration.table_noise import measure_tables
 from calib.calibrators import Range
 from calib.errors import CalibWarning, ModelError, OptionError
 from calib.graph import Model
@@ -43,7 +44,8 @@ def choose_formats(
     """`unseen` bounds each tensor as the samples that were not set aside do."""
     plans = _default_plans(calibration, model)
     floats = replace(model, onnx=graphs.rescaled(calibration, model))
-    with Judge(floats, split.aside(), goal.keeps_tokens) as judge:
+    keeps_tokens = goal.keeps_tokens and has_free_layers(plans[0][1])
+    with Judge(floats, split.aside(), keeps_tokens) as judge:
         if goal.language:
             judge.run_ahead(_ENOUGH_TOKENS)
         trials = _Trials(calibration, model, judge, goal, unseen, plans[0][0])
@@ -59,11 +61,13 @@ def choose_formats(
             if plan.decisions.attentions and not is_hopeless and trials.passes(backend, simpler):
                 plans[index] = backend, simpler
                 continue
-            noise = noise or trials.measure_layers()
+            if (allowed := _allowed_noise(plan, backend, moves, trials)) is None:
+                continue
+            noise = noise or trials.measure_noise(any(has_free_layers(x) for _, x in plans))
             finer = _finer_by_prediction if goal.language else _finer
-            plans[index] = backend, (plan := finer(plan, backend, noise, excess, trials))
+            plans[index] = backend, (plan := finer(plan, backend, noise, allowed, excess, trials))
             excess = _excess(plan, trials.score(backend, plan), noise)
-        scores = [(plan, trials.final_score(backend, plan)) for backend, plan in plans]
+        scores = [(plan, trials.score(backend, plan)) for backend, plan in plans]
     first, figure = scores[0]
     _warn_if_missed(first, figure.sqnr_db, goal.floor_db)
     mixes = {
@@ -92,16 +96,20 @@ def _default_plans(calibration: Calibration, model: Model) -> list[tuple[Backend
             plans.append((backend, planning.plan_for(calibration, model, backend, None, None)))
         except OptionError as refusal:
             refusals.append(refusal)
+            continue
+        formats = (x.weights.format for x in plans[0][1].layers.values() if x.weights)
+        if any(format.block_size for format in formats) and not has_free_layers(plans[0][1]):
+            break  # There is nothing to choose for the others, and the model may be large.
     if not plans:
         raise refusals[-1]
     return plans
 
 
-def _finer(plan: Plan, backend: Backend, noise: Noise, excess: float, trials: _Trials) -> Plan:
+def _finer(
+    plan: Plan, backend: Backend, noise: Noise, allowed: float, excess: float, trials: _Trials
+) -> Plan:
     """`excess` is how many times its predicted noise the last backend's mix turned out to have."""
     moves = search.ranked_moves(plan, noise, trials.goal.purpose)
-    if (allowed := _allowed_noise(plan, backend, moves, trials)) is None:
-        return plan
     guess = search.predicted_count(plan, noise, moves, allowed / excess)
     with progress.task(f"Choosing formats for {backend.name}") as task:
 
@@ -113,12 +121,10 @@ def _finer(plan: Plan, backend: Backend, noise: Noise, excess: float, trials: _T
 
 
 def _finer_by_prediction(
-    plan: Plan, backend: Backend, noise: Noise, excess: float, trials: _Trials
+    plan: Plan, backend: Backend, noise: Noise, allowed: float, excess: float, trials: _Trials
 ) -> Plan:
     """The same in fewer trials, which are dear for a language model: no move is taken back."""
     moves, count = search.ranked_moves(plan, noise, trials.goal.purpose), 0
-    if (allowed := _allowed_noise(plan, backend, moves, trials)) is None:
-        return plan
     with progress.task(f"Choosing formats for {backend.name}") as task:
         while count < len(moves):
             count = max(search.predicted_count(plan, noise, moves, allowed / excess), count + 1)
@@ -135,7 +141,7 @@ def _allowed_noise(
 ) -> float | None:
     """What a search may leave, or `None` if there is nothing to gain from one."""
     allowed, finest = as_noise(trials.goal.floor_db + MARGIN_DB), search.apply(plan, moves)
-    if any(x.kernel for x in finest.layers.values()) and not trials.passes(backend, finest):
+    if not finest.is_float and not trials.passes(backend, finest):
         # What was asked for misses the floor by itself. That is no reason to give up the rest.
         allowed += trials.noise(backend, finest)
         if trials.noise(backend, plan) <= allowed:
@@ -176,13 +182,6 @@ class _Trials:
         merit_db = self.score(backend, plan).merit_db
         return 0.0 if merit_db is None else as_noise(merit_db)
 
-    def final_score(self, backend: Backend, plan: Plan) -> Score:
-        """With 4-bit weights nothing is chosen, so another backend is not worth a run."""
-        formats = (x.weights.format for x in plan.layers.values() if x.weights)
-        if backend is not self.reported and any(format.block_size for format in formats):
-            return self._scores.get(plan.signature) or Score(self.judge)
-        return self.score(backend, plan)
-
     def score(self, backend: Backend, plan: Plan) -> Score:
         if plan.signature not in self._scores:
             self._scores[plan.signature] = score = Score(self.judge)
@@ -190,10 +189,12 @@ class _Trials:
                 self._run(backend, plan, score)
         return self._scores[plan.signature]
 
-    def measure_layers(self) -> Noise:
+    def measure_noise(self, of_layers: bool) -> Noise:
         calibration = self.calibration
         every = self.narrowed(planning.plan_on(calibration, self.model, probes.EVERY_FORMAT))
-        return measure_noise(self.judge, every, calibration.adjustments, calibration.samples)
+        adjustments, samples = calibration.adjustments, calibration.samples
+        layers = measure_noise(self.judge, every, adjustments, samples) if of_layers else {}
+        return {**layers, **measure_tables(self.judge, every)}
 
     def narrowed(self, plan: Plan) -> Plan:
         """The plan with no range that only the samples set aside have made wider."""

@@ -17,7 +17,7 @@ from calib.formats.format import NAMED_FORMATS, W8, W8A8, W8A8_DYNAMIC
 from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.graph.outputs import token_layers
-from calib.graph.rules import as_layer
+from calib.graph.recurrent import as_any_layer
 from calib.graph.selection import select, select_nodes
 from calib.graph.tables import as_table
 from calib.interface import lookup
@@ -80,14 +80,14 @@ def _fitted_to(goal: Goal, model: Model, overrides: Mapping[str, Calibrator]) ->
         select(pattern, operators, "layer")
     goal = replace(goal, language=bool(token_layers(model.onnx.graph)))
     fixed = {name for name, method in overrides.items() if isinstance(method, Global)}
-    layers = filter(None, map(as_layer, model.onnx.graph))
+    layers = filter(None, map(as_any_layer, model.onnx.graph))
     pinned = tuple(name_of(layer.node) for layer in layers if layer.input.name in fixed)
     return replace(goal, pinned=pinned) if goal.min_sqnr_db is None else goal
 
 
 def _operators(model: Model) -> dict[str, str]:
     """Those of the nodes that take a format, by name."""
-    return {name_of(x): x.op_type for x in model.onnx.graph if as_layer(x) or as_table(x)}
+    return {name_of(x): x.op_type for x in model.onnx.graph if as_any_layer(x) or as_table(x)}
 
 
 def _rangeless(goal: Goal, model: Model, excluded: Iterable[str]) -> dict[str, LayerFormat]:
@@ -107,7 +107,7 @@ def _rangeless(goal: Goal, model: Model, excluded: Iterable[str]) -> dict[str, L
 
 
 def _extremes(workspace: Workspace) -> dict[str, Range]:
-    inputs = (name_of(layer.input) for layer in map(as_layer, workspace.graph) if layer)
+    inputs = (name_of(layer.input) for layer in map(as_any_layer, workspace.graph) if layer)
     measured = workspace.statistics
     free = measured.keys() - workspace.overridden
     return {name: (measured[name].low, measured[name].high) for name in inputs if name in free}

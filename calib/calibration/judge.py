@@ -20,7 +20,7 @@ from calib.graph import Model
 from calib.graph.outputs import Witness, witnesses
 from calib.graph.session import Session
 from calib.metrics import Sqnr
-from calib.stats.padding import Padding, find_padding
+from calib.stats.padding import Padding, find_padding, may_be_padded
 
 LIMIT_DB = 200.0  # Stands for no error at all, and its negative for no signal.
 # In nats. Even where many tokens are nearly as likely, more than nine in ten then stay the first.
@@ -50,10 +50,14 @@ class Judge:
         self.tensors = [each.tensor for each in self.witnesses]
         rest = iter(batches)
         self._first = next(rest)
-        self._padding = self.padding(self.tensors)
+        # Finding the padding takes a dozen runs, so for a language model it waits for a reason.
+        self.is_language = any(each.of_tokens for each in self.witnesses)
+        self._padding: Padding | None = None
+        if not self.is_language:
+            self._padding = self.padding(self.tensors)
         small: Iterable[Batch] = chain([self._first], rest)
         if not isinstance(batch_dimension(specs), int):
-            small = rebatch(small, 1 if any(x.of_tokens for x in self.witnesses) else _PIECE, specs)
+            small = rebatch(small, 1 if self.is_language else _PIECE, specs)
         self._waiting: Iterator[Batch] = (
             piece for batch in small for piece in fit_batch(batch, specs)
         )
@@ -61,6 +65,8 @@ class Judge:
         self._session: Session | None = None
 
     def padding(self, tensors: Sequence[str]) -> Padding:
+        if self.is_language and self._padding is None:
+            return Padding()
         return find_padding(self.floats, [self._first], tensors)
 
     def __enter__(self) -> Judge:
@@ -92,10 +98,13 @@ class Judge:
         for batch in self._spool:
             yield Piece(batch.inputs[: self._inputs], batch.samples, batch.inputs[self._inputs :])
         while self.tensors and self._bytes < _MOST_BYTES and (new := next(self._waiting, None)):
+            if self._padding is None and may_be_padded(self.floats, new):
+                self._padding = find_padding(self.floats, [self._first], self.tensors)
+            padding = self._padding or Padding()
             self._session = self._session or Session(self.floats.onnx, self.tensors)
             # An output whose type was not declared may turn out to be a sequence.
             wanted = [
-                self._padding.blank(new, name, x) if isinstance(x, np.ndarray) else _NOTHING
+                padding.blank(new, name, x) if isinstance(x, np.ndarray) else _NOTHING
                 for name, x in zip(self.tensors, self._session(new.inputs), strict=True)
             ]
             self._bytes += sum(x.nbytes for x in wanted)

@@ -24,7 +24,7 @@ from calib.data import Batch
 from calib.formats import Encoding
 from calib.formats.format import FLOAT, LAYER_FORMATS, UINT8, W8, W8A8, W8A8_DYNAMIC
 from calib.graph.editing import name_of
-from calib.graph.rules import as_layer
+from calib.graph.recurrent import as_any_layer
 from calib.graph.session import Session
 from calib.plan.decisions import Choice
 from calib.plan.noise import ROUNDED_OUTPUT, SYMMETRIC, Noise, as_noise
@@ -45,7 +45,7 @@ _Source = tuple[str, str]  # A layer, and the format that is measured or `ROUNDE
 
 def measure_noise(judge: Judge, plan: Plan, adjustments: Adjustments, samples: int) -> Noise:
     """`plan` has every format, as `probes.EVERY_FORMAT` gives. `samples` sets the time to spend."""
-    floats, is_language = judge.floats.onnx, any(x.of_tokens for x in judge.witnesses)
+    floats, is_language = judge.floats.onnx, judge.is_language
     base = W8A8_DYNAMIC.name if is_language else W8A8.name
     places = _places(floats, plan, base)
     if not places or next(iter(judge), None) is None:
@@ -106,7 +106,7 @@ def _text_schedule(
     piece = min(
         judge, key=lambda x: ((n := judge.tokens_in(x)) < _FEWEST_TOKENS, abs(n - _FEWEST_TOKENS))
     )
-    weights = sum(math.prod(x.shape) for x in map(as_layer, judge.floats.onnx.graph) if x)
+    weights = sum(math.prod(x.shape) for x in map(as_any_layer, judge.floats.onnx.graph) if x)
     runs = min(_TEXT_WORK / weights / max(judge.tokens_in(piece), 1), _MOST_TEXT_RUNS)
     return [piece], [*_neighbours(sources[:-1], math.ceil(len(sources) / runs)), sources[-1:]]
 
@@ -138,7 +138,7 @@ def _table(
 def _places(floats: ir.Model, plan: Plan, base: str) -> dict[_Source, str]:
     """The tensor at which each error enters."""
     places = {}
-    for layer in filter(None, map(as_layer, floats.graph)):
+    for layer in filter(None, map(as_any_layer, floats.graph)):
         name = name_of(layer.node)
         if plan.layers[name].kernel:
             places[name, base] = name_of(probes.result_of(layer))
@@ -149,12 +149,12 @@ def _places(floats: ir.Model, plan: Plan, base: str) -> dict[_Source, str]:
 
 
 def _variants(plan: Plan, is_language: bool) -> Iterator[tuple[str, Plan]]:
-    yield W8A8.name, plan
-    yield SYMMETRIC, replace(plan, scheme="symmetric")
     layers = [name for name, layer in plan.layers.items() if layer.kernel]
-    formats = (W8A8_DYNAMIC.name, W8.name) if is_language else LAYER_FORMATS
-    for format in (name for name in formats if name not in (W8A8.name, FLOAT.name)):
-        yield format, plan.with_choices(dict.fromkeys(layers, Choice(format, "")))
+    formats = (W8A8.name, W8A8_DYNAMIC.name, W8.name) if is_language else LAYER_FORMATS
+    for format in (name for name in formats if name != FLOAT.name):
+        yield format, (variant := plan.with_choices(dict.fromkeys(layers, Choice(format, ""))))
+        if format == W8A8.name:
+            yield SYMMETRIC, replace(variant, scheme="symmetric")
 
 
 def _errors(

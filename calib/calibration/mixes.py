@@ -18,6 +18,8 @@ def with_chosen_formats(plan: Plan, goal: Goal | None, findings: Findings) -> Pl
     """The mix that was verified, if this is the plan that was; else one from the layers' noise."""
     plan = _with_named_formats(plan, goal) if goal else plan
     mix = findings.mixes.get(mix_key(plan.backend, plan.scheme))
+    if mix is None:  # Another backend may have been measured on the very same numbers.
+        mix = next((x for x in findings.mixes.values() if x.signature == plan.signature), None)
     if mix is not None:
         if mix.signature is None:
             return plan.with_choices(mix.choices)
@@ -42,6 +44,12 @@ def _with_dynamic_scales(plan: Plan) -> Plan:
     return plan.with_choices(dict.fromkeys(able, choice))
 
 
+def has_free_layers(plan: Plan) -> bool:
+    """Whether the user left any layer's format to calib."""
+    asked = {name for name, choice in plan.choices.items() if choice.asked}
+    return any(layer.kernel and name not in asked for name, layer in plan.layers.items())
+
+
 def kept_float(plan: Plan) -> dict[str, str]:
     """The nodes that are float by choice, each with the reason."""
     return {name: each.reason for name, each in plan.choices.items() if each.format == FLOAT.name}
@@ -49,8 +57,7 @@ def kept_float(plan: Plan) -> dict[str, str]:
 
 def gave_up(plan: Plan) -> bool:
     """Whether a search, and not the user, left no layer quantized."""
-    is_float = not any(layer.kernel for layer in plan.layers.values())
-    return is_float and not all(each.asked for each in plan.choices.values())
+    return plan.is_float and not all(each.asked for each in plan.choices.values())
 
 
 def _with_named_formats(plan: Plan, goal: Goal) -> Plan:

@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from calib.formats import Encoding
+from calib.formats import Encoding, Stored
 from calib.formats.format import LAYER_FORMATS
 from calib.graph.editing import Editor, name_of
 from calib.graph.operators import Role, operators_in
-from calib.graph.rules import Layer, as_layer
+from calib.graph.recurrent import RECURRENT, as_any_layer
+from calib.graph.rules import Layer
 from calib.plan.decisions import Decisions
 from calib.plan.placement import Placement, kernels
 from calib.plan.plan import Plan
@@ -32,7 +33,7 @@ EVERY_FORMAT = Placement(
         row
         for format in LAYER_FORMATS.values()
         if format.weights
-        for row in kernels(operators_in(Role.LAYER), format=format, spatial_axes=3)
+        for row in kernels({*operators_in(Role.LAYER), *RECURRENT}, format=format, spatial_axes=3)
     ),
 )
 
@@ -47,7 +48,7 @@ class Twin:
 
 def result_of(layer: Layer) -> ir.Value:
     """The layer's output with its bias, which a MatMul gets from the next node."""
-    return (layer.bias_add or layer.node).outputs[0]
+    return layer.bias_add.outputs[0] if layer.bias_add else layer.output
 
 
 def with_twins(
@@ -56,21 +57,24 @@ def with_twins(
     """A copy of the float model that also runs each layer as planned, on its float input."""
     model, planned = source.clone(), {name: x for name, x in plan.layers.items() if x.kernel}
     editor, copies, twins = Editor(model.graph), Decisions({}, [], [], {}), {}
+    refined: dict[str, Stored] = {}
     for layer, (name, settings) in zip(_layers(model, list(planned)), planned.items(), strict=True):
         last = node = _copy(editor, layer.node, layer.node.inputs)
         if add := layer.bias_add:
             operands = [node.outputs[0] if x is layer.output else x for x in add.inputs]
             last = _copy(editor, add, operands)
-        model.graph.outputs.append(last.outputs[0])
+        result = last.outputs[layer.output.index() or 0]
+        model.graph.outputs.append(result)
         if settings.weights and (
             rounding := adjustments.rounded(settings.weights.format).get(name)
         ):
-            rounding.apply(_layer(node), editor, settings.weights.format)
+            format = settings.weights.format
+            refined |= rounding.prepare(_layer(node), editor, format)
         copies.layers[name_of(node)] = replace(settings, name=name_of(node))
         if settings.input:
             copies.sites.append(Site(name_of(layer.input), settings.input, (name_of(node),)))
-        twins[name] = Twin(name_of(last.outputs[0]), settings.input)
-    write_qdq(model, copies)
+        twins[name] = Twin(name_of(result), settings.input)
+    write_qdq(model, copies, refined=refined)
     return model, twins
 
 
@@ -104,14 +108,14 @@ def _layers(model: ir.Model, names: Sequence[str]) -> list[Layer]:
 
 
 def _layer(node: ir.Node) -> Layer:
-    layer = as_layer(node)
+    layer = as_any_layer(node)
     assert layer is not None
     return layer
 
 
 def _copy(editor: Editor, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
-    output = ir.val(editor.name(f"{node.outputs[0].name}_int8"), ir.DataType.FLOAT)
+    outputs = [ir.val(editor.name(f"{x.name}_int8"), ir.DataType.FLOAT) for x in node.outputs]
     attributes, name = list(node.attributes.values()), editor.name(f"{node.name}_twin")
-    copy = ir.Node("", node.op_type, inputs, attributes, outputs=[output], name=name)
+    copy = ir.Node("", node.op_type, inputs, attributes, outputs=outputs, name=name)
     editor.graph.append(copy)
     return copy

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from calib.graph.editing import bodies, name_of, operator, read_by
 from calib.graph.operators import Role, Trait, has, role
+from calib.graph.recurrent import as_any_layer
 from calib.graph.rules import as_layer, is_random
 
 # The values of their inputs decide the order or the number of their results.
@@ -33,7 +34,7 @@ def witnesses(graph: ir.Graph) -> list[Witness]:
     random: set[ir.Value] = set()
     for node in graph:
         read = set(values_read_by(node))
-        is_changed = as_layer(node) or (read & changed and not has(node, Trait.READS_SHAPE))
+        is_changed = as_any_layer(node) or (read & changed and not has(node, Trait.READS_SHAPE))
         if is_changed:
             changed.update(node.outputs)
         if read & picked or (is_changed and operator(node) in (*_PICKING, *_STEPWISE)):
@@ -54,7 +55,7 @@ def witnesses(graph: ir.Graph) -> list[Witness]:
                 name, node = name_of(value), _layer_before(value)
                 found[name] = Witness(name, node and node.op_type, of_tokens=node in last)
                 continue
-            if as_layer(maker) and value not in random:
+            if as_any_layer(maker) and value not in random:
                 # A second stage works on what the first picked, so no scores can stand in for it.
                 stage = output if _is_float(output) and output not in random else value
                 found[name_of(stage)] = Witness(name_of(stage), unordered=True)

@@ -1,7 +1,9 @@
 """Reading and writing ONNX models."""
 
+import math
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -12,6 +14,7 @@ from calib.graph.external import map_weights
 from calib.graph.limits import check_nesting, too_deep
 
 _FILE_MIB = 2048  # Protocol buffers end here, so larger weights lie in external data.
+_LARGE_WEIGHT = 2**16  # values
 _INLINE_BYTES = 1900 * 2**20  # The margin is for the graph itself.
 
 
@@ -23,7 +26,25 @@ def read_onnx(path: Path) -> ir.Model:
         if "depth" in str(error).lower():
             raise too_deep(str(path)) from error
         raise ModelError(f"{path} is not an ONNX model, or is cut off") from error
-    return from_proto(proto, str(path), path)
+    weights = _take_weights(proto.graph)
+    # Clearing a field frees nothing until the whole message goes, so a copy takes its place.
+    proto = onnx.load_model_from_string(proto.SerializeToString()) if weights else proto
+    model = from_proto(proto, str(path), path)
+    for name, array in weights.items():
+        model.graph.initializers[name].const_value = ir.Tensor(array, name=name)
+    return model
+
+
+def _take_weights(graph: onnx.GraphProto) -> dict[str, np.ndarray]:
+    """Move large weights out of the message, which would copy them whenever they are read."""
+    arrays = {}
+    for tensor in graph.initializer:
+        size, is_float = math.prod(tensor.dims), tensor.data_type == onnx.TensorProto.FLOAT
+        is_whole = is_float and size >= _LARGE_WEIGHT and len(data := tensor.raw_data) == 4 * size
+        if is_whole and tensor.name and min(tensor.dims) > 0:
+            arrays[tensor.name] = np.frombuffer(data, "<f4").reshape(tensor.dims)
+            tensor.ClearField("raw_data")
+    return arrays
 
 
 def from_proto(proto: onnx.ModelProto, name: str, path: Path) -> ir.Model:

@@ -88,9 +88,20 @@ class Rounding:
         if stored := self.stored(layer, format):
             restore = partial(stored.encoding.restore, stored.integers)
             set_constant(editor, layer.node, 1, on_demand(restore, layer.tensor))
-        self.shift_bias(layer, editor)
+        self._shift_bias(layer, editor)
 
-    def shift_bias(self, layer: Layer, editor: Editor) -> None:
+    def prepare(self, layer: Layer, editor: Editor, format: Format) -> dict[str, Stored]:
+        """The same before a Q/DQ graph is written, for which blocks are returned by node name.
+
+        Plain rounding would not find their scales again.
+        """
+        if format.block_size and (stored := self.stored(layer, format)):
+            self._shift_bias(layer, editor)
+            return {name_of(layer.node): stored}
+        self.apply(layer, editor, format)
+        return {}
+
+    def _shift_bias(self, layer: Layer, editor: Editor) -> None:
         if self.bias_shift is not None:
             slot = bias_slot(layer)
             if slot is None or len(self.bias_shift) != layer.channels:
@@ -149,20 +160,12 @@ class Adjustments:
         return self.roundings.get(format.signed(), {})
 
     def round(self, graph: ir.Graph, formats: Mapping[str, Format]) -> dict[str, Stored]:
-        """Prepare layers of a rescaled graph, by name, for the formats of their weights.
-
-        Plain rounding would not find the scales of blocks again, so those are returned instead.
-        """
+        """Prepare layers of a rescaled graph, by name, for the formats of their weights."""
         editor, in_blocks = Editor(graph), {}
         for layer in [x for x in map(as_layer, graph) if x and x.node.name in formats]:
             name = name_of(layer.node)
-            if (rounding := self.rounded(format := formats[name]).get(name)) is None:
-                continue
-            if format.block_size and (stored := rounding.stored(layer, format)):
-                in_blocks[name] = stored
-                rounding.shift_bias(layer, editor)
-            else:
-                rounding.apply(layer, editor, format)
+            if rounding := self.rounded(formats[name]).get(name):
+                in_blocks |= rounding.prepare(layer, editor, formats[name])
         return in_blocks
 
 

@@ -12,9 +12,9 @@ from calib.refine.tokens import hushing
 
 # Few rows make terms seem to vary together that do not. So each term's variance is raised by a
 # fixed share of itself, and by a further share that grows as rows get scarce.
-_DAMPING, _DAMPING_WHEN_SCARCE = 0.01, 0.3
+_DAMPING, _DAMPING_WHEN_SCARCE = 0.01, 0.6
 # A term that was quiet on this data may not be on other data: a share of the median is added too.
-_FLOOR = 1.0
+_FLOOR = 0.3
 _CORRECTION = 1.0
 
 

@@ -18,6 +18,7 @@ from calib.formats import Format, LayerFormat
 from calib.formats.format import INT8_WEIGHTS
 from calib.graph import Model
 from calib.graph.editing import Editor, name_of
+from calib.graph.recurrent import as_any_layer
 from calib.graph.rules import Layer, as_layer
 from calib.graph.session import Session
 from calib.plan.placement import Placement
@@ -29,7 +30,7 @@ from calib.refine.streams import Stream, find_gate
 from calib.refine.survey import Survey, survey_layers
 from calib.stats import TensorStatistics
 from calib.stats.collect import collect
-from calib.stats.padding import Padding, find_padding
+from calib.stats.padding import Padding, find_padding, may_be_padded
 
 SURVEYED_SAMPLES = 64
 _GOLDEN = 0.6180339887  # Its multiples fall in step with no pattern, such as prompt, step, prompt.
@@ -197,16 +198,21 @@ class Workspace:
 
     @cached_property
     def padding(self) -> Padding:
-        return find_padding(self._source, self._recording, self._needed)
+        if self._needed is None:
+            return find_padding(self._source, self._recording)
+        # Finding it takes a dozen runs of what may be a large model.
+        if any(may_be_padded(self._source, batch) for batch in self._recording):
+            return find_padding(self._source, self._recording, self._needed)
+        return Padding()
 
     @cached_property
     def _needed(self) -> list[str] | None:
         """Where no layer has a fixed range, the only tensors worth measuring are their inputs."""
-        layers = list(filter(None, map(as_layer, self._source.onnx.graph)))
+        layers = list(filter(None, map(as_any_layer, self._source.onnx.graph)))
         rest = {name_of(layer.node) for layer in layers} - self.rangeless.keys() - self.excluded
         if rest or not self.rangeless:
             return None
-        return list(dict.fromkeys(name_of(layer.input) for layer in layers))
+        return [name_of(layer.input) for layer in layers]
 
     def absorb(self, absorption: Absorption) -> None:
         """Let a layer do the work of the node after it."""
@@ -265,7 +271,8 @@ class Workspace:
         if (key := self._origins.digest) not in self._measurements:
             sources = {probe: self._origins.source_of(name) for name, probe in probes.items()}
             model, padding = replace(self._source, onnx=probed), self.padding.extended(sources)
-            self._measurements[key] = collect(model, self._recording, padding, self._needed)
+            only = self._needed and [*probes.values(), *self._needed]
+            self._measurements[key] = collect(model, self._recording, padding, only)
         statistics = dict(self._measurements[key])
         rescaled = {name: statistics.pop(probe) for name, probe in probes.items()}
         return statistics, self._origins.completed(rescaled)

@@ -28,9 +28,9 @@ def collect(
     model: Model,
     recording: Recording,
     padding: Padding | None = None,
-    only: Collection[str] | None = None,
+    only: Sequence[str] | None = None,
 ) -> dict[str, TensorStatistics]:
-    """Statistics of every float tensor, or `only` of some and the outputs, a batch at a time."""
+    """Statistics of every float tensor, or `only` of some in their order, a batch at a time."""
     return merged(collect_batches(model, recording, padding, only))
 
 
@@ -47,7 +47,7 @@ def collect_batches(
     model: Model,
     recording: Recording,
     padding: Padding | None = None,
-    only: Collection[str] | None = None,
+    only: Sequence[str] | None = None,
 ) -> Iterator[dict[str, TensorStatistics]]:
     """Statistics of every float tensor, for each batch by itself, without padded tokens."""
     activations = _activations(model.onnx.graph)
@@ -56,22 +56,20 @@ def collect_batches(
         for node in model.onnx.graph
         if operator(node) == "Relu" and (source := node.inputs[0]) and not source.is_initializer()
     }
-    incidental = _incidental(model.onnx.graph)
-    if only is not None:
-        outputs = {spec.name for spec in model.outputs}
-        wanted = {*only, *outputs}
-        wanted |= {before for name, before in rectified.items() if name in wanted}
+    outputs, decisive = [x.name for x in model.outputs], _decisive(model.onnx.graph, rectified)
+    if only is not None:  # Logits may be more values than all of these, so the last stands in.
+        wanted = {*only, *(rectified[name] for name in only if name in rectified)}
         activations = [name for name in activations if name in wanted]
-        incidental |= outputs.difference(only)  # Logits alone are more values than all the rest.
+        outputs, decisive = [], {rectified.get(only[-1], only[-1])}
     names = [name for name in activations if name not in rectified]
-    names = list(dict.fromkeys([*names, *(spec.name for spec in model.outputs)]))
+    names = list(dict.fromkeys([*names, *outputs]))
     with Session(model.onnx, names) as session:
         for measured in measure_batches(
             lambda inputs: _floats(names, session(inputs)),
             model.inputs,
             recording,
-            incidental=incidental,
-            may_hold_nan=set(names) - _decisive(model.onnx.graph, rectified),
+            incidental=_incidental(model.onnx.graph),
+            may_hold_nan=set(names) - decisive,
             makers={name_of(v): node for node in model.onnx.graph for v in node.outputs},
             padding=padding or find_padding(model, recording, names, session),
             most_bytes=BYTES_PER_RUN if only is None else BYTES_PER_SMALL_RUN,

@@ -62,6 +62,14 @@ class Padding:
         return layout.real(values.shape, real)
 
 
+def may_be_padded(model: Model, batch: Batch) -> bool:
+    """Whether the batch is filled up, or has an input that may be a mask and hides something."""
+    masks = possible_masks(batch, model.inputs)
+    rows = batch_dimension(model.inputs)
+    is_filled = isinstance(rows, int) and batch.samples != rows
+    return is_filled or not all(mask.real(batch.inputs).all() for mask in masks)
+
+
 def find_padding(
     model: Model,
     batches: Iterable[Batch],
