@@ -8,7 +8,9 @@ BYTES, WORDS, FLOATS = (None, "uint8"), (None, "int16"), (None, "float32")
 
 def dynamic(g, x, axes, layer):
     """The layer, on an input that has a scale for each row or sample."""
-    largest = g("Max", g("ReduceMax", g("Abs", x), axes=axes), 1e-20)
+    sizes = g("Abs", x)
+    largest = g("ReduceMax", sizes, axes) if g.opset >= 18 else g("ReduceMax", sizes, axes=axes)
+    largest = g("Max", largest, 1e-20)
     return g("Mul", layer(g.grid(g("Div", x, largest), 1 / 127, 128)), largest)
 
 
@@ -37,7 +39,7 @@ def test_dynamic_rows_keep_their_bias_residual_and_activation(quantized):
     product = dynamic(g, x, [-1], lambda x: g("MatMul", x, g.weights(8, 8, axis=1)))
     y = g("HardSwish", g("Add", g("Add", product, g.normal(8)), x))
     g.check(y)
-    assert g.calls(y) == [FLOATS, BYTES, ("int8", "float32")]
+    assert g.calls(y) == [("int8", "float32")]
 
 
 @pytest.mark.parametrize(("inputs", "groups"), [(6, 1), (1, 6)])

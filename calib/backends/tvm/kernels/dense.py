@@ -23,7 +23,7 @@ from calib.backends.tvm.kernels.instructions import (
 from calib.backends.tvm.kernels.layer import Kernel, Layer
 from calib.backends.tvm.kernels.panels import Sums, used_lanes
 from calib.backends.tvm.kernels.products import Products
-from calib.backends.tvm.kernels.program import Expr, Program, ceil_div, load, splat
+from calib.backends.tvm.kernels.program import Expr, Program, as_expr, ceil_div, load, splat
 from calib.backends.tvm.kernels.rows import Rows
 from calib.backends.tvm.kernels.small_inputs import SmallProducts, SmallRows
 from calib.backends.tvm.kernels.tiling import on_change
@@ -77,17 +77,19 @@ class _Writer:
         panels = ceil_div(self.outputs, dot.width)
         span = max(ceil_div(_TASK_WORDS, words.count * dot.width), ceil_div(panels, _MOST_SPANS))
         spans = ceil_div(panels, span)
-        total = program.let(self.layer.input_shape[2])
+        total = self.layer.input_shape[2]
         chunks = ceil_div(total, longest)
         # All chunks but the last are whole tiles, and as equal as that allows.
-        length = program.let(ceil_div(total, tirx.max(chunks, 1) * dot.max_rows) * dot.max_rows)
+        length = program.let(
+            ceil_div(as_expr(total), tirx.max(as_expr(chunks), 1) * dot.max_rows) * dot.max_rows
+        )
         with program.threads(chunks * spans) as share:
             self.rows.declare_scratch(longest, words.length)
             self.products.declare_scratch()
             latest = program.variable("latest", tirx.const(-1, "int32"))
             with share as task:
                 first = program.let(task // spans * length)
-                count = program.let(tirx.min(length, total - first))
+                count = program.let(tirx.min(length, as_expr(total) - first))
                 with on_change(program, latest, first), program.loop("row", count) as row:
                     self.rows.copy(first + row, row)
                 start = program.let(task % spans * span)

@@ -27,7 +27,7 @@ from calib.backends.tvm.kernels.rows import Rows
 
 _LANES, _WORD = 32, 4
 _MOST = 127
-_ROUNDS = 4  # Each takes 63 or more off an input of up to 255, and there is one before them.
+_ROUNDS = 5  # Each takes 63 or more off an input of up to 255.
 
 
 class SmallRows(Rows):

@@ -15,6 +15,7 @@ from calib.backends.tvm.kernels.instructions import INTEGER_DOTS
 from calib.backends.tvm.kernels.integer_attention import Grids, build_integer_attention
 from calib.backends.tvm.kernels.matrices import Attention, Layout
 from tests.backends.tvm.kernels.reference import compile_kernel, expected, grid, random_tensor
+from tests.backends.tvm.kernels.test_dense import dense, product
 from tests.backends.tvm.kernels.test_kernels import FINE, SAME, fused_layer
 
 pytestmark = pytest.mark.slow
@@ -75,6 +76,18 @@ def test_results_are_exact(harness, tmp_path, fields, instruction, grids):
     arrays = [x, *kernel.constants, residual, np.zeros(layer.output_shape, np.uint8)]
     got = emulate(harness, tmp_path, kernel, arrays, instruction)
     np.testing.assert_array_equal(got, expected(layer, x, residual))
+
+
+@pytest.mark.parametrize(
+    ("format", "instruction"),
+    [("w8a8", "sdot"), ("w4a8", "sdot"), ("w8a16", "smlal"), ("w4", "fmla")],
+)
+def test_dense_sums_are_exact(harness, tmp_path, format, instruction):
+    layer = dense(format, rows=17)  # Two tiles, and a row by itself.
+    x, kernel = random_tensor(layer.input_shape, layer.input_grid), build_kernel(layer, ARM)
+    arrays = [x, *kernel.constants, np.zeros(layer.output_shape, np.float32)]
+    got = emulate(harness, tmp_path, kernel, arrays, instruction)
+    np.testing.assert_array_equal(got, product(layer, x))
 
 
 def test_integer_attention_makes_good_the_shifted_inputs(harness, tmp_path):
