@@ -37,10 +37,12 @@ def input_shapes(model: Any) -> Shapes:
     return {x.any_name: [size.min_length for size in x.partial_shape] for x in model.inputs}
 
 
+def opened(path: Path, threads: int) -> Step:
+    return {".so": _tvm, ".onnx": _onnxruntime, ".xml": _openvino}[path.suffix](path, threads)
+
+
 def open_file(path: Path, threads: int) -> None:
-    _opened.append(
-        {".so": _tvm, ".onnx": _onnxruntime, ".xml": _openvino}[path.suffix](path, threads)
-    )
+    _opened.append(opened(path, threads))
 
 
 def take_turn(shapes: Shapes, tokens: np.ndarray, prompt: int, clock: str) -> Turn:
