@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from calib.errors import ModelError
+from calib.graph.batch_first import put_time_first
 from calib.graph.changes import Changes
 from calib.graph.editing import name_of
 from calib.graph.interface import settle_interface
@@ -37,6 +38,7 @@ def plain_form(source: ir.Model, fed: Collection[str]) -> ir.Model:
     model = settle_interface(source, fed)
     passes.InlinePass()(model)
     passes.NameFixPass()(model)
+    put_time_first(model.graph)
     model.opset_imports.setdefault("", OPSET)
     if not has_half_precision(model):
         model.graph.sort()

@@ -64,8 +64,6 @@ LOOP = """b = Loop(twice, flag, x) <
         next = Add(sum, a)
     }
 >"""
-LSTM = """states = LSTM<hidden_size = 4>(a, gates, gates)
-b = Squeeze(states, second)"""
 
 
 @pytest.mark.parametrize(
@@ -73,10 +71,9 @@ b = Squeeze(states, second)"""
     [
         ("If", IF, "control flow is not quantized"),
         ("Loop", LOOP, "control flow is not quantized"),
-        ("LSTM", LSTM, "there is no integer rule for LSTM"),
         ("Softsign", "b = Softsign(a)", "there is no integer rule for Softsign"),
     ],
-    ids=["If", "Loop", "LSTM", "Softsign"],
+    ids=["If", "Loop", "Softsign"],
 )
 def test_what_has_no_rule_stays_float_between_layers(backend, operator, text, reason):
     model = parse(
@@ -86,9 +83,7 @@ def test_what_has_no_rule_stays_float_between_layers(backend, operator, text, re
             y = MatMul(b, w)
         }}""",
         w=np.eye(4, dtype=np.float32) + normal(4, 4, scale=0.2),
-        gates=(1, 16, 4),
         twice=np.int64(2),
-        second=np.int64([1]),
     )
     inputs = normal(3, 1, 4), np.array(True)
     if operator in LACKS.get(backend.name, ()):

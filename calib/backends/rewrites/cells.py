@@ -60,12 +60,12 @@ class Cell:
         return self.build.Add(driven, self._share(BIAS, 0, self.gates))
 
     def first_states(self, x: ir.Value) -> list[ir.Value]:
-        build, axis = self.build, attribute(self.node, "layout", 0)
+        build = self.build
         shape = build.Concat(build.Unsqueeze(build.size(x, 1), [0]), [self.width], axis=0)
         zeros = build.Expand(build.constant(0, like=x), shape)
         wanted = (HIDDEN, CELL) if self.node.op_type == "LSTM" else (HIDDEN,)
         given = (input_at(self.node, position) for position in wanted)
-        return [build.Gather(x, np.int64(self.index), axis=axis) if x else zeros for x in given]
+        return [build.Gather(x, np.int64(self.index)) if x else zeros for x in given]
 
     def step(
         self, build: Builder, states: list[ir.Value], driven: ir.Value, is_due: ir.Value | None

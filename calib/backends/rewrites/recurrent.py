@@ -8,7 +8,7 @@ import onnx_ir as ir
 from calib.backends.rewrites.builder import Builder
 from calib.backends.rewrites.cells import Cell
 from calib.backends.rewrites.rules import rewrites
-from calib.backends.rewrites.values import attribute, length, operand
+from calib.backends.rewrites.values import length, operand
 from calib.graph.editing import input_at
 from calib.graph.recurrent import LENGTHS, RECURRENT, directions
 
@@ -27,13 +27,9 @@ def as_scans(node: ir.Node, build: Builder, cell: type[Cell]) -> list[ir.Value]:
 
 
 def _respell(node: ir.Node, build: Builder, cell: type[Cell], run: _Pass) -> list[ir.Value]:
-    is_batch_first = attribute(node, "layout", 0)
-    x = build.Transpose(operand(node), perm=[1, 0, 2]) if is_batch_first else operand(node)
-    runs = [run(cell(node, build, index), x) for index in range(len(directions(node)))]
+    runs = [run(cell(node, build, index), operand(node)) for index in range(len(directions(node)))]
     *states, sequences = zip(*runs, strict=True)
-    y = build.stack(sequences, 1)
-    y = build.Transpose(y, perm=[2, 0, 1, 3]) if is_batch_first else y
-    return [y, *(build.stack(each, is_batch_first) for each in states)]
+    return [build.stack(sequences, 1), *(build.stack(each, 0) for each in states)]
 
 
 def _unrolled(cell: Cell, x: ir.Value) -> list[ir.Value]:

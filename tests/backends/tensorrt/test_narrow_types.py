@@ -93,7 +93,8 @@ def test_fp8_does_not_inherit_weights_that_were_rounded_for_int8(no_tensorrt, tm
     calib.quantize(model, calibration, plan=plan).save(tmp_path / "m.onnx")
     unrounded = calibration.adjusted(model).onnx.graph.initializers
     found = {x.name: x for x in onnx.load(tmp_path / "m.onnx").graph.initializer}
-    assert len(shared := found.keys() & unrounded.keys()) >= 7
+    shared = found.keys() & unrounded.keys()
+    assert len(shared) >= 7
     for name in shared:
         wanted = unrounded[name].const_value.numpy()
         np.testing.assert_array_equal(onnx.numpy_helper.to_array(found[name]), wanted)

@@ -52,9 +52,7 @@ def split_recurrence(node: ir.Node, build: Builder) -> list[ir.Value]:
     steps = Steps(node.op_type, kind, width, outputs // width, directions(node), resets_last)
     bias = known(node, BIAS, np.zeros((ways, 2 * outputs), np.float32))
 
-    is_batch_first = attribute(node, "layout", 0)
     driven = _input_product(node, build, kind)
-    driven = build.Transpose(driven, perm=[1, 0, 2]) if is_batch_first else driven
     # The kernel adds each output's bias to its recurrent product, before a GRU's reset.
     early, late = bias[:, :outputs].copy(), bias[:, :outputs] + bias[:, outputs:]
     early[:, : 2 * width if resets_last else outputs] = 0
@@ -67,22 +65,17 @@ def split_recurrence(node: ir.Node, build: Builder) -> list[ir.Value]:
     for state in (input_at(node, HIDDEN + index) for index in range(steps.states)):
         if state is None:
             state = build.Expand(np.float32(0), build.Concat([ways], batch, [width], axis=0))
-        elif is_batch_first:
-            state = build.Transpose(state, perm=[1, 0, 2])
         states.append(state)
     inputs = (driven, *constants, lengths, *states)
     loop = build.unfolded(1 + steps.states, STEPS, *inputs, steps=steps.text)
-    loop.domain, (y, *last) = DOMAIN, loop.outputs
+    loop.domain, y = DOMAIN, loop.outputs[0]
     for result in loop.outputs:
         result.dtype = ir.DataType.FLOAT
         if driven.shape is not None:
             result.shape = ir.Shape(
                 [*driven.shape[:1] * (result is y), ways, driven.shape[1], width]
             )
-    if not is_batch_first:
-        return [y, *last]
-    last = [build.Transpose(each, perm=[1, 0, 2]) for each in last]
-    return [build.Transpose(y, perm=[2, 0, 1, 3]), *last]
+    return list(loop.outputs)
 
 
 def convert_steps(
