@@ -1,64 +1,72 @@
-"""Running a compiler's models on any input shapes, though each build takes only one set."""
+"""Running a compiler's models on any input shapes, though a build may take only one set."""
 
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from calib.backends.buckets import Buckets, Shapes
+from calib.backends.axes import Shapes
 from calib.errors import BackendError
 from calib.interface.base import Program, Runner
-from calib.signature import TensorSpec
 
 Machine = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
-Checking = Callable[[Shapes], AbstractContextManager[Callable[[Machine], None]]]
+# Given a program at the shapes to try, and the file that says that its build has passed.
+Checking = Callable[[Program, Path | None], AbstractContextManager[Callable[[Machine], None]]]
 
 # Each build holds its own packed weights, so the least recently used one makes room.
 _KEPT_BUILDS = 16
 
 
+class ShapeError(BackendError):
+    """A build does not take inputs of these shapes."""
+
+
 class PerShapeRunner(Runner):
-    """Builds for the usual shapes at once, and for a bucket of others on its first use."""
+    """Builds for the usual shapes at once, and for any others on their first use."""
 
     def __init__(self, program: Program) -> None:
         super().__init__(program.inputs)
+        self._program = program
         self._machines: dict[Shapes, Machine] = {}
-        self._buckets = Buckets(program)
         self._lock = threading.Lock()
         self._closed = False
         # Set by whoever opens the runner, and has checked its first build, to check the later ones.
-        self.checking: Checking = lambda shapes: nullcontext(lambda machine: None)
-        self._machine(tuple(tuple(program.shapes[spec.name].opt) for spec in self.inputs))
+        self.checking: Checking = lambda program, mark: nullcontext(lambda machine: None)
+        self._usual = tuple(tuple(program.shapes[spec.name].opt) for spec in self.inputs)
+        self._start()
 
     @abstractmethod
-    def _build(self, inputs: Sequence[TensorSpec]) -> Machine:
-        """Compile the model for these inputs, whose shapes are all fixed."""
+    def _build(self, program: Program) -> Machine:
+        """Compile the program for its usual shapes."""
+
+    def _check_mark(self, program: Program) -> Path | None:
+        return None
+
+    def _start(self) -> None:
+        self._machine(self._usual)
 
     def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        shapes = tuple(array.shape for array in inputs)
         with self._lock:
             if self._closed:
                 raise BackendError("This runner is closed.")
-            if shapes not in self._machines and (
-                bucket := self._buckets.find(inputs, self._machines)
-            ):
-                return bucket.crop(self._machine(bucket.shapes)(bucket.pad(inputs)))
-            return self._machine(shapes)(inputs)
+            return self._compute(inputs, tuple(array.shape for array in inputs))
+
+    def _compute(self, inputs: list[np.ndarray], shapes: Shapes) -> list[np.ndarray]:
+        return self._machine(shapes)(inputs)
 
     def close(self) -> None:
         self._closed = True
         self._machines.clear()
-        self._buckets.close()
 
     def _machine(self, shapes: Shapes) -> Machine:
         machine = self._machines.pop(shapes, None)
         if machine is None:
-            given = zip(self.inputs, shapes, strict=True)
-            with self.checking(shapes) as check:
-                machine = self._build([replace(spec, shape=shape) for spec, shape in given])
+            program = self._program.at(shapes)
+            with self.checking(program, self._check_mark(program)) as check:
+                machine = self._build(program)
                 check(machine)
         self._machines[shapes] = machine
         if len(self._machines) > _KEPT_BUILDS:

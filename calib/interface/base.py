@@ -94,6 +94,8 @@ class Backend(ABC):
     targets: tuple[str, ...] | None = None  # Those that it knows. With `None` it is given any.
     # Whether one build takes every shape that the model does, and not only the usual ones.
     builds_for_any_shape: bool = False
+    # Whether what `save` writes has other code for other shapes, which needs a check of its own.
+    saves_free_axes: bool = False
     # Whether, where it cannot run, its graph on a reference runtime still tells its accuracy.
     can_be_simulated: bool = False
     module: ClassVar[str]  # What must be importable,

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from calib.backends.axes import FreeAxes
 from calib.backends.check.trial import Trial, find_fault
-from calib.backends.per_shape import Machine, PerShapeRunner
+from calib.backends.per_shape import Machine, PerShapeRunner, ShapeError
 from calib.errors import BackendError, BackendUnavailableError, ModelError
 from calib.interface.base import Backend, Program, Runner
 
@@ -16,12 +18,13 @@ def open_checked(backend: Backend, program: Program, threads: int | None) -> Run
     if backend.interpreter():  # The child that builds it comes here again.
         return backend.open(program, threads)
     with ExitStack() as unless_right:
-        with _checking_once(backend, program) as check:
+        mark = backend.check_mark(program) if program.probe is not None else None
+        with _checking_once(backend, program, mark) as check:
             runner = unless_right.enter_context(backend.open(program, threads))
             check(runner)
         unless_right.pop_all()
     if isinstance(runner, PerShapeRunner):
-        runner.checking = lambda shapes: _checking_once(backend, program.at(shapes))
+        runner.checking = partial(_checking_once, backend)
     return runner
 
 
@@ -37,12 +40,30 @@ def save_checked(backend: Backend, program: Program, path: Path) -> None:
         if program.probe is not None:
             with suppress(BackendUnavailableError), backend.open_saved(program, path) as runner:
                 check(runner)
+                if backend.saves_free_axes:
+                    _check_another_shape(backend, program, runner)
+
+
+def _check_another_shape(backend: Backend, program: Program, build: Machine) -> None:
+    """The first that both the graph and the build take."""
+    for shapes in FreeAxes.of(program).other_shapes():
+        with suppress(ModelError, ShapeError):
+            other = program.at(shapes)
+            if fault := find_fault(other, Trial(other), build):
+                raise BackendError(
+                    f"what {backend.name} built differs from the graph that it was given, for the "
+                    f"input shapes {list(map(list, shapes))}: {fault}. Use another backend, or "
+                    "export the model with fixed shapes"
+                )
+            return
 
 
 @contextmanager
-def _checking_once(backend: Backend, program: Program) -> Iterator[Callable[[Machine], None]]:
+def _checking_once(
+    backend: Backend, program: Program, mark: Path | None
+) -> Iterator[Callable[[Machine], None]]:
     """As `_checking`, unless the backend's cache holds this build and knows that it passed."""
-    mark = backend.check_mark(program) if program.probe is not None else None
+    mark = mark if program.probe is not None else None
     if mark is not None and mark.exists():
         program = replace(program, probe=None)
     with _checking(backend, program) as check:

@@ -38,9 +38,8 @@ class RelayRunner(PerShapeRunner):
     def __init__(
         self, program: Program, load: Callable[[Program], GraphModule], threads: int | None
     ) -> None:
-        self._program, self._load, self._threads = program, load, threads
+        self._load, self._threads = load, threads
         super().__init__(program)
 
-    def _build(self, inputs: Sequence[TensorSpec]) -> Machine:
-        program = self._program.at([tuple(map(int, spec.shape or ())) for spec in inputs])
-        return _Executor(self._load(program), inputs, self._threads)
+    def _build(self, program: Program) -> Machine:
+        return _Executor(self._load(program), program.inputs, self._threads)

@@ -18,7 +18,8 @@ def explicit_convolution(node: ir.Node, build: Builder) -> None:
     mode = attribute(node, "auto_pad", "NOTSET")
     node.attributes.pop("auto_pad", None)
     if mode.startswith("SAME"):
-        sizes, strides = _sizes(node), attribute(node, "strides", 1)
+        strides = np.array(attribute(node, "strides", 1))
+        sizes = _sizes(node) if strides.max() > 1 else 1  # Which lets them be free.
         totals = np.maximum((sizes - 1) // strides * strides + _window(node) - sizes, 0)
         before = (totals + (mode == "SAME_LOWER")) // 2
         _set(node, "pads", [*before, *(totals - before)])

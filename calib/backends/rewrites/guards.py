@@ -29,12 +29,16 @@ _ROWS_OF = {"RoiAlign": {2: 0}, "com.microsoft.EmbedLayerNormalization": {0: 2, 
 
 def guard_inputs(graph: ir.Graph) -> None:
     """Rounding to 8 bits, and a clamp, would turn an input's NaN into an ordinary number."""
+    places = {node: place for place, node in enumerate(graph)}
     for source in graph.inputs:
         if not (source.uses() and source.dtype and source.dtype.is_floating_point()):
             continue
         for value in _where_nan_is_a_fault(source):
             readers = list(value.uses())
-            guarded = _checked(graph[0], value, f"the input {source.name!r} holds NaN")
+            # Just before it is first read, so that it is fetched from memory only once.
+            first = min((reader for reader, _ in readers), key=lambda node: places.get(node, -1))
+            first = first if first in places else graph[0]
+            guarded = _checked(first, value, f"the input {source.name!r} holds NaN")
             for reader, index in readers:
                 reader.replace_input_with(index, guarded)
     graph.sort()

@@ -1,7 +1,8 @@
 """Rules, and the walk that applies them to a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice, takewhile
 from typing import Any
 
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from calib.backends.rewrites.values import UnsupportedError, attribute
 from calib.errors import BackendError
 from calib.graph.editing import Editor, bodies, name_of, operator
 
+Shapes = Mapping[str, Sequence[int | str]]  # By input. A free size has a name.
 Condition = Callable[[ir.Node], object]
 # The values that replace the node's outputs, or `None` if the node stays, changed or not.
 Replacement = ir.Value | Sequence[ir.Value | None] | None
@@ -65,25 +67,46 @@ def apply_rules(
     model: ir.Model,
     rules: Sequence[Rule],
     backend: str,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
 ) -> bool:
     """Change the model in place, subgraphs included, and say whether any rule met a node.
 
     The nodes that a rule writes meet the rules in turn. Tensors keep their names. With `shapes`,
     the inputs get those, and whatever follows from them becomes constant.
     """
-    for value in model.graph.inputs:
-        if shapes and value.name in shapes:
-            value.shape = ir.Shape(map(int, shapes[name_of(value)]))
-    walk = _Walk(model, rules, backend, folds=shapes is not None)
+    walk = _Walk(model, rules, backend, shapes)
     for node in list(model.graph):
         walk.visit(node)
     _remove_unused(model.graph)
     return walk.met_a_rule
 
 
+def apply_rules_stepwise(
+    model: ir.Model, rules: Sequence[Rule], backend: str, shapes: Shapes
+) -> Iterator[ir.Node]:
+    """The same, giving each node as soon as it is final.
+
+    Shapes and constants that the caller then notes on its outputs are seen by later rules.
+    """
+    walk, waiting = _Walk(model, rules, backend, shapes), list(model.graph)
+    given: set[ir.Node] = set()
+    for left, node in zip(range(len(waiting))[::-1], waiting, strict=True):
+        walk.visit(node)
+        earlier = islice(reversed(model.graph), left, None)
+        written = list(takewhile(lambda each: each not in given, earlier))
+        given.update(written)
+        yield from reversed(written)
+
+
 class _Walk:
-    def __init__(self, model: ir.Model, rules: Sequence[Rule], backend: str, folds: bool) -> None:
+    def __init__(
+        self, model: ir.Model, rules: Sequence[Rule], backend: str, shapes: Shapes | None
+    ) -> None:
+        for value in model.graph.inputs:
+            if shapes and value.name in shapes:
+                sizes = shapes[name_of(value)]
+                value.shape = ir.Shape(x if isinstance(x, str) else int(x) for x in sizes)
+        folds = shapes is not None
         self.met_a_rule = False
         self._rules, self._backend, self._folds = rules, backend, folds
         self._doubts_shapes = folds

@@ -1,14 +1,14 @@
 """Control flow and sequences, written out where constants and fixed shapes decide their course."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from calib.backends.rewrites.builder import Builder
 from calib.backends.rewrites.functions import expand
-from calib.backends.rewrites.rules import apply_rules, rewrites
+from calib.backends.rewrites.rules import Shapes, apply_rules, rewrites
 from calib.backends.rewrites.sequences import SEQUENCE_RULES
 from calib.backends.rewrites.values import UnsupportedError, array_of, attribute, length
 from calib.graph.editing import input_at
@@ -16,7 +16,7 @@ from calib.graph.editing import input_at
 _MOST_TURNS = 1024  # Each turn is compiled on its own.
 
 
-def unroll_control_flow(model: ir.Model, backend: str, shapes: Mapping[str, Sequence[int]]) -> None:
+def unroll_control_flow(model: ir.Model, backend: str, shapes: Shapes) -> None:
     """Run it before other rules, which then see the fixed shapes inside what were subgraphs."""
     rules = (*_RULES, *SEQUENCE_RULES)
     operators = {op for rule in rules for op in rule.operators}

@@ -1,17 +1,19 @@
 """The backend for current TVM (Relax). TVM itself is imported only when a model is built."""
 
 import re
-from dataclasses import replace
+from collections.abc import Collection
 from importlib import metadata, util
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from calib.backends.targets import CPU_TARGETS
+from calib.backends.tvm.coverage import Coverage
 from calib.errors import BackendUnavailableError, OptionError, how_to_install
 from calib.interface.base import Backend, Program, Runner
-from calib.signature import TensorSpec
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from calib.backends.tvm.cpu import Cpu
     from calib.plan.placement import Placement
 
@@ -23,6 +25,7 @@ class TvmBackend(Backend):
     module = "tvm"
     extra = "tvm"
     targets = CPU_TARGETS
+    saves_free_axes = True
     # TVM imports these if it can, which takes seconds, for tensors that calib never passes.
     unused_modules = ("torch", "ml_dtypes")
 
@@ -58,6 +61,11 @@ class TvmBackend(Backend):
 
         return kernel_rows.tvm(self.int8_attention)
 
+    def respell(self, model: "ir.Model", excluded: Collection[str]) -> None:
+        from calib.backends.rewrites.rounded_state import define_rounded_states
+
+        define_rounded_states(model, excluded)
+
     def open(self, program: Program, threads: int | None) -> Runner:
         self.require()
         from calib.backends.tvm.runner import TvmRunner
@@ -68,21 +76,21 @@ class TvmBackend(Backend):
         from calib.backends.tvm.runner import LibraryRunner
 
         cpu_here(program)
-        return LibraryRunner(path, _usual_inputs(program))
+        return LibraryRunner(path, program)
 
     def check_mark(self, program: Program) -> Path | None:
         self.require()
         from calib.backends.tvm.cache import Cache
 
-        return Cache(program.graph, cpu_here(program)).check_mark(_usual_inputs(program))
+        return Cache(program.graph, cpu_here(program)).check_mark(Coverage.first(program))
 
     def save(self, program: Program, path: Path) -> None:
-        """Write a shared library for the usual shapes."""
+        """Write a shared library for every shape that can be symbolic."""
         self.require()
         from calib.backends.tvm.cpu import find_cpu
-        from calib.backends.tvm.library import write_library
+        from calib.backends.tvm.library import write_widest_library
 
-        write_library(program.graph, _usual_inputs(program), find_cpu(program.target), path)
+        write_widest_library(program, find_cpu(program.target), path)
 
     def relax_module(self, program: Program, stage: str = "after") -> Any:
         """The `tvm.IRModule` for the usual shapes, `"before"` or `"after"` calib's passes."""
@@ -93,7 +101,7 @@ class TvmBackend(Backend):
         from calib.backends.tvm.cpu import find_cpu
         from calib.backends.tvm.passes.lowering import TARGET
 
-        cpu, inputs = find_cpu(program.target), _usual_inputs(program)
+        cpu, inputs = find_cpu(program.target), Coverage.usual(program).usual_inputs
         if stage == "before":
             module = plain_module(program.graph, inputs)
         else:
@@ -111,10 +119,6 @@ def cpu_here(program: Program) -> "Cpu":
             "leave the target out, or save the model and run it elsewhere"
         )
     return cpu
-
-
-def _usual_inputs(program: Program) -> list[TensorSpec]:
-    return [replace(spec, shape=program.shapes[spec.name].opt) for spec in program.inputs]
 
 
 def _release(package: str) -> tuple[int, ...]:

@@ -9,20 +9,20 @@ import functools
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import tvm
 
+from calib.backends.tvm.coverage import Coverage
 from calib.backends.tvm.cpu import Cpu
 from calib.errors import BackendError
 from calib.files import data_file
-from calib.signature import TensorSpec
 
 _LARGEST_GRAPH = 2**30  # A library cannot hold much more.
 _KEPT_BYTES = 4 * 2**30
-_CHECKED = ".checked"
+_CHECKED = (".checked", ".checked-unusual")
 
 
 class LinkError(BackendError):
@@ -45,23 +45,23 @@ class Cache:
                 _own_sources(),
             )
 
-    def library(self, inputs: Sequence[TensorSpec], write: Callable[[Path], None]) -> Any | None:
-        """The library for these inputs, made by `write` if need be; `None` without a cache."""
+    def library(self, coverage: Coverage, write: Callable[[Path], None]) -> Any | None:
+        """The library for these shapes, made by `write` if need be; `None` without a cache."""
         if self._folder is None:
             return None
-        key = self._key(inputs)
+        key = self._key(coverage)
         try:
             path = _find(self._folder, key) or _add(self._folder, key, write)
             return tvm.runtime.load_module(str(path))
         except (OSError, RuntimeError, ValueError, LinkError):
             return None
 
-    def check_mark(self, inputs: Sequence[TensorSpec]) -> Path | None:
-        """A file that, if it exists, says that the library for these inputs passed its check."""
+    def check_mark(self, coverage: Coverage, unusual: bool = False) -> Path | None:
+        """A file that says that the library passed its check, at the usual shapes or at others."""
         if self._folder is None:
             return None
-        key = self._key(inputs)
-        mark = self._folder / f"{key}{_CHECKED}"
+        key = self._key(coverage)
+        mark = self._folder / f"{key}{_CHECKED[unusual]}"
         try:
             if mark.exists() and _find(self._folder, key) is None:
                 mark.unlink()
@@ -69,8 +69,8 @@ class Cache:
             return None
         return mark
 
-    def _key(self, inputs: Sequence[TensorSpec]) -> str:
-        return hashlib.sha256(repr((self._identity, tuple(inputs))).encode()).hexdigest()[:32]
+    def _key(self, coverage: Coverage) -> str:
+        return hashlib.sha256(repr((self._identity, coverage)).encode()).hexdigest()[:32]
 
 
 def _find(folder: Path, key: str) -> Path | None:
@@ -99,7 +99,8 @@ def _make_room(folder: Path, size: int) -> None:
         size += path.stat().st_size
         if size > _KEPT_BYTES:
             path.unlink()
-            path.with_name(path.name.partition("-")[0] + _CHECKED).unlink(missing_ok=True)
+            for suffix in _CHECKED:
+                path.with_name(path.name.partition("-")[0] + suffix).unlink(missing_ok=True)
 
 
 def _folder() -> Path | None:

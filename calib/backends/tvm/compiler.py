@@ -8,15 +8,19 @@ import tvm
 from tvm import relax
 from tvm.relax.backend.cpu_generic.pipeline import dataflow_lower_passes, finalize_passes
 
+from calib.backends.tvm.coverage import Coverage
 from calib.backends.tvm.cpu import Cpu
+from calib.backends.tvm.entry import USUAL_SHAPE, with_entry
 from calib.backends.tvm.expressions import operator_of
 from calib.backends.tvm.importer.converters import describe
 from calib.backends.tvm.importer.culprit import find_culprit
+from calib.backends.tvm.importer.free_graph import Accepted, import_free
 from calib.backends.tvm.importer.graph import import_graph
 from calib.backends.tvm.importer.preparation import prepare
 from calib.backends.tvm.passes import ScheduleLoops, pipeline
 from calib.backends.tvm.passes.canonical import branches_in
 from calib.backends.tvm.passes.lowering import check_kernels
+from calib.backends.tvm.passes.storage import round_up_storage
 from calib.backends.tvm.tir_pipeline import TIR_PIPELINE
 from calib.errors import BackendError, CalibError
 from calib.signature import TensorSpec
@@ -41,26 +45,47 @@ def build_module(
     passes = pipeline(cpu) if passes is None else [*passes, ScheduleLoops(cpu)]
     with _explained(lambda: "the module"):
         # A pass that is written in Python may change its module in place.
-        return _build(module.clone(), cpu, passes)
+        return _build(_transformed(module.clone(), cpu, passes), cpu)
+
+
+def lowered_module(graph: Path, coverage: Coverage, cpu: Cpu) -> tvm.IRModule:
+    """A function for the usual shapes, one for the free axes, or both, behind one `main`."""
+    inputs, module, model = coverage.usual_inputs, None, None
+    accepted = Accepted([tuple(map(int, spec.shape or ())) for spec in inputs])
+
+    def culprit() -> str:
+        node = None if coverage.free or model is None else find_culprit(model)
+        return describe(node) if node else "the model"
+
+    with _explained(culprit):
+        if coverage.free:
+            module, accepted = import_free(graph, coverage.axes, coverage.free)
+        if coverage.is_specialised:
+            model = prepare(graph, inputs)
+            module = import_graph(model, inputs, USUAL_SHAPE, beside=module)
+        return with_entry(_transformed(module, cpu, pipeline(cpu)), inputs, accepted)
 
 
 def compile_model(
-    graph: Path, inputs: Sequence[TensorSpec], cpu: Cpu, last_passes: Passes = ()
+    graph: Path, coverage: Coverage, cpu: Cpu, last_passes: Passes = ()
 ) -> relax.VMExecutable:
+    module = lowered_module(graph, coverage, cpu)
     with _explained(lambda: "the model"):
-        model = prepare(graph, inputs)
-    with _explained(lambda: describe(node) if (node := find_culprit(model)) else "the model"):
-        return _build(import_graph(model, inputs), cpu, pipeline(cpu), last_passes)
+        return _build(module, cpu, last_passes)
 
 
-def _build(
-    module: tvm.IRModule, cpu: Cpu, passes: Passes, last_passes: Passes = ()
-) -> relax.VMExecutable:
+def _transformed(module: tvm.IRModule, cpu: Cpu, passes: Passes) -> tvm.IRModule:
     with cpu.target:
         for step in passes:
             module = step(module)
+    return module
+
+
+def _build(module: tvm.IRModule, cpu: Cpu, last_passes: Passes = ()) -> relax.VMExecutable:
     check_kernels(module, cpu)
     lowering = dataflow_lower_passes(cpu.target) + finalize_passes(cpu.target)
+    names = [step.info.name for step in lowering]
+    lowering.insert(names.index("LowerAllocTensor") + 1, round_up_storage)
     if any(map(_allocates, branches_in(module))):
         # TVM's plan would let one branch use memory that only the other allocates.
         lowering = [step for step in lowering if step.info.name != "StaticPlanBlockMemory"]

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+import warnings
 from pathlib import Path
 
 import tvm
@@ -12,11 +12,12 @@ from tvm.support import cc
 
 from calib.backends.tvm.cache import LinkError
 from calib.backends.tvm.compiler import compile_model
+from calib.backends.tvm.coverage import Coverage
 from calib.backends.tvm.cpu import Cpu
-from calib.errors import BackendError
+from calib.errors import BackendError, CalibWarning
 from calib.files import data_file
 from calib.files.room import require_room_to_link
-from calib.signature import TensorSpec
+from calib.interface.base import Program
 
 _GUARD = "calib_require_cpu"
 # Compiled for the oldest CPU of its architecture, so that it can run where the kernels cannot.
@@ -58,14 +59,33 @@ def find_linker(cpu: Cpu) -> str:
     return wanted
 
 
-def write_library(graph: Path, inputs: Sequence[TensorSpec], cpu: Cpu, path: Path) -> None:
+def write_widest_library(program: Program, cpu: Cpu, path: Path) -> None:
+    """With as many free axes as the graph allows. A warning names any that it does not."""
+    cause = None
+    for coverage in (*Coverage.choices(program), Coverage.usual(program)):
+        try:
+            write_library(program.graph, coverage, cpu, path)
+        except BackendError as error:
+            if isinstance(error, LinkError) or not coverage.free:
+                raise
+            cause = cause or str(error)
+            continue
+        if cause:
+            lengths = coverage.axes.usual.items()
+            fixed = ", ".join(f"{axis} = {n}" for axis, n in lengths if axis not in coverage.free)
+            message = f"the library takes only {fixed}. With free sizes, {cause}"
+            warnings.warn(message, CalibWarning, stacklevel=5)
+        return
+
+
+def write_library(graph: Path, coverage: Coverage, cpu: Cpu, path: Path) -> None:
     linker = find_linker(cpu)
     stored = sum(file.stat().st_size for file in (graph, data_file(graph)) if file.exists())
     try:
         require_room_to_link(4 * stored)  # Packed weights can be that much larger.
     except BackendError as error:
         raise LinkError(str(error)) from error
-    executable = compile_model(graph, inputs, cpu, last_passes=[_call_guard_first])
+    executable = compile_model(graph, coverage, cpu, last_passes=[_call_guard_first])
     with tempfile.TemporaryDirectory(prefix="calib-") as folder:
         guard = Path(folder, "guard.cc")
         guard.write_text(_GUARD_SOURCE.format(guard=_GUARD, name=cpu.name, test=cpu.test))

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
+from calib.backends.tvm.entry import SHAPE_CHECK, USUAL_SHAPE
+from calib.backends.tvm.importer.free_graph import ANY_SHAPE
 from calib.backends.tvm.passes.groups import LAYER
 
 
@@ -41,13 +43,17 @@ def profile_kernels(
 
 def _names_by_function(module: tvm.IRModule) -> dict[str, dict[int, str]]:
     """Layers of one shape share a function, so each call is known by the variable that it binds."""
-    names: dict[str, dict[int, str]] = {each.name_hint: {} for each in module.get_global_vars()}
-    for block in module["main"].body.blocks:
+    names: dict[str, dict[int, str]] = {
+        name.name_hint: {}
+        for name, function in module.functions_items()
+        if isinstance(function, tirx.PrimFunc) and name.name_hint != SHAPE_CHECK
+    }
+    (model,) = (module[name] for name in (ANY_SHAPE, USUAL_SHAPE) if name in module)
+    for block in model.body.blocks:
         for binding in block.bindings:
             call = binding.value
             is_kernel = isinstance(call, relax.Call) and call.op == tvm.ir.Op.get("relax.call_tir")
             if is_kernel and LAYER in module[call.args[0]].attrs:
                 known = names[call.args[0].name_hint]
                 known[len(known)] = binding.var.name
-    del names["main"]
     return names

@@ -2,49 +2,34 @@
 
 import shutil
 import tempfile
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tvm
-from tvm.runtime.vm import VirtualMachine
 
-from calib.backends.per_shape import PerShapeRunner
+from calib.backends.axes import Shapes
+from calib.backends.per_shape import PerShapeRunner, ShapeError
 from calib.backends.tvm.cache import Cache
+from calib.backends.tvm.coverage import Coverage
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm_threads import use_threads
+from calib.backends.tvm.machine import Machine
 from calib.data.conform import conform_inputs
-from calib.errors import BackendError, BackendUnavailableError
+from calib.errors import BackendError, BackendUnavailableError, CalibWarning
+from calib.files import data_file
 from calib.interface.base import Program, Runner
-from calib.signature import TensorSpec
 
-
-class Machine:
-    """A VM for one set of shapes, with input buffers that have the alignment TVM needs."""
-
-    def __init__(self, executable: Any, inputs: Sequence[TensorSpec], threads: int | None) -> None:
-        self.vm = VirtualMachine(executable, tvm.cpu())
-        self._main = self.vm["main"]
-        self._buffers = [tvm.runtime.empty(spec.shape, spec.dtype.name) for spec in inputs]
-        self._threads = threads
-
-    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        use_threads(self._threads)
-        try:
-            for buffer, array in zip(self._buffers, inputs, strict=True):
-                buffer.copyfrom(array)
-            return [output.numpy() for output in self._main(*self._buffers)]
-        except (RuntimeError, ValueError) as error:
-            raise BackendError(f"TVM cannot run the model: {error}") from error
+_SMALL_GRAPH = 2**22  # A second copy of so few weights costs less than compiling once more.
 
 
 class LibraryRunner(Runner):
-    """Runs a saved library, on the shapes that it was built for."""
+    """Runs a saved library."""
 
-    def __init__(self, path: Path, inputs: Sequence[TensorSpec]) -> None:
-        super().__init__(inputs)
+    def __init__(self, path: Path, program: Program) -> None:
+        super().__init__(program.inputs)
         # TVM tells a file's format by its name, and the system never loads one name twice.
         with tempfile.TemporaryDirectory(prefix="calib-") as folder:
             try:
@@ -53,7 +38,7 @@ class LibraryRunner(Runner):
                 is_forbidden = "failed to map segment" in str(error)  # A mount with `noexec`.
                 kind = BackendUnavailableError if is_forbidden else BackendError
                 raise kind(f"TVM cannot load the library: {error}") from error
-        self._machine = Machine(library, inputs, threads=None)
+        self._machine = Machine(library, None, lends=not Coverage.first(program).is_specialised)
 
     def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return self._machine(inputs)
@@ -63,32 +48,92 @@ class LibraryRunner(Runner):
 
 
 class TvmRunner(PerShapeRunner):
+    """Builds for every shape once it meets an unusual one, and for one shape where that fails."""
+
     def __init__(self, program: Program, cpu: Cpu, threads: int | None) -> None:
-        self._program, self._cpu, self._threads = program, cpu, threads
+        self._cpu, self._threads = cpu, threads
         self._cache = Cache(program.graph, cpu)
+        self._untried = Coverage.choices(program)
+        self._general: tuple[Coverage, Machine] | None = None
+        self._is_checked = False  # The general build, at an unusual shape.
         super().__init__(program)
 
     def profile(self, inputs: Sequence[np.ndarray], runs: int = 20) -> list[tuple[str, float]]:
         """Each kernel's name and median milliseconds, in the order that they run."""
-        from calib.backends.tvm.compiler import relax_module
+        from calib.backends.tvm.compiler import lowered_module
         from calib.backends.tvm.profile import profile_kernels
 
         arrays = conform_inputs(inputs, self.inputs)
-        specs = [replace(spec, shape=x.shape) for spec, x in zip(self.inputs, arrays, strict=True)]
-        module = relax_module(self._program.graph, specs, self._cpu)
-        machine = self._build(specs)  # One of its own, since watching a VM slows it for good.
+        coverage = Coverage.usual(self._program.at([array.shape for array in arrays]))
+        if self._general and not self._general[0].axes.has_usual:
+            coverage = self._general[0]
+        module = lowered_module(self._program.graph, coverage, self._cpu)
+        machine = self._load(coverage)  # One of its own, since watching a VM slows it for good.
         return profile_kernels(module, machine.vm, lambda: machine(arrays), runs)
 
-    def _build(self, inputs: Sequence[TensorSpec]) -> Machine:
+    def close(self) -> None:
+        super().close()
+        self._general, self._untried = None, []
+
+    def _start(self) -> None:
+        if not Coverage.first(self._program).is_specialised:
+            self._build_general()
+        if self._general is None:
+            super()._start()
+
+    def _compute(self, inputs: list[np.ndarray], shapes: Shapes) -> list[np.ndarray]:
+        if shapes not in self._machines:
+            self._build_general()
+            with suppress(ShapeError):
+                if self._general is not None:
+                    outputs = self._general[1](inputs)
+                    if self._is_checked or shapes == self._usual or self._passes(shapes):
+                        return outputs
+        return super()._compute(inputs, shapes)
+
+    def _build_general(self) -> None:
+        files = (self._program.graph, data_file(self._program.graph))
+        while self._general is None and self._untried:
+            coverage = self._untried.pop(0)
+            if sum(file.stat().st_size for file in files if file.exists()) < _SMALL_GRAPH:
+                coverage = replace(coverage, is_specialised=False)
+            with suppress(BackendError):  # If the fault is not with free sizes, it comes again.
+                self._general = coverage, self._load(coverage)
+
+    def _passes(self, shapes: Shapes) -> bool:
+        """Check the general build. If it is right, it takes the place of the usual one."""
+        assert self._general is not None
+        coverage, machine = self._general
+        mark = self._cache.check_mark(coverage, unusual=True)
+        try:
+            with self.checking(self._program.at(shapes), mark) as check:
+                check(machine)
+        except BackendError as error:
+            message = f"each shape is compiled by itself, since with free sizes {error}"
+            warnings.warn(message, CalibWarning, stacklevel=5)
+            self._general, self._untried = None, []
+            return False
+        if coverage.is_specialised:
+            self._machines[self._usual] = machine
+        self._is_checked = True
+        return True
+
+    def _check_mark(self, program: Program) -> Path | None:
+        return self._cache.check_mark(Coverage.usual(program))
+
+    def _build(self, program: Program) -> Machine:
+        return self._load(Coverage.usual(program))
+
+    def _load(self, coverage: Coverage) -> Machine:
         # The compiler takes seconds to import, and a cached model does not need it.
         def write(path: Path) -> None:
             from calib.backends.tvm.library import write_library
 
-            write_library(self._program.graph, inputs, self._cpu, path)
+            write_library(self._program.graph, coverage, self._cpu, path)
 
-        executable = self._cache.library(inputs, write)
+        executable = self._cache.library(coverage, write)
         if executable is None:
             from calib.backends.tvm.compiler import compile_model
 
-            executable = compile_model(self._program.graph, inputs, self._cpu)
-        return Machine(executable, inputs, self._threads)
+            executable = compile_model(self._program.graph, coverage, self._cpu)
+        return Machine(executable, self._threads, lends=not coverage.axes.has_usual)

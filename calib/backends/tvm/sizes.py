@@ -68,13 +68,13 @@ class Free(ObjectConvertible):
     def __add__(self, other: Any) -> Any:
         if not _is_size(other):
             return self.asobject() + other
-        return _sum([*self.terms, *terms_of(other).items()])
+        return from_terms([*self.terms, *terms_of(other).items()])
 
     def __mul__(self, other: Any) -> Any:
         if not _is_size(other):
             return self.asobject() * other
         pairs = [(a, b) for a in self.terms for b in terms_of(other).items()]
-        return _sum(
+        return from_terms(
             (frozenset((_powers(a) + _powers(b)).items()), m * n) for (a, m), (b, n) in pairs
         )
 
@@ -201,7 +201,7 @@ def terms_of(size: Size) -> dict[Product, int]:
     return dict(size.terms) if isinstance(size, Free) else {_ONE: int(size)}
 
 
-def _sum(terms: Iterable[tuple[Product, int]]) -> Any:
+def from_terms(terms: Iterable[tuple[Product, int]]) -> Any:
     totals: Counter[Product] = Counter()
     for product, count in terms:
         totals[product] += count
@@ -218,12 +218,12 @@ def _divide(size: Size, divisor: Size) -> Any:
         shared = _powers(product)
         if others or any(n % count or shared - _powers(each) for each, n in terms.items()):
             return alone(Quotient(size, divisor)) if size != 0 else 0
-        return _sum(
+        return from_terms(
             (frozenset((_powers(x) - shared).items()), n // count) for x, n in terms.items()
         )
     if count < 0:
         return -size // -count
-    whole = _sum((x, n // count) for x, n in terms.items() if x == _ONE or n % count == 0)
+    whole = from_terms((x, n // count) for x, n in terms.items() if x == _ONE or n % count == 0)
     rest = size - whole * count
     if isinstance(rest, int):
         return whole

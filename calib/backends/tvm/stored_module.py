@@ -1,7 +1,6 @@
 """Carrying a user's module to another process, and running it there."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from tvm import relax
 
 from calib.backends.tvm.compiler import build_module
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm.runner import Machine
+from calib.backends.tvm.machine import Machine
 from calib.data import Batch
 from calib.data.batch import batch_dimension
 from calib.data.rebatch import fit_batch
@@ -59,7 +58,7 @@ class StoredModule:
         return sum(sizes.values())
 
     def at(self, shapes: tuple[Shape, ...]) -> tvm.IRModule:
-        """The module for just these shapes, since calib's kernels need fixed ones."""
+        """The module for just these shapes, as calib's own model is built for its usual ones."""
         module, main = self.module.clone(), self.module["main"]
         sizes = {
             symbol: size
@@ -89,12 +88,7 @@ class ModuleRunner(Runner):
                         f"the module takes only {spec} for {spec.name!r}, and the data has "
                         f"{list(shape)}; give data of that one shape"
                     )
-            inputs = [replace(spec, shape=shape) for spec, shape in given]
-            return Machine(
-                build_module(stored.at(shapes), cpu),
-                inputs,
-                threads,
-            )
+            return Machine(build_module(stored.at(shapes), cpu), threads)
 
         self._machine = machine
         machine(tuple(tuple(program.shapes[spec.name].opt) for spec in program.inputs))

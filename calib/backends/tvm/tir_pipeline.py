@@ -8,8 +8,10 @@ from typing import Any
 
 import tvm
 from tvm import tirx
+from tvm_ffi import structural_map
 
 from calib.backends.tvm.passes.groups import LAYER
+from calib.backends.tvm.passes.schedule import WORTH_THREADS
 
 TIR_PIPELINE = "calib"  # TVM's builds take a pipeline by its name.
 
@@ -26,10 +28,26 @@ def _pipeline() -> tuple[Any, ...]:
         kernels = {name: each for name, each in functions if LAYER in each.attrs}
         others = {name: each for name, each in functions if LAYER not in each.attrs}
         lowered = usual(tvm.IRModule(others, module.attrs))
+        for name, function in lowered.functions_items():
+            if WORTH_THREADS in function.attrs:
+                lowered[name] = _threaded_if_large(function)
+        lowered = tirx.transform.ConvertSSA()(lowered)
         lowered.update(short(tvm.IRModule(kernels, module.attrs)))
         return lowered
 
     return lower, *finalizers
+
+
+def _threaded_if_large(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Waking the threads takes longer than the work on a single token does."""
+
+    def choose(loop: tirx.For) -> tirx.Stmt:
+        if loop.kind != tirx.ForKind.PARALLEL:
+            return loop
+        alone = tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+        return tirx.IfThenElse(function.attrs[WORTH_THREADS], loop, alone)
+
+    return function.with_body(structural_map(function.body, (tirx.For, choose), order="post"))
 
 
 tirx.register_tir_pipeline(TIR_PIPELINE, _pipeline)

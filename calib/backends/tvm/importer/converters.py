@@ -43,7 +43,6 @@ class Converters(onnx_frontend.ONNXGraphImporter):
         try:
             yield
         except Exception as error:  # TVM's converters raise every kind.
-            self.bb._end_block()  # Or TVM would print a warning that it is still open.
             if isinstance(error, CalibError):
                 raise
             cause = str(error).partition("\n")[0]

@@ -16,6 +16,7 @@ from tvm import relax, tirx, topi
 
 from calib.backends.rewrites.guards import REFUSE_NAN
 from calib.backends.tvm.expressions import constant, dtype_of, shape_of
+from calib.backends.tvm.importer.recurrent import STEPS, convert_steps
 from calib.backends.tvm.kernels.layer import Kernel
 from calib.backends.tvm.kernels.nan import build_nan_check
 from calib.backends.tvm.kernels.suppression import build_suppression
@@ -133,4 +134,5 @@ OWN_CONVERTERS: dict[str, Converter] = {
     "ReduceMin": _extreme(relax.op.min),
     "ScatterND": lambda _, x, given: relax.op.scatter_nd(*x, _reduction(given)),
     REFUSE_NAN: _refuse_nan,
+    STEPS: convert_steps,
 }

@@ -1,6 +1,6 @@
-"""The ONNX graph that the importer reads: fixed in shape, respelt where TVM errs, and guarded."""
+"""The ONNX graph that the importer reads: respelt where TVM errs, and guarded."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +26,16 @@ from calib.backends.rewrites import (
     refuse,
     resize,
     roi_align,
+    rotary,
     shapes,
 )
+from calib.backends.rewrites.rounded_state import drop_definitions
+from calib.backends.rewrites.rules import Shapes, apply_rules_stepwise
 from calib.backends.rewrites.unrolling import unroll_control_flow
-from calib.backends.rewrites.values import is_not_float32
+from calib.backends.rewrites.values import array_of, is_not_float32, operand
 from calib.backends.tvm.importer.converters import operators
-from calib.backends.tvm.importer.resize import is_common_resize
+from calib.backends.tvm.importer.recurrent import has_kernel, split_recurrence
+from calib.backends.tvm.importer.resize import is_common_kind, is_common_resize
 from calib.graph.editing import operator
 from calib.signature import TensorSpec
 
@@ -40,6 +44,17 @@ def _is_unusual_pooling(node: ir.Node) -> bool:
     """With indices, in more than three axes, or an average of values that are not neighbours."""
     is_dilated = node.op_type != "MaxPool" and max(attribute(node, "dilations", [1])) > 1
     return len(node.outputs) > 1 or len(attribute(node, "kernel_shape")) > 3 or is_dilated
+
+
+def _has_free_window(node: ir.Node) -> bool:
+    """Whether it pools over free sizes, in a way that TVM's own `ceil_mode` can follow."""
+    shape = operand(node).shape
+    is_free = shape is not None and not all(isinstance(size, int) for size in shape[2:])
+    return is_free and not differs(auto_pad="NOTSET", count_include_pad=0)(node)
+
+
+def _has_computed_pads(node: ir.Node) -> bool:
+    return attribute(node, "mode", "constant") == "constant" and array_of(node.inputs[1]) is None
 
 
 def _is_unusual_roi_align(node: ir.Node) -> bool:
@@ -69,8 +84,10 @@ _LACKING = (
     indexing.fold_by_scattering,
     indexing.reverse_by_gathering,
     normalisation.spell_out_unit_norm,
+    split_recurrence.when(has_kernel),
     recurrent.unroll,
     reductions.running_product_by_doubling,
+    rotary.spell_out_rotation,
     refuse("Loop", because="the data decides how often it runs"),
     expand(*_defined_by_others() - operators()),
 )
@@ -92,18 +109,17 @@ _MISREAD = (
     normalisation.spell_out_layer_norm.when(normalisation.is_unusual_layer_norm),
     normalisation.spell_out_standardising,
     pooling.pooling_by_slices.when(_is_unusual_pooling),
-    pooling.explicit_pooling,
+    pooling.no_window_in_the_padding.when(_has_free_window),
+    pooling.explicit_pooling.when(lambda node: not _has_free_window(node)),
     reductions.reduce_some_axes,
     reductions.reduce_booleans_as_integers,
     reductions.stable_log_sum_exp,
-    resize.resize_by_tables.when(lambda node: not is_common_resize(node)),
     roi_align.spell_out_roi_align.when(_is_unusual_roi_align),
     shapes.constant_eye,
     shapes.expand_to_whole_shape,
     shapes.explicit_split,
     shapes.fill_by_expanding,
     shapes.flatten_before_unique,
-    shapes.plain_pad,
     shapes.slice_within_bounds,
     shapes.space_to_depth_by_transposing.when(differs(mode="DCR")),
 )
@@ -117,13 +133,36 @@ _RULES = (shapes.fold_empty_tensors, guards.guard_rows, *_LACKING, *_MISREAD, *_
 
 
 def prepare(graph: Path, inputs: Sequence[TensorSpec]) -> ir.Model:
-    model = ir.load(graph)
+    """For inputs of fixed shapes."""
+    model = _load(graph)
     sizes = {spec.name: tuple(map(int, spec.shape or ())) for spec in inputs}
     _forget_empty_axes(model.graph)
-    _make_rounding_standard(model.graph)
     unroll_control_flow(model, "TVM", sizes)
-    apply_rules(model, _RULES, "TVM", sizes)
+    rare_resize = resize.resize_by_tables.when(lambda node: not is_common_resize(node))
+    apply_rules(model, (*_RULES, rare_resize, shapes.plain_pad), "TVM", sizes)
     guards.guard_inputs(model.graph)
+    return model
+
+
+def prepare_stepwise(graph: Path, sizes: Shapes) -> tuple[ir.Model, Iterator[ir.Node]]:
+    """For free sizes, which ONNX loses track of. The importer notes them as it takes each node."""
+    model = _load(graph)
+    for value in model.graph.inputs:
+        value.shape = ir.Shape(sizes[str(value.name)])
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            value.shape = None  # An exporter may have noted the sizes of its example.
+    unroll_control_flow(model, "TVM", sizes)
+    guards.guard_inputs(model.graph)
+    rare_resize = resize.resize_by_tables.when(lambda node: not is_common_kind(node))
+    fixed_pad = shapes.plain_pad.when(lambda node: not _has_computed_pads(node))
+    return model, apply_rules_stepwise(model, (*_RULES, rare_resize, fixed_pad), "TVM", sizes)
+
+
+def _load(graph: Path) -> ir.Model:
+    model = ir.load(graph)
+    _make_rounding_standard(model.graph)
+    drop_definitions(model)
     return model
 
 

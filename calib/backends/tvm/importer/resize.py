@@ -7,6 +7,7 @@ The general rewrite in `rewrites/resize.py` stores the result of each axis, so i
 import functools
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,25 +17,28 @@ from calib.backends.rewrites import attribute, differs, known
 from calib.backends.rewrites.indexing import lengths
 from calib.backends.rewrites.values import array_of, operand
 from calib.backends.tvm.expressions import constant, shape_of
+from calib.backends.tvm.importer.free_resize import TIE, free_tables, scaled
 
 _COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
-_TIE = 1e-6  # A position this near to a half is one, but for float32 rounding.
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ceil": np.ceil,
     "floor": np.floor,
-    "round_prefer_ceil": lambda position: np.floor(position + 0.5 + _TIE),
-    "round_prefer_floor": lambda position: np.ceil(position - 0.5 - _TIE),
+    "round_prefer_ceil": lambda position: np.floor(position + 0.5 + TIE),
+    "round_prefer_floor": lambda position: np.ceil(position - 0.5 - TIE),
 }
 
 
 def is_common_resize(node: ir.Node) -> bool:
-    """Nearest or linear in float32, from and to fixed sizes."""
+    """Of the common kind, from and to fixed sizes."""
     x, factors = operand(node), [each for each in node.inputs[2:] if each is not None]
+    is_fixed = x.shape is not None and x.shape.is_static()
+    return is_fixed and all(array_of(x) is not None for x in factors) and is_common_kind(node)
+
+
+def is_common_kind(node: ir.Node) -> bool:
+    """Nearest or linear, in float32."""
     return (
-        x.dtype == ir.DataType.FLOAT
-        and x.shape is not None
-        and x.shape.is_static()
-        and all(array_of(each) is not None for each in factors)
+        operand(node).dtype == ir.DataType.FLOAT
         and attribute(node, "mode", "nearest") in ("nearest", "linear")
         and attribute(node, "coordinate_transformation_mode", "half_pixel") in _COORDINATES
         and not differs(antialias=0, exclude_outside=0, keep_aspect_ratio_policy="stretch")(node)
@@ -50,30 +54,39 @@ def enlarges_evenly(node: ir.Node) -> bool:
     return bool(np.all(factors[:2] == 1) and not np.any(factors % 1))
 
 
-def emit_resize(builder: relax.BlockBuilder, node: ir.Node, x: relax.Expr) -> relax.Expr:
-    """For a node that `is_common_resize`."""
-    attributes, scales, sizes = node.attributes, known(node, 2), known(node, 3)
-    is_nearest = attributes.get_string("mode", "nearest") == "nearest"
+def emit_resize(
+    builder: relax.BlockBuilder, node: ir.Node, x: relax.Expr, scales: Any, sizes: Any
+) -> relax.Expr:
+    """For a node that `is_common_kind`, with the arrays of its last two inputs."""
     shape = shape_of(x)
-    for index, axis in enumerate(attributes.get_ints("axes", range(len(shape)))):
+    for index, axis in enumerate(node.attributes.get_ints("axes", range(len(shape)))):
         length = shape[axis]
         if sizes is not None and sizes.size:
-            size = int(sizes[index])
-            scale = np.float32(size) / np.float32(length)
+            size, scale = sizes.tolist()[index], None
+        elif isinstance(length, int):
+            size, scale = int(scales[index] * np.float32(length)), float(scales[index])
         else:
-            scale = scales[index]
-            size = int(scale * np.float32(length))
-        if scale != 1:
-            positions = _positions(node, length, size, scale)
-            if is_nearest:
-                rounding = _ROUNDINGS[attributes.get_string("nearest_mode", "round_prefer_floor")]
-                taps, weights = rounding(positions)[None], []
+            size, scale = scaled(length, float(scales[index])), float(scales[index])
+        if size != length or scale not in (None, 1):
+            is_fixed = isinstance(length, int) and isinstance(size, int)
+            if is_fixed:
+                tables = _tables(node, length, size, scale)
             else:
-                taps = np.floor(positions) + np.arange(2)[:, None]
-                weights = [constant((1 - np.abs(taps - positions)).astype(np.float32))]
-            indices = constant(taps.clip(0, length - 1).astype(np.int32))
-            x = builder.emit_te(resample, x, axis % len(shape), indices, *weights)
+                tables = free_tables(builder, node, length, size, scale)
+            x = builder.emit_te(resample, x, axis % len(shape), *tables)
     return x
+
+
+def _tables(node: ir.Node, length: int, size: int, scale: float | None) -> list[relax.Expr]:
+    """The inputs that each output reads and, unless it takes the nearest, their weights."""
+    ratio = np.float32(size) / np.float32(length) if scale is None else np.float32(scale)
+    positions, text = _positions(node, length, size, ratio), node.attributes.get_string
+    if text("mode", "nearest") == "nearest":
+        taps, weights = _ROUNDINGS[text("nearest_mode", "round_prefer_floor")](positions)[None], []
+    else:
+        taps = np.floor(positions) + np.arange(2)[:, None]
+        weights = [constant((1 - np.abs(taps - positions)).astype(np.float32))]
+    return [constant(taps.clip(0, length - 1).astype(np.int32)), *weights]
 
 
 def resample(x: te.Tensor, axis: int, taps: te.Tensor, *weights: te.Tensor) -> te.Tensor:

@@ -4,8 +4,6 @@ A dot-product instruction sums neighbouring bytes, but here each channel must ke
 band of image rows is interleaved, which puts one column of each channel's window side by side.
 """
 
-from dataclasses import replace
-
 from tvm import tirx
 
 from calib.backends.tvm.kernels.epilogue import Epilogue
@@ -61,8 +59,13 @@ class _Depthwise:
         batch, height, _, channels = self.layer.output_shape
         vectors, length = ceil_div(channels, lanes), self.bands * self.line * self.size
         with program.threads(batch * height * vectors) as share:
-            bands = program.scratch("bands", length, self.dot.input_type)
-            self.image.fill(bands, 0, length)  # The columns of padding are never overwritten.
+            # A tile may be wider than a row whose width is free, and then reads past its end.
+            overhang = _MAX_PIXELS * self.layer.strides[1] * self.size
+            bands = program.scratch("bands", length + overhang, self.dot.input_type)
+            with program.loop("column", self.bands * self.line) as column:
+                self.image.fill(
+                    bands, column * self.size, self.size
+                )  # Padding is never overwritten.
             with share as task:
                 row, vector = program.let(task // vectors), program.let(task % vectors)
                 for used in used_lanes(program, vector, channels, lanes):
@@ -105,8 +108,9 @@ class _Depthwise:
     def _multiply(self, bands: Buffer, row: Expr, vector: Expr, used: int) -> None:
         program, layer, dot, size = self.program, self.layer, self.dot, self.size
         width = layer.output_shape[2]
-        tiling = replace(Tiling.choose(width, _MAX_PIXELS, width), chunks=1)
-        with tiling.tiles_of(program, 0) as (_, first):
+        tiling = Tiling.choose(width, _MAX_PIXELS, chunk_pixels=1)
+        with program.loop("tile", tiling.tiles) as tile:
+            first = tiling.first_pixel(program, tile)
             zero = zeros(dot.sum_type, dot.lanes)
             sums = [program.variable("sum", zero) for _ in range(tiling.rows)]
             with program.loop("band", self.bands) as band:
@@ -119,6 +123,7 @@ class _Depthwise:
                         column = pixel * layer.strides[1] + x * layer.dilations[1]
                         values = load(bands, start + column * size, size)
                         program.assign(total, dot.step(load(total, 0), values, weights))
-            for pixel, total in enumerate(sums):
-                at = row * width + first + pixel
+            # Backwards, so that the last pixel's own sum replaces those from past the end.
+            for pixel, total in reversed(list(enumerate(sums))):
+                at = row * width + tiling.pixel(first, pixel)
                 self.epilogue.write(at, vector * dot.lanes, [load(total, 0)], used)

@@ -10,6 +10,7 @@ from calib.backends.tvm.kernels.panels import Lookahead, Panels, used_lanes
 from calib.backends.tvm.kernels.program import Program, ceil_div
 from calib.backends.tvm.kernels.tiling import Tiling, on_change
 from calib.backends.tvm.kernels.windows import Windows
+from calib.backends.tvm.sizes import usual
 
 _CHUNK_BYTES = 128 * 1024  # Gathered windows stay in the second-level cache.
 _MIN_PIXELS, _MAX_PIXELS = 56, 100  # Of a chunk. With fewer, weights are reused too little.
@@ -41,7 +42,7 @@ def build_direct(layer: Layer, panels: Panels) -> Kernel:
     tiling = Tiling.choose(
         batch * height * width, dot.max_rows, min(max(fitting, _MIN_PIXELS), _MAX_PIXELS)
     )
-    span = _panels_per_task(count, panels.panel_bytes, tiling.chunks)
+    span = _panels_per_task(count, panels.panel_bytes, usual(tiling.chunks))
     spans = count // span
     distance = span if count * panels.panel_bytes > _CACHED_WEIGHT_BYTES else 0
 
@@ -61,14 +62,15 @@ def build_direct(layer: Layer, panels: Panels) -> Kernel:
                     windows.gather(program, image, at, group, gathered, i * length)
             with tiling.tiles_of(program, chunk) as (tile, pixel), program.loop("i", span) as i:
                 panel = program.let(task % spans * span + i)
-                first = pixel if in_place else tile * tiling.rows
-                starts = [(first + row) * length for row in range(tiling.rows)]
+                pixels = [tiling.pixel(pixel, row) for row in range(tiling.rows)]
+                places = [tile * tiling.rows + row for row in range(tiling.rows)]
+                starts = [place * length for place in (pixels if in_place else places)]
                 ahead = Lookahead(distance, tile, tiling.chunk_tiles)
                 sums = panels.multiply(gathered, starts, group * count + panel, ahead)
                 channel = group * outputs + panel * dot.width
                 for lanes in used_lanes(program, panel, outputs, dot.width):
-                    for row, vectors in enumerate(sums):
-                        epilogue.write(pixel + row, channel, vectors, lanes)
+                    for at, vectors in zip(pixels, sums, strict=True):
+                        epilogue.write(at, channel, vectors, lanes)
     return program.finish()
 
 

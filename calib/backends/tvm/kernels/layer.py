@@ -32,6 +32,7 @@ class Layer:
     factors: Size = 0
     has_residual: bool = False  # The residual has the output's shape.
     residual_grid: Encoding | None = None
+    is_gated: bool = False  # Then the residual, in float32, multiplies the sum.
     activation: str | None = None  # A name in `functions.ACTIVATIONS`.
     gains: np.ndarray | None = None  # One per output channel.
     clamp: tuple[Bound, Bound] = (-math.inf, math.inf)
@@ -44,7 +45,7 @@ class Layer:
     @property
     def ends_in_sum(self) -> bool:
         """Whether nothing follows the bias and the residual, but perhaps the rounding."""
-        return self.activation is None and self.gains is None and not self.is_clamped
+        return not (self.activation or self.is_gated or self.is_clamped) and self.gains is None
 
     @property
     def output_shape(self) -> tuple[Size, Size, Size, int]:

@@ -80,7 +80,8 @@ def _span(start: Expr, lanes: int) -> Expr:
 class Program:
     """A kernel under construction. Its parameters stand in the order they were declared.
 
-    A `Free` size can stand wherever a number can. Its variables become the first parameters.
+    A `Free` size can stand wherever a number can. Those of its variables that no tensor's
+    shape gives away become the first parameters.
     """
 
     def __init__(self) -> None:
@@ -154,10 +155,10 @@ class Program:
         It is given a loop over its share of the tasks. It must do no harm to run a task twice.
         """
         is_fixed = isinstance(tasks, int)
+        begun = self.scratch("begun", tasks + _STACK_LIMIT, "uint8")
         tasks = tasks if is_fixed else self._opaque("tasks", as_expr(tasks))
         # Few tasks get a cache line each.
         spacing = self.let(ceil_div(_STACK_LIMIT, tirx.max(as_expr(tasks), 1)))
-        begun = self.scratch("begun", tasks * spacing, "uint8")
         with self.loop("task", tasks) as task:
             self.store(begun, task * spacing, zeros("uint8", 1))
         if is_fixed and tasks == 1:
@@ -217,13 +218,16 @@ class Program:
         # The Python class names its first two parameters in the other order, but passes them on.
         self._statements.append(tirx.AssertStmt(condition, kind, [text]))
 
-    def finish(self) -> Kernel:
-        body = _sequence(self._statements)
+    def finish(self, result: Expr = None) -> Kernel:
+        """A function that is no kernel may give one number as its `result`."""
+        ending = [] if result is None else [tirx.Return(result)]
+        body = _sequence([*self._statements, *ending])
         shapes = [tirx.Evaluate(size) for each in self._parameters for size in each.shape]
-        sizes = tirx.analysis.undefined_vars(tirx.SeqStmt([*shapes, body]), self._parameters)
-        function = tirx.PrimFunc([*sizes, *self._parameters], body)
-        if sizes:  # No two functions may share a variable.
-            function = substituted(function, {x: tirx.Var(x.name, x.ty) for x in sizes})
+        used = tirx.analysis.undefined_vars(tirx.SeqStmt([*shapes, body]), self._parameters)
+        sizes = [x for x in used if not any(x.same_as(each.value) for each in shapes)]
+        function = tirx.PrimFunc([*sizes, *self._parameters], body, getattr(result, "ty", None))
+        if used:  # No two functions may share a variable.
+            function = substituted(function, {x: tirx.Var(x.name, x.ty) for x in used})
         attributes = {"tirx.noalias": True, "tirx.is_scheduled": True}
         return Kernel(function.with_attr(attributes), self._constants, tuple(sizes))
 

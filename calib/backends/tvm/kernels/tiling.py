@@ -6,32 +6,35 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, ceil_div, load
+from calib.backends.tvm.kernels.program import Buffer, Expr, Program, as_expr, cast, ceil_div, load
+from calib.backends.tvm.sizes import Size
 
 
 @dataclass(frozen=True)
 class Tiling:
     """A thread gathers the inputs of one chunk, then multiplies them by panel after panel."""
 
-    pixels: int
+    pixels: Size
     rows: int  # The pixels of a tile.
-    chunks: int
+    chunk_tiles: int  # The most tiles in a chunk.
 
     @classmethod
-    def choose(cls, pixels: int, max_rows: int, chunk_pixels: int) -> "Tiling":
+    def choose(cls, pixels: Size, max_rows: int, chunk_pixels: int) -> "Tiling":
+        if not isinstance(pixels, int):
+            return cls(pixels, max_rows, max(chunk_pixels // max_rows, 1))
         # Loading a tile's weights costs about as much as half a row.
         heights = range(min(max_rows, pixels), 0, -1)
         rows = min(heights, key=lambda rows: ceil_div(pixels, rows) * (rows + 0.5))
-        return cls(pixels, rows, ceil_div(ceil_div(pixels, rows), max(chunk_pixels // rows, 1)))
+        tiles = ceil_div(pixels, rows)
+        return cls(pixels, rows, ceil_div(tiles, ceil_div(tiles, max(chunk_pixels // rows, 1))))
 
     @property
-    def tiles(self) -> int:
+    def tiles(self) -> Size:
         return ceil_div(self.pixels, self.rows)
 
     @property
-    def chunk_tiles(self) -> int:
-        """The most tiles in a chunk. Others have one fewer."""
-        return ceil_div(self.tiles, self.chunks)
+    def chunks(self) -> Size:
+        return ceil_div(self.tiles, self.chunk_tiles)
 
     @property
     def chunk_pixels(self) -> int:
@@ -41,19 +44,29 @@ class Tiling:
     def pixels_of(self, program: Program, chunk: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Loop over a chunk's pixels, giving each one's number in the chunk and in the layer."""
         with self.tiles_of(program, chunk) as (tile, first), program.loop("row", self.rows) as row:
-            yield tile * self.rows + row, first + row
+            yield tile * self.rows + row, self.pixel(first, row)
+
+    def pixel(self, first: Expr, row: Expr) -> Expr:
+        """That of one row of a tile. With fewer pixels than rows, the last is repeated."""
+        return (
+            first + row if isinstance(self.pixels, int) else tirx.min(first + row, self.pixels - 1)
+        )
 
     @contextmanager
     def tiles_of(self, program: Program, chunk: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Loop over a chunk's tiles, giving each one's number in the chunk and its first pixel."""
-        fewest, longer = divmod(self.tiles, self.chunks)
+        tiles, chunks = (cast("int64", as_expr(count)) for count in (self.tiles, self.chunks))
         # Longer chunks are spread evenly, so that every thread gets its share of them.
         wide = cast("int64", tirx.convert(chunk))
-        bounds = (c * fewest + c * longer // self.chunks for c in (wide, wide + 1))
+        bounds = (tirx.truncdiv(c * tiles, chunks) for c in (wide, wide + 1))
         first, end = (program.let(cast("int32", bound)) for bound in bounds)
         with program.loop("tile", end - first) as tile:
-            # The last tile steps back rather than overhang, and repeats a few pixels.
-            yield tile, program.let(tirx.min((first + tile) * self.rows, self.pixels - self.rows))
+            yield tile, self.first_pixel(program, first + tile)
+
+    def first_pixel(self, program: Program, tile: Expr) -> Expr:
+        """The last tile steps back rather than overhang, and repeats a few pixels."""
+        last = tirx.max(as_expr(self.pixels - self.rows), 0)
+        return program.let(tirx.min(tile * self.rows, last))
 
 
 @contextmanager

@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from calib.backends.tvm.kernels.image import Image
 from calib.backends.tvm.kernels.program import Buffer, Expr, Program
+from calib.backends.tvm.sizes import Size
 
 
 @dataclass(frozen=True)
 class Windows:
     """The positions of a window over an image, numbered by sample, then row, then column."""
 
-    positions: tuple[int, int]  # Down and across one sample.
+    positions: tuple[Size, Size]  # Down and across one sample.
     size: tuple[int, int]
     strides: tuple[int, int]
     dilations: tuple[int, int]
@@ -19,7 +22,8 @@ class Windows:
 
     def locate(self, position: Expr) -> tuple[Expr, Expr, Expr]:
         height, width = self.positions
-        return position // (height * width), position // width % height, position % width
+        row, column = tirx.truncdiv(position, width), tirx.truncmod(position, width)
+        return tirx.truncdiv(row, height), tirx.truncmod(row, height), column
 
     def gather(
         self,

@@ -23,6 +23,7 @@ from calib.backends.tvm.kernels.program import (
 from calib.backends.tvm.kernels.tiling import Tiling, on_change
 from calib.backends.tvm.kernels.transforms import F2, F4, Transform
 from calib.backends.tvm.kernels.windows import Windows
+from calib.backends.tvm.sizes import usual
 
 _CHUNK_BYTES = 128 * 1024
 _MIN_PATCHES = 25
@@ -35,7 +36,7 @@ _WEIGHT_COST = 6  # Fetching one weight from memory.
 
 def choose_transform(layer: Layer, direct_cost: float) -> Transform | None:
     """The cheapest exact transform, if one beats the direct kernel at this cost for a product."""
-    batch, height, width, _ = layer.output_shape
+    batch, height, width, _ = map(usual, layer.output_shape)
     outputs, inputs, *size = layer.weights.shape
     form = (size, layer.strides, layer.dilations, layer.groups)
     if form != ([3, 3], (1, 1), (1, 1), 1) or min(inputs, outputs) < 16:

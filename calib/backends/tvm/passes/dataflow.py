@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 from tvm import relax, tirx
+from tvm.ir import is_prim_expr
 
 from calib.backends.tvm.expressions import dtype_of, operator_of, shape_of
 from calib.backends.tvm.passes.folding import as_array, can_fold, fold
@@ -21,6 +22,7 @@ _OPERATORS = {
     "Equal": "equal",
     "Erf": "erf",
     "Gelu": "nn.gelu",
+    "Greater": "greater",
     "IsNaN": "isnan",
     "MatMul": "matmul",
     "Mul": "multiply",
@@ -30,6 +32,7 @@ _OPERATORS = {
     "Sigmoid": "sigmoid",
     "Softmax": "nn.softmax",
     "Swish": "nn.silu",
+    "Tanh": "tanh",
     "Where": "where",
 }
 
@@ -124,9 +127,9 @@ def tensors_in(call: relax.Call) -> list[relax.Expr]:
 
 
 def variables_in(expr: relax.Expr) -> list[relax.Var]:
-    """The variables that a binding's value reads, each as often as it does."""
+    """The variables that a binding's value reads, each as often as it does. Sizes are left out."""
     if isinstance(expr, relax.Var):
-        return [expr]
+        return [] if is_prim_expr(expr) else [expr]
     if isinstance(expr, relax.Call | relax.Tuple):
         parts = [expr.op, *expr.args] if isinstance(expr, relax.Call) else expr.fields
         return [variable for part in parts for variable in variables_in(part)]

@@ -7,7 +7,8 @@ phase of the stride as its own set of channels, and its reader interleaves them.
 import numpy as np
 from tvm import relax, te, tirx
 
-from calib.backends.tvm.expressions import constant, dtype_of, shape_of, static_shape
+from calib.backends.tvm.expressions import constant, dtype_of, known_shape, shape_of
+from calib.backends.tvm.kernels.program import ceil_div
 from calib.backends.tvm.passes.rules import Block
 
 
@@ -15,7 +16,7 @@ def deconvolve_by_phase(block: Block, call: relax.Call) -> relax.Expr | None:
     """The result of a `conv2d_transpose`, or `None` unless it has constant float32 weights."""
     attributes, (x, kernel) = call.attrs, call.args
     layouts = (attributes.data_layout, attributes.kernel_layout, attributes.out_layout)
-    if layouts != ("NCHW", "IOHW", "NCHW") or static_shape(x) is None:
+    if layouts != ("NCHW", "IOHW", "NCHW") or known_shape(x) is None:
         return None
     if not block.is_constant(kernel) or set(map(dtype_of, (x, kernel, call))) != {"float32"}:
         return None
@@ -24,21 +25,21 @@ def deconvolve_by_phase(block: Block, call: relax.Call) -> relax.Expr | None:
     strides, before = np.array(list(attributes.strides)), np.array(list(attributes.padding)[:2])
     taps = _taps_by_phase(weights, groups, strides, np.array(list(attributes.dilation)))
     top, left = (extent - 1 for extent in taps.shape[2:])
-    needed = -(-(before + shape_of(call)[2:]) // strides)
-    bottom, right = np.maximum(needed - shape_of(x)[2:], 0).tolist()
+    axes = zip(before.tolist(), strides.tolist(), shape_of(call)[2:], shape_of(x)[2:], strict=True)
+    bottom, right = (max(ceil_div(skip + size, step) - had, 0) for skip, step, size, had in axes)
     pads = (top, left, bottom, right)
     phases = block.emit(relax.op.nn.conv2d(x, constant(taps), padding=pads, groups=groups))
     (stride_y, stride_x), (skip_y, skip_x) = strides.tolist(), before.tolist()
 
-    def interleave(source: te.Tensor) -> te.Tensor:
+    def interleave(source: te.Tensor, shape: list[tirx.Expr]) -> te.Tensor:
         def element(n: tirx.Var, c: tirx.Var, y: tirx.Var, x: tirx.Var) -> tirx.Expr:
             y, x = y + skip_y, x + skip_x
             phase = (c // channels * stride_y + y % stride_y) * stride_x + x % stride_x
             return source[n, phase * channels + c % channels, y // stride_y, x // stride_x]
 
-        return te.compute(shape_of(call), element, name="interleave")
+        return te.compute(shape, element, name="interleave")
 
-    return block.builder.call_te(interleave, phases)
+    return block.builder.call_te(interleave, phases, call.ty.shape)
 
 
 def _taps_by_phase(

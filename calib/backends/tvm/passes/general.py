@@ -6,7 +6,7 @@ import tvm
 from tvm import relax, te, tirx, topi
 
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm.expressions import dtype_of, operator_of, static_shape
+from calib.backends.tvm.expressions import dtype_of, known_shape, operator_of, static_shape
 from calib.backends.tvm.kernels.functions import ROUNDER
 from calib.backends.tvm.passes.folding import as_array
 from calib.backends.tvm.passes.loops import is_formula
@@ -22,7 +22,7 @@ _FUSES_BOTH_WAYS, _ENDS_A_GROUP, _STANDS_ALONE = 1, 3, 8
 class ScheduleLoops:
     """Legalize what is left, fuse it as far as the next `store`, and vectorise and thread it.
 
-    A PrimFunc that has a schedule already, or sizes known only at run time, is left as it is.
+    A PrimFunc that has a schedule already is left as it is.
     """
 
     def __init__(self, cpu: Cpu) -> None:
@@ -85,7 +85,7 @@ def _stock(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
 
 def _keep_views(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """The VM reshapes without copying."""
-    return _stock(builder, call) if static_shape(call) is None else call
+    return _stock(builder, call) if known_shape(call) is None else call
 
 
 def _in_float32(name: str, compute: Callable[..., te.Tensor]) -> Callable[..., relax.Expr]:

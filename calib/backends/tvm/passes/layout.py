@@ -9,19 +9,20 @@ from tvm import relax
 
 from calib.backends.tvm.expressions import (
     constant,
+    known_shape,
     operator_of,
     permutation,
     shape_of,
-    static_shape,
     with_arguments,
 )
 from calib.backends.tvm.passes.blocks import rebind, rewrite_blocks
 from calib.backends.tvm.passes.dataflow import Dataflow, variables_in
 from calib.backends.tvm.passes.folding import RESHAPES
 from calib.backends.tvm.passes.fusion import GroupCall
-from calib.backends.tvm.passes.groups import outline
+from calib.backends.tvm.passes.groups import call_outlined, outline
 from calib.backends.tvm.passes.loops import is_formula
 from calib.backends.tvm.passes.tensors import STORE, Order, Tensor, row_major
+from calib.backends.tvm.sizes import usual
 
 # These read each element once, unless they broadcast, so their inputs can stay formulas.
 _READ_ONCE = frozenset(
@@ -79,19 +80,26 @@ class _Planner:
             # It is folded if it is read. But a change in place would last into the next run.
             is_taken = variable not in self.changed
         else:
-            tensor = None if static_shape(variable) is None else self._result(value)
+            tensor = None if known_shape(variable) is None else self._result(value)
             is_taken = tensor is not None
+            if tensor is not None and operator_of(value) == "concat" and self._is_result(variable):
+                tensor = replace(tensor, order=row_major(tensor.rank))  # A cache is copied once.
             if tensor is not None:
                 self.tensors[variable] = tensor
         if is_taken:
             self.unbound.add(variable)
         return is_taken
 
+    def _is_result(self, variable: relax.Var) -> bool:
+        tuples = (x for x in self.flow.values.values() if isinstance(x, relax.Tuple))
+        is_in_tuple = any(variable.same_as(field) for each in tuples for field in each.fields)
+        return is_in_tuple or not isinstance(variable, relax.DataflowVar)
+
     def _result(self, value: relax.Expr) -> Tensor | None:
         builder, name = self.builder, _name(value)
         if call := GroupCall.read(self.module, value):
             return self._group(call)
-        if static_shape(value) is None or not self._fuses(value):
+        if known_shape(value) is None or not self._fuses(value):
             return None
         if operator_of(value) == "permute_dims":
             return self._shared(value.args[0]).transposed(permutation(value))
@@ -114,13 +122,13 @@ class _Planner:
         tensors = dict(zip(group.inputs, inputs, strict=True))
         arguments = [tensors[x].store(order) for x, order in orders.items()]
         function = outline(call.flow, call.result, orders, group.order, call.name)
-        data = self.builder.emit(self.builder.add_func(function, "group")(*arguments))
+        data = self.builder.emit(call_outlined(self.builder, function, arguments))
         return Tensor.stored(self.builder, data, group.order).transposed(call.result_axes)
 
     def _fuses(self, value: relax.Expr) -> bool:
-        """Whether it is a call on static tensors that will become a formula for each element."""
+        """Whether it is a call on known shapes that will become a formula for each element."""
         operator = operator_of(value)
-        if operator is None or None in map(static_shape, variables_in(value)):
+        if operator is None or None in map(known_shape, variables_in(value)):
             return False
         if operator == "call_tir":
             return len(value.args) == 2 and is_formula(self.module[value.args[0]])
@@ -129,17 +137,17 @@ class _Planner:
     def _reading(self, call: relax.Call) -> relax.Call:
         """The call, on its inputs as they lie in memory or as formulas."""
         name = _name(call)
-        largest = max((math.prod(x.shape) for x in self._inputs(call)), default=0)
+        largest = max((_volume(x) for x in self._inputs(call)), default=0)
 
         def read(x: relax.Expr) -> relax.Expr:
             if isinstance(x, relax.Tuple):
                 return relax.Tuple(list(map(read, x.fields)))
-            if not isinstance(x, relax.Var):
+            if not isinstance(x, relax.Var) or tvm.ir.is_prim_expr(x):
                 return x
             tensor = self._shared(x)
             if name.startswith(_PRODUCTS):
                 return tensor.store(row_major(tensor.rank))
-            is_broadcast = name != "concat" and math.prod(tensor.shape) < largest
+            is_broadcast = name != "concat" and _volume(tensor) < largest
             if is_broadcast or not (name in _READ_ONCE or name == STORE):
                 tensor.settle()
             return tensor.values()
@@ -170,9 +178,16 @@ def _name(call: relax.Expr) -> str:
     return call.args[0].name_hint.rstrip("0123456789") if operator == "call_tir" else operator
 
 
+def _volume(tensor: Tensor) -> int:
+    """A free axis counts as longer than 1, since what is broadcast along it may be read often."""
+    return math.prod(
+        size if isinstance(size, int) else max(usual(size), 2) for size in tensor.shape
+    )
+
+
 def _inherited_order(tensors: Sequence[Tensor], rank: int) -> Order:
     """The layout of the largest input; among equals, one that is already transposed."""
     plain = row_major(rank)
     peers = [tensor for tensor in tensors if tensor.rank == rank]
-    leader = max(peers, key=lambda t: (math.prod(t.shape), t.order != plain), default=None)
+    leader = max(peers, key=lambda t: (_volume(t), t.order != plain), default=None)
     return plain if leader is None else leader.order

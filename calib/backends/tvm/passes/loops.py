@@ -7,6 +7,8 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
+from calib.backends.tvm.sizes import axes_in, size_of, usual
+
 _WIDTHS = (32, 16, 8, 4)  # LLVM splits a vector that is wider than the CPU's.
 
 
@@ -46,9 +48,9 @@ class Stage:
         block = self.sch.get(self.block)
         if self.is_product or not self.reduced() or not block.reads:
             return None
-        read = max(block.reads, key=lambda region: math.prod(map(int, region.source.shape)))
+        read = max(block.reads, key=lambda region: math.prod(map(length_of, region.source.shape)))
         axes = zip(read.source.shape, read.region, strict=True)
-        indices = [span.min for length, span in axes if int(length) > 1]
+        indices = [span.min for length, span in axes if length_of(length) > 1]
         loops = (
             self._loops(lambda axis: _is_reducing(axis) and axis.var.same_as(indices[-1]))
             if indices
@@ -89,7 +91,7 @@ class Stage:
 
 
 def is_formula(function: tirx.PrimFunc) -> bool:
-    """Whether each stage defines its elements one by one, under plain loops of fixed length."""
+    """Whether each stage defines its elements one by one, under plain loops of known length."""
     if not isinstance(function, tirx.PrimFunc) or "tirx.is_scheduled" in function.attrs:
         return False
     body = function.body
@@ -102,20 +104,38 @@ def is_formula(function: tirx.PrimFunc) -> bool:
     written = [region.source for block in blocks for region in block.writes]
     return (
         bool(blocks)
-        and all(isinstance(x.extent, tirx.IntImm) and x.kind == tirx.ForKind.SERIAL for x in loops)
+        and all(x.kind == tirx.ForKind.SERIAL and _is_known(x.extent, loops) for x in loops)
         and all(block.iter_vars or isinstance(block.body, tirx.BufferStore) for block in blocks)
         and len(set(written)) == len(written)
     )
 
 
+def _is_known(length: tirx.Expr, loops: Sequence[tirx.For]) -> bool:
+    """Whether the function's sizes decide it, and neither the data nor another loop."""
+    try:
+        variables = {axis.variable for axis in axes_in(size_of(length))}
+    except KeyError:
+        return False
+    return not variables or not any(loop.loop_var in variables for loop in loops)
+
+
 def extent(sch: s_tir.Schedule, loop: LoopRV) -> int:
-    return int(sch.get(loop).extent)
+    """For a loop of free length, the usual one, but more than 1."""
+    return length_of(sch.get(loop).extent)
+
+
+def length_of(size: tirx.Expr) -> int:
+    return int(size) if isinstance(size, tirx.IntImm) else max(usual(size_of(size)), 2)
+
+
+def is_fixed(sch: s_tir.Schedule, *loops: LoopRV) -> bool:
+    return all(isinstance(sch.get(loop).extent, tirx.IntImm) for loop in loops)
 
 
 def vector_width(sch: s_tir.Schedule, loop: LoopRV, most: int = _WIDTHS[0]) -> int | None:
     """The widest vector that divides the loop."""
     fitting = (width for width in _WIDTHS if width <= most and extent(sch, loop) % width == 0)
-    return next(fitting, None)
+    return next(fitting, None) if is_fixed(sch, loop) else None
 
 
 def vectorize(sch: s_tir.Schedule, loop: LoopRV) -> LoopRV:

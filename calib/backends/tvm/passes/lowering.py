@@ -10,6 +10,7 @@ from calib.backends.tvm.expressions import reshape, shape_of
 from calib.backends.tvm.passes.blocks import rebind, rewrite_blocks
 from calib.backends.tvm.passes.fusion import GroupCall
 from calib.backends.tvm.passes.groups import LAYER
+from calib.backends.tvm.passes.recurrent import steps_for_target
 from calib.backends.tvm.passes.tensors import Tensor, row_major
 from calib.errors import OptionError
 
@@ -38,6 +39,9 @@ class LowerToKernels:
         self, module: tvm.IRModule, builder: relax.BlockBuilder, block: relax.DataflowBlock
     ) -> None:
         for binding in block.bindings:
+            if (steps := steps_for_target(module, builder, binding.value, self._cpu)) is not None:
+                rebind(builder, binding.var, steps)
+                continue
             call = GroupCall.read(module, binding.value)
             if call is None:
                 builder.emit_normalized(binding)

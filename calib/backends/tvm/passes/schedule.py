@@ -11,7 +11,18 @@ from tvm import s_tir, tirx
 from tvm.error import InternalError
 from tvm.s_tir.schedule import ScheduleError
 
-from calib.backends.tvm.passes.loops import Stage, extent, is_formula, vector_width, vectorize
+from calib.backends.tvm.passes.loops import (
+    Stage,
+    extent,
+    is_fixed,
+    is_formula,
+    length_of,
+    vector_width,
+    vectorize,
+)
+
+# The attribute of a function with free sizes: the condition on which a call uses its threads.
+WORTH_THREADS = "calib.worth_threads"
 
 _TILE_ROWS, _TILE_COLUMNS = 4, 16  # Eight AVX2 registers of float32.
 _THREADED_STEPS = 1 << 13  # Fewer take less time than handing them to another thread.
@@ -26,15 +37,19 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     _inline(sch)
     sch = _split_row_reductions(sch)
     steps = _steps(sch)
+    nests = [map(sch.get, sch.get_loops(stage.block)) for stage in Stage.all(sch)]
+    total = sum(math.prod(loop.extent for loop in nest) for nest in nests)
+    is_free = not isinstance(total, int | tirx.IntImm)
     for nest in (_nest_ragged_product, _nest_product, _nest_window, _nest_rows, _nest_nothing):
         trial = sch.copy()
         # TVM refuses any step that would change the result; then the next way is tried.
-        with contextlib.suppress(ScheduleError, InternalError, ValueError):
-            applies = nest(Stage.all(trial), threaded=steps >= _THREADED_STEPS)
+        with contextlib.suppress(ScheduleError, InternalError, KeyError, ValueError):
+            applies = nest(Stage.all(trial), threaded=is_free or steps >= _THREADED_STEPS)
             if applies and _steps(trial) <= 2 * steps:  # Nesting can make a stage repeat its work.
                 sch = trial
                 break
-    return sch.mod["main"].with_attr("tirx.is_scheduled", True)
+    scheduled = sch.mod["main"].with_attr("tirx.is_scheduled", True)
+    return scheduled.with_attr(WORTH_THREADS, total >= _THREADED_STEPS) if is_free else scheduled
 
 
 def _steps(sch: s_tir.Schedule) -> int:
@@ -71,7 +86,9 @@ def _nest_ragged_product(stages: list[Stage], threaded: bool) -> bool:
     if len(stages) < 2 or not stages[-2].name.startswith("matmul"):
         return False
     product, sch = stages[-2], stages[-2].sch
-    *outer, _ = (int(axis.dom.extent) for axis in sch.get(product.block).iter_vars)
+    if not is_fixed(sch, *sch.get_loops(product.block)[-3:-1]):
+        return False
+    *outer, _ = (length_of(axis.dom.extent) for axis in sch.get(product.block).iter_vars)
     if len(outer) < 2 or (outer[-2] % _TILE_ROWS == 0 and outer[-1] % _TILE_COLUMNS == 0):
         return False
     sch.pad_einsum(product.block, [1] * (len(outer) - 2) + [_TILE_ROWS, _TILE_COLUMNS, 1])
@@ -87,10 +104,12 @@ def _nest_product(stages: list[Stage], threaded: bool) -> bool:
     *earlier, product, last = stages
     sch, reduced = last.sch, product.reduced()
     *outer, columns = product.spatial()
+    if not is_fixed(sch, columns):
+        return False
     width = vector_width(sch, columns, _TILE_COLUMNS) or extent(sch, columns)
     tiles, lanes = sch.split(columns, [None, width])
     rows = []
-    if outer:
+    if outer and is_fixed(sch, outer[-1]):
         height = math.gcd(extent(sch, outer[-1]), _TILE_ROWS)
         rows = sch.split(outer[-1], [None, height])[1:]
     sch.reorder(tiles, *reduced, *rows, lanes)
@@ -112,13 +131,15 @@ def _nest_window(stages: list[Stage], threaded: bool) -> bool:
     window, last = stages
     sch = last.sch
     *outer, inner = last.spatial()
+    if not is_fixed(sch, inner):
+        return False
     vectors, lanes = sch.split(inner, [None, vector_width(sch, inner) or extent(sch, inner)])
     sch.compute_at(window.block, vectors)
     reduced, spatial = window.reduced(below=vectors), window.spatial(below=vectors)
     if not reduced or len(spatial) != 1:
         return False
     sch.reorder(*reduced, *spatial)
-    if math.prod(extent(sch, loop) for loop in reduced) <= _SHORT_LOOP:
+    if is_fixed(sch, *reduced) and math.prod(extent(sch, x) for x in reduced) <= _SHORT_LOOP:
         for loop in reduced:
             sch.unroll(loop)
     vectorize(sch, spatial[0])
@@ -157,7 +178,7 @@ def _nest_nothing(stages: list[Stage], threaded: bool) -> bool:
         if reduced:
             sch.reorder(*reduced, inner)
             vectorize(sch, inner)
-        elif outer and extent(sch, inner) < 4:
+        elif outer and is_fixed(sch, inner) and extent(sch, inner) < 4:
             sch.unroll(inner)  # An image's colours: LLVM vectorises along the pixels instead.
             outer = outer[:-1] or outer
         else:

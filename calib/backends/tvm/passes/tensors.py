@@ -13,7 +13,7 @@ import numpy as np
 from tvm import relax, te, topi
 
 from calib.backends.tvm.expressions import reshape, shape_of, with_arguments
-from calib.signature import Shape
+from calib.backends.tvm.sizes import Size, Sizes
 
 Order = tuple[int, ...]  # A tensor's axes as they lie in memory, outermost first.
 
@@ -32,10 +32,10 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class Tensor:
-    """A tensor of static shape: a formula still to be fused into its reader, or data in memory."""
+    """A tensor of known shape: a formula still to be fused into its reader, or data in memory."""
 
     builder: relax.BlockBuilder
-    shape: Shape
+    shape: Sizes
     order: Order  # The layout that is cheapest to produce.
     formula: relax.Expr | None = None
     copies: dict[Order, relax.Expr] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Tensor:
         arguments = [self._elements(), *self.restoring.args[1:]]
         return self.builder.emit(with_arguments(self.restoring, arguments))
 
-    def store(self, order: Order, shape: Sequence[int] | None = None) -> relax.Expr:
+    def store(self, order: Order, shape: Sequence[Size] | None = None) -> relax.Expr:
         """The values in memory, laid out in `order` and seen with `shape`."""
         extents = tuple(self.shape[axis] for axis in order)
         return reshape(
