@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from calib.analysis import *  # noqa: F403
     from calib.backends.quantized import QuantizedModel as QuantizedModel
     from calib.backends.quantized import quantize as quantize
+    from calib.backends.quantized_pretrained import QuantizedPretrained as QuantizedPretrained
     from calib.calibration import *  # noqa: F403
     from calib.calibrators import *  # noqa: F403
     from calib.comparison import *  # noqa: F403
@@ -41,6 +42,7 @@ _PUBLIC = {
     "calib.interface.lookup": "backend",
     "calib.interface.base": "Backend Program Runner",
     "calib.backends.quantized": "QuantizedModel quantize",
+    "calib.backends.quantized_pretrained": "QuantizedPretrained",
     "calib.comparison": "Report Row compare",
     "calib.analysis": "LayerSensitivity Sensitivity Tuning inspect tune",
     "calib.sweeps": "SweepResults sweep",
@@ -48,7 +50,7 @@ _PUBLIC = {
     "DataError ModelError OptionError",
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
-_SUBMODULES = ("progress", "refine", "relax", "relay", "tensorrt")
+_SUBMODULES = ("huggingface", "progress", "refine", "relax", "relay", "tensorrt")
 __all__ = sorted(_HOMES)
 
 

@@ -10,8 +10,10 @@ from typing import Any, Literal
 from calib.backends.check import open_checked, save_checked
 from calib.backends.export import Export, export
 from calib.backends.process.handle import save_in_child
+from calib.backends.quantized_pretrained import QuantizedPretrained
 from calib.calibration import Calibration
 from calib.calibration.planning import choose_backend
+from calib.calibration.pretrained import calibrated_as_pretrained, calibrations_by_graph
 from calib.errors import check_count
 from calib.files import PathLike, atomic_write
 from calib.graph import Model, ModelSource
@@ -89,8 +91,11 @@ def quantize(
     scheme: str | None = None,
     target: str | None = None,
     shapes: Mapping[str, Any] | None = None,
-) -> QuantizedModel:
+    processor: Any = None,
+) -> Any:
     """Apply a calibration to its model. No data is needed.
+
+    The result is a `QuantizedModel`, or for a Hugging Face model a `QuantizedPretrained`.
 
     Args:
         model: The model that was calibrated.
@@ -102,7 +107,29 @@ def quantize(
         target: The one kind of CPU to build for. Without it, an ONNX or OpenVINO file suits any
             CPU, and a TVM library this machine's.
         shapes: For each input a shape or `(min, opt, max)`; by default those of the calibration.
+        processor: As for `calibrate`.
     """
+    if not (pretrained := calibrated_as_pretrained(model, calibration, processor)):
+        return _quantize_graph(model, calibration, backend, plan, scheme, target, shapes)
+    graphs = calibrations_by_graph(calibration, plan=plan, shapes=shapes)
+    if graphs.keys() < pretrained.graphs.keys():  # The user picked one graph of several.
+        return _quantize_graph(pretrained, calibration, backend, plan, scheme, target, shapes)
+    quantized = {
+        name: _quantize_graph(pretrained, each, backend, plan, scheme, target, shapes)
+        for name, each in graphs.items()
+    }
+    return QuantizedPretrained(pretrained, quantized)
+
+
+def _quantize_graph(
+    model: ModelSource,
+    calibration: Calibration,
+    backend: str | Backend | None,
+    plan: Plan | None,
+    scheme: str | None,
+    target: str | None,
+    shapes: Mapping[str, Any] | None,
+) -> QuantizedModel:
     chosen, loaded = choose_backend(backend, plan, target), calibration.model_for(model)
     folder = Path(tempfile.mkdtemp(prefix="calib-"))
     try:

@@ -10,6 +10,7 @@ from calib.calibration.fitting import calibrate_recording
 from calib.calibration.goal import Goal, as_goal
 from calib.calibration.native import NativeModel, as_native
 from calib.calibration.overrides import Override
+from calib.calibration.pretrained import Settings, as_pretrained, calibrate_graphs
 from calib.calibration.result import Calibration
 from calib.calibrators import Calibrator, as_calibrator, choose_ranges
 from calib.data import Recording, record
@@ -34,13 +35,15 @@ def calibrate(
     exclude: str | Iterable[str] = (),
     overrides: Mapping[str, Override] | None = None,
     limit: int | None = None,
+    processor: Any = None,
 ) -> Calibration:
     """Choose a range for each tensor and a format for each layer, and check the result on data.
 
     Args:
         model: An ONNX path or proto, a torch module or `ExportedProgram`, a Relax `IRModule`, a
-            `Model` or a Relay `(mod, params)`.
-        data: A loader, or anything that `as_loader` takes. It is drawn once.
+            `Model`, a Relay `(mod, params)`, or a Hugging Face model, its folder or its name.
+        data: A loader, or anything that `as_loader` takes; for a Hugging Face model, texts or
+            audio clips. It is drawn once.
         calibrator: A method or its name; by default `MSE()`.
         refine: How to recover accuracy: `"none"`, `"fast"`, `"best"` or a list of passes.
         formats: `"auto"`, the default; a format for every layer that can take it; or a dict of
@@ -50,9 +53,14 @@ def calibrate(
         exclude: Nodes to keep in float, by name, glob or operator type.
         overrides: For tensors by name or glob, another calibrator or a fixed `(low, high)`.
         limit: The most samples to draw.
+        processor: A Hugging Face model's tokenizer or processor, if not the one under its name.
     """
     calibrator, passes = as_calibrator(calibrator), as_passes(refine)
     goal = as_goal(formats, min_sqnr_db, passes)
+    pretrained, data = as_pretrained(model, data, processor)
+    if pretrained:
+        settings = Settings(calibrator, passes, exclude, overrides or {}, goal)
+        return calibrate_graphs(pretrained, data, limit, settings)
     if native := as_native(model):
         if exclude or overrides or (passes and refine != "fast") or goal not in (None, Goal()):
             raise OptionError(

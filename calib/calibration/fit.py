@@ -13,6 +13,7 @@ from calib.errors import CalibrationError, ModelError
 from calib.graph import Model, ModelSource, load_model, torch_export
 from calib.graph.editing import name_of
 from calib.graph.model import load_module
+from calib.huggingface import sources
 from calib.signature import TensorSpec
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 def model_for(calibration: Calibration, source: ModelSource) -> Model | NativeModel:
     """The model as it was calibrated: with the same inputs, and the same names for its nodes."""
+    if calibration.graph and (sources.is_named(source) or sources.is_module(source)):
+        source = sources.load(source).graph(calibration.graph)
     if torch_export.is_module(source):
         model: Model | NativeModel = _exported_again(calibration, source)
     else:
@@ -30,6 +33,8 @@ def model_for(calibration: Calibration, source: ModelSource) -> Model | NativeMo
         raise _misfit(f"the weights or the graph of {model.name} have changed since{exporter}")
     if isinstance(model, NativeModel):
         return model
+    if model.module is not None and model.fingerprint != calibration.fingerprint:
+        model = version_1.with_its_output_names(model)
     model = model.with_inputs(spec.name for spec in calibration.inputs)
     _check_inputs(calibration, model)
     model = _with_node_names(calibration, model)

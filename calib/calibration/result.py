@@ -217,7 +217,9 @@ class Calibration:
     @classmethod
     def load(cls, path: PathLike) -> Calibration:
         """Read a calibration that this release or any earlier one saved."""
-        return cls(**file.read(path))
+        from calib.calibration import joint  # It extends this class.
+
+        return joint.read(path) or cls(**file.read(path))
 
     def __str__(self) -> str:
         data = f" from {counted(self.samples, 'sample')}" if self.samples else ""

@@ -10,6 +10,7 @@ import numpy as np
 
 from calib.errors import BackendError
 from calib.graph import torch_export
+from calib.graph.torch_outputs import named_tensors
 from calib.interface.base import Runner
 from calib.signature import TensorSpec
 
@@ -43,12 +44,11 @@ class EagerRunner(Runner):
 
     def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         import torch
-        from torch.utils._pytree import tree_leaves
 
         # Copies, since a module may work in place and other rows read the same arrays.
         tensors = [torch.tensor(array, device=self._device) for array in inputs]
-        outputs = tree_leaves(torch_export.call(self._module, self._names, tensors))
-        return [x.numpy(force=True).copy() for x in outputs if isinstance(x, torch.Tensor)]
+        outputs = named_tensors(torch_export.call(self._module, self._names, tensors))
+        return [tensor.numpy(force=True).copy() for _, tensor in outputs]
 
     @contextmanager
     def _inference(self) -> Iterator[None]:

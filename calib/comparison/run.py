@@ -10,8 +10,10 @@ from typing import Any
 from calib.backends.process.handle import DEFAULT_TIMEOUT
 from calib.backends.tvm.own_module import OwnModule
 from calib.calibration import Calibration
+from calib.calibration.pretrained import calibrated_as_pretrained, calibrations_by_graph
 from calib.comparison import host, options
 from calib.comparison.bench import Bench
+from calib.comparison.joint import joined
 from calib.comparison.layers import evidence
 from calib.comparison.limits import Limits
 from calib.comparison.records import Setup
@@ -21,8 +23,14 @@ from calib.comparison.scoring import Metric, metric_name
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
 from calib.cpus import describe_cpu, usable_cpus
 from calib.errors import check_count
+from calib.huggingface.feeds import drawn
 from calib.interface.base import Backend
 from calib.interface.lookup import check_target
+
+_FOR_EACH_GRAPH = (
+    *("backends", "max_drop", "min_sqnr_db", "precisions", "scheme", "target", "threads"),
+    *("batch_size", "warmup", "iterations", "repetitions", "timeout"),
+)
 
 
 def compare(
@@ -47,13 +55,15 @@ def compare(
     timeout: float | None = DEFAULT_TIMEOUT,
     layer_samples: int = 0,
     use_labels: bool = True,
+    processor: Any = None,
 ) -> Report:
     """Measure the accuracy and speed of the model in FP32 and INT8 on each backend.
 
     Args:
         model: The model that was calibrated, in any form that `calibrate` takes.
         calibration: Its calibration.
-        data: Evaluation data: anything that `as_loader` takes, with or without labels.
+        data: Evaluation data: anything that `as_loader` takes, with or without labels; for a
+            Hugging Face model, texts or audio clips.
         backends: Names, `backend(...)` objects, or `relax.row(...)` of a module of your own. By
             default, all that are installed.
         max_drop: The most accuracy that INT8 may lose, which is estimated if there are no labels.
@@ -74,7 +84,14 @@ def compare(
         layer_samples: Also measure each layer's error, on this many of the samples, for the
             report's page. 8 is enough; each costs one float run for each layer.
         use_labels: `False` ignores labels that the data has, but the model does not predict.
+        processor: As for `calibrate`.
     """
+    settings = {name: value for name, value in locals().items() if name in _FOR_EACH_GRAPH}
+    model = calibrated_as_pretrained(model, calibration, processor) or model
+    if len(graphs := calibrations_by_graph(calibration, metric=metric, shapes=shapes)) > 1:
+        data = drawn(model.card, data, limit)
+        reports = {name: compare(model, each, data, **settings) for name, each in graphs.items()}
+        return joined(reports, model.card.name)
     threads = usable_cpus() if threads is None else threads
     options.check_gate(max_drop, metric, min_sqnr_db)
     options.check_timeout(timeout)

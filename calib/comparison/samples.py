@@ -21,6 +21,7 @@ from calib.data.batch import batch_dimension, can_regroup
 from calib.data.rebatch import fit_batch, rebatch
 from calib.errors import CalibWarning, OptionError
 from calib.graph import Model
+from calib.huggingface.steps import is_decoder
 from calib.signature import Shape, TensorSpec, range_around
 from calib.stats import TensorStatistics
 from calib.stats.padding import Padding, find_padding
@@ -87,6 +88,8 @@ class Samples:
             if timed[spec.name] != spec.shape
         }
         self.free_shapes = {name: span for name, span in spans.items() if all(span.min)}
+        if is_decoder(specs):  # Its inputs' shapes depend on each other, as the calibration's do.
+            self.free_shapes = {}
 
     def __iter__(self) -> Iterator[Batch]:
         batches = iter(self._recording)
@@ -144,7 +147,9 @@ def draw_samples(
     use_labels: bool = True,
 ) -> Iterator[Samples]:
     """Draw the user's evaluation data for a calibrated model."""
-    if isinstance(model, Model):
+    if isinstance(model, Model) and model.feeds:
+        data, limit = model.feeds(data, limit), None
+    elif isinstance(model, Model):
         data = refuse_feeding_defaults(model, data)
     with record(data, model.inputs, limit=limit) as recording:
         samples = Samples(

@@ -48,6 +48,8 @@ class Model:
     module: Any = field(default=None, repr=False)
     exported_inputs: tuple[ExportedInput, ...] = field(default=(), repr=False)  # Of the module.
     convention: Convention | None = field(default=None, repr=False)  # Of a Relax module.
+    # Of a Hugging Face model's graph: makes batches of texts or clips, given the most to take.
+    feeds: Callable[[Any, int | None], Any] | None = field(default=None, repr=False)
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -99,12 +101,12 @@ def load_model(
         return load_module(source, torch_export.signature(examples, {}), examples)
     if torch_program.is_program(source):
         name = "ExportedProgram"
-        return _exported_once(source, (), lambda: _normalised(name, torch_program.convert(source)))
+        return _exported_once(source, (), lambda: normalised(name, torch_program.convert(source)))
     if is_relax(source):
         from calib.graph.relax.translate import translate
 
         graph, convention = translate(source)
-        return replace(_normalised("Relax module", graph), convention=convention)
+        return replace(normalised("Relax module", graph), convention=convention)
     if isinstance(source, onnx.ModelProto):
         name = source.graph.name or "model"
         graph = storage.from_proto(source, name, Path("model.onnx").absolute())
@@ -115,7 +117,7 @@ def load_model(
             "a model is an ONNX path, an onnx.ModelProto, a torch.nn.Module, an ExportedProgram "
             f"or a Relax IRModule, not {type(source).__name__}"
         )
-    return _normalised(name, graph)
+    return normalised(name, graph)
 
 
 def load_module(
@@ -128,7 +130,7 @@ def load_module(
     """Export a module with the given signature. With `any_values`, only examples' shapes count."""
 
     def export() -> Model:
-        return _normalised(type(module).__name__, torch_export.export(module, inputs, examples))
+        return normalised(type(module).__name__, torch_export.export(module, inputs, examples))
 
     exported = tuple(ExportedInput(spec, examples[spec.name].shape) for spec in inputs)
     last = _EXPORTS.get(module)
@@ -158,7 +160,8 @@ def _exported_once(
     return last.model
 
 
-def _normalised(name: str, source: ir.Model) -> Model:
+def normalised(name: str, source: ir.Model) -> Model:
+    """The model for a float graph."""
     for node in source.graph.all_nodes():
         if node.op_type.startswith(_QUANTIZED_OPERATORS):
             raise ModelError(

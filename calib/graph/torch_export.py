@@ -12,7 +12,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from calib.errors import ModelError
+from calib.errors import CalibWarning, ModelError
+from calib.graph import torch_outputs
 from calib.graph.storage import root_cause
 from calib.logs import silenced
 from calib.signature import Shape, ShapeRange, TensorSpec
@@ -87,6 +88,34 @@ def export(
     module: Any, inputs: Sequence[TensorSpec], examples: Examples, *, only_trace: bool = False
 ) -> ir.Model:
     """Export with torch's current exporter, or else with its TorchScript one."""
+    model, returned = _export(module, inputs, examples, only_trace)
+    if returned.has_cache and not only_trace:
+        warnings.warn(
+            f"{type(module).__name__} returns a KV cache, which an export from tensors leaves out, "
+            "so each new token would cost a whole prompt. To keep it, calibrate on texts, or on "
+            "calib.huggingface.load(model). If you need none, set model.config.use_cache = False",
+            CalibWarning,
+            stacklevel=2,
+        )
+    return model
+
+
+class _Returned:
+    """What the module was last seen to return."""
+
+    names: Sequence[str] = ()
+    has_cache = False
+
+    def note(self, result: Any) -> tuple[Any, ...]:
+        """The tensors in the result."""
+        named = list(torch_outputs.named_tensors(result))
+        self.names, self.has_cache = [name for name, _ in named], torch_outputs.holds_cache(result)
+        return tuple(tensor for _, tensor in named)
+
+
+def _export(
+    module: Any, inputs: Sequence[TensorSpec], examples: Examples, only_trace: bool
+) -> tuple[ir.Model, _Returned]:
     import torch
 
     device = next((p.device for p in module.parameters()), "cpu")
@@ -97,14 +126,18 @@ def export(
     names = [spec.name for spec in inputs]
     arrays = [examples[name] for name in names]
     exporters = [_with_torchscript] if only_trace else [_with_dynamo, _with_torchscript]
-    failures = []
+    failures, returned = [], _Returned()
     with evaluating(module), quiet(), torch.no_grad():
         # The exporter takes a size of 1 for a constant, so first try with more.
         for attempt in (list(map(_doubled, arrays, free)), arrays):
             tensors = tuple(torch.tensor(array, device=device) for array in attempt)
             for exporter in exporters:
                 try:
-                    return exporter(_positional(module, names), tensors, names, free)
+                    model = exporter(_positional(module, names, returned), tensors, names, free)
+                    if isinstance(module, torch.jit.ScriptModule):
+                        returned.note(module(*tensors))
+                    torch_outputs.name_outputs(model, returned.names)
+                    return model, returned
                 except Exception as error:  # The user's code runs in there, and may raise anything.
                     failures.append(error)
     raise ModelError(
@@ -125,10 +158,9 @@ def call(module: Any, names: Sequence[str], tensors: Sequence[Any]) -> Any:
     return module(*tensors)
 
 
-def _positional(module: Any, names: Sequence[str]) -> Any:
+def _positional(module: Any, names: Sequence[str], returned: _Returned) -> Any:
     """A module that takes its inputs in order and returns only tensors."""
     import torch
-    from torch.utils._pytree import tree_leaves
 
     class Positional(torch.nn.Module):
         def __init__(self) -> None:
@@ -137,8 +169,7 @@ def _positional(module: Any, names: Sequence[str]) -> Any:
             self.training = False
 
         def forward(self, *tensors: Any) -> Any:
-            outputs = tree_leaves(call(self.model, names, tensors))
-            return tuple(output for output in outputs if isinstance(output, torch.Tensor))
+            return returned.note(call(self.model, names, tensors))
 
     return module if isinstance(module, torch.jit.ScriptModule) else Positional()
 

@@ -9,88 +9,81 @@ from typing import Any
 import onnx_ir as ir
 
 from calib.errors import ModelError
+from calib.graph.storage import root_cause
 from calib.graph.torch_export import parameters
-from calib.huggingface import names
-from calib.huggingface.export import Tensors, export
-from calib.huggingface.names import BATCH, ENCODER_LENGTH, LENGTH, PAST, PRESENT
+from calib.huggingface.export import Examples, Sizes, Tensors, export
+from calib.huggingface.names import CROSS, PAST, PRESENT, decoder_axes
 
-# No two are equal, and none is 1, which the exporter would take for a rule.
-_BATCH, _LENGTH, _PAST_LENGTH = 2, 3, 5
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
+_OWN = ".decoder."  # In the names of self-attention's keys and values, if there is an encoder.
 
 
 def export_decoder(model: Any) -> ir.Model:
+    def examples(sizes: Sizes) -> Tensors:
+        inputs = _step(model, sizes, "position_ids" in parameters(model))
+        cache = _filled_cache(model, {"input_ids": inputs["input_ids"]})
+        return inputs | _past(cache, sizes.past, ".")
+
+    return export(model, _decode, examples, decoder_axes)
+
+
+def export_decoder_of(model: Any, encoder_examples: Examples) -> ir.Model:
+    """The decoder of an encoder-decoder."""
+
+    def examples(sizes: Sizes) -> Tensors:
+        source = encoder_examples(sizes)
+        inputs = _step(model, sizes, "decoder_position_ids" in parameters(model))
+        cache = _filled_cache(model, source | {"decoder_input_ids": inputs["input_ids"]})
+        encoded = encode(model, source)
+        inputs["encoder_hidden_states"] = encoded["last_hidden_state"]
+        if "attention_mask" in source:
+            inputs["encoder_attention_mask"] = source["attention_mask"]
+        cross = _tensors(cache.cross_attention_cache, PAST, CROSS)
+        inputs |= _past(cache.self_attention_cache, sizes.past, _OWN)
+        return inputs | {name: tensor.contiguous() for name, tensor in cross}
+
+    return export(model, _decode_across, examples, decoder_axes)
+
+
+def encode(model: Any, inputs: Tensors) -> Tensors:
+    """The encoder's states, and cross-attention's keys and values, which serve every step.
+
+    One step of the decoder puts those in the cache. The exporter drops the rest of that step.
+    """
     import torch
 
-    examples = {
-        "input_ids": _tokens(_LENGTH),
-        "attention_mask": _tokens(_PAST_LENGTH + _LENGTH),
-    }
-    if "position_ids" in parameters(model):
-        examples["position_ids"] = torch.arange(_LENGTH).repeat(_BATCH, 1) + _PAST_LENGTH
-    cache = _filled_cache(model, {"input_ids": _tokens(_PAST_LENGTH)})
-    examples |= _past(cache)
-    return export(model, _decode, examples, {name: _axes(name) for name in examples})
+    start = torch.zeros((next(iter(inputs.values())).shape[0], 1), dtype=torch.long)
+    outputs = _call(model, inputs | {"decoder_input_ids": start})
+    cross = _tensors(_cache_in(outputs).cross_attention_cache, PRESENT, CROSS)
+    return {"last_hidden_state": outputs.encoder_last_hidden_state, **dict(cross)}
 
 
-def export_encoder(model: Any, examples: Tensors, axes: Any) -> ir.Model:
-    """The encoder, which also gives cross-attention its keys and values, once for all steps."""
-    return export(model, _encode, examples, axes)
+def tokens(config: Any, batch: int, length: int) -> Any:
+    """Made-up tokens. The first few of a vocabulary are special, and are left out."""
+    import torch
 
-
-def export_second_half(model: Any, encoder_inputs: Tensors) -> ir.Model:
-    """The decoder of an encoder-decoder."""
-    cache = _filled_cache(model, encoder_inputs | {"decoder_input_ids": _tokens(_PAST_LENGTH)})
-    examples = {
-        "input_ids": _tokens(_LENGTH),
-        "encoder_hidden_states": _encode(model, encoder_inputs)["last_hidden_state"],
-    }
-    if "attention_mask" in encoder_inputs:
-        examples["encoder_attention_mask"] = encoder_inputs["attention_mask"]
-    if "decoder_position_ids" in parameters(model):  # Prompts may then be padded on the left.
-        examples["attention_mask"] = _tokens(_PAST_LENGTH + _LENGTH)
-        examples["position_ids"] = _tokens(_LENGTH).cumsum(1) + _PAST_LENGTH - 1
-    examples |= _past(cache.self_attention_cache, ".decoder.")
-    examples |= _past(cache.cross_attention_cache, names.CROSS)
-    axes = {name: _axes(name) for name in examples}
-    if "attention_mask" in encoder_inputs and "input_ids" not in encoder_inputs:
-        axes["encoder_attention_mask"][1] = "encoder_input_length"  # Sound is subsampled.
-    return export(model, _decode_across, examples, axes)
+    known = config.get_text_config(decoder=True).vocab_size
+    return (torch.arange(batch * length).reshape(batch, length) % 8 + 4) % known
 
 
 def _decode(model: Any, inputs: Tensors) -> Tensors:
     cache = _as_cache(inputs, ".")
     given = {name: tensor for name, tensor in inputs.items() if not name.startswith(PAST)}
     logits = _call(model, given, cache).logits
-    return {"logits": logits, **dict(_tensors(cache, PRESENT))}
-
-
-def _encode(model: Any, inputs: Tensors) -> Tensors:
-    """One step of the decoder fills the cache. The exporter drops the rest of that step."""
-    import torch
-
-    batch = next(iter(inputs.values())).shape[0]
-    start = torch.zeros((batch, 1), dtype=torch.long)
-    outputs = _call(model, inputs | {"decoder_input_ids": start})
-    cross = _cache_in(outputs).cross_attention_cache
-    states = {"last_hidden_state": outputs.encoder_last_hidden_state}
-    return states | dict(_tensors(cross, PRESENT, names.CROSS))
+    return {"logits": logits, **dict(_tensors(cache, PRESENT, "."))}
 
 
 def _decode_across(model: Any, inputs: Tensors) -> Tensors:
     from transformers import EncoderDecoderCache
     from transformers.modeling_outputs import BaseModelOutput
 
-    own = _as_cache(inputs, ".decoder.")
-    given = {
-        f"decoder_{name}": inputs[name]
-        for name in ("input_ids", "attention_mask", "position_ids")
-        if name in inputs
-    }
+    own = _as_cache(inputs, _OWN)
+    keys = ("input_ids", "attention_mask", "position_ids")
+    given = {f"decoder_{name}": inputs[name] for name in keys if name in inputs}
     given["encoder_outputs"] = BaseModelOutput(inputs["encoder_hidden_states"])
     given["attention_mask"] = inputs.get("encoder_attention_mask")
-    logits = _call(model, given, EncoderDecoderCache(own, _as_cache(inputs, names.CROSS))).logits
-    return {"logits": logits, **dict(_tensors(own, PRESENT, ".decoder."))}
+    logits = _call(model, given, EncoderDecoderCache(own, _as_cache(inputs, CROSS))).logits
+    return {"logits": logits, **dict(_tensors(own, PRESENT, _OWN))}
 
 
 def _call(model: Any, inputs: Tensors, cache: Any = None) -> Any:
@@ -106,35 +99,49 @@ def _cache_in(outputs: Any) -> Any:
 
 
 def _filled_cache(model: Any, inputs: Tensors) -> Any:
-    """The model's own cache after a short prompt. It must hold keys and values and no more."""
-    cache = _cache_in(_call(model, inputs))
-    halves = [getattr(cache, f"{half}_attention_cache", cache) for half in ("self", "cross")]
+    """The model's own cache after a short prompt. It must hold keys and values, and no more."""
+    try:
+        cache = _cache_in(_call(model, inputs))
+    except Exception as error:  # The model's code may raise anything.
+        raise _unexportable(model, f"a prompt fails with it ({root_cause(error)})") from error
     if cache is None:
         raise _unexportable(model, "it returns no transformers.Cache")
-    for layer in (layer for half in halves for layer in half.layers):
-        if type(layer).__name__ not in _PLAIN_LAYERS:
-            raise _unexportable(model, f"it has a {type(layer).__name__}")
-        if layer.keys is None or layer.keys.ndim != 4:
-            raise _unexportable(model, "one of its layers has no keys of its own")
+    for half in (getattr(cache, f"{kind}_attention_cache", cache) for kind in ("self", "cross")):
+        for layer in half.layers:
+            if type(layer).__name__ not in _PLAIN_LAYERS:
+                raise _unexportable(model, f"it has a {type(layer).__name__}")
+            if layer.keys is None or layer.keys.ndim != 4:
+                raise _unexportable(model, "one of its layers has no keys of its own")
     return cache
 
 
 def _unexportable(model: Any, cause: str) -> ModelError:
     return ModelError(
-        f"cannot export the cache of {type(model).__name__}: {cause}, and calib takes only caches "
-        "of attention's keys and values. Without its cache, each new token would cost a whole prompt"
+        f"cannot export the cache of {type(model).__name__}: {cause}. calib takes only a cache "
+        "of attention's keys and values, and does not export a decoder without its cache"
     )
 
 
-def _past(cache: Any, kind: str = ".") -> Tensors:
-    """Examples of the cache's tensors. A sliding window may have cut them short of the mask."""
-    past = dict(_tensors(cache, PAST, kind))
-    if kind == names.CROSS:
-        return {name: tensor.contiguous() for name, tensor in past.items()}
-    return {name: t[:, :, :1].repeat(1, 1, _PAST_LENGTH, 1) for name, t in past.items()}
+def _step(model: Any, sizes: Sizes, has_positions: bool) -> Tensors:
+    """New tokens after a past. All rows but the first are padded on the left."""
+    import torch
+
+    mask = torch.ones((sizes.batch, sizes.past + sizes.length), dtype=torch.long)
+    mask[1:, 0] = 0 if sizes.past else 1
+    inputs = {"input_ids": tokens(model.config, sizes.batch, sizes.length), "attention_mask": mask}
+    positions = (mask.cumsum(1) - 1)[:, sizes.past :].contiguous()
+    return inputs | {"position_ids": positions} if has_positions else inputs
 
 
-def _tensors(cache: Any, prefix: str, kind: str = ".") -> Iterator[tuple[str, Any]]:
+def _past(cache: Any, length: int, kind: str) -> Tensors:
+    """Tensors like the cache's, of any length."""
+    return {
+        name: tensor[:, :, :1].repeat(1, 1, length, 1)
+        for name, tensor in _tensors(cache, PAST, kind)
+    }
+
+
+def _tensors(cache: Any, prefix: str, kind: str) -> Iterator[tuple[str, Any]]:
     for number, layer in enumerate(cache.layers):
         yield f"{prefix}{number}{kind}key", layer.keys
         yield f"{prefix}{number}{kind}value", layer.values
@@ -146,17 +153,3 @@ def _as_cache(inputs: Tensors, kind: str) -> Any:
 
     past = [tensor for name, tensor in inputs.items() if name.startswith(PAST) and kind in name]
     return DynamicCache(list(zip(past[::2], past[1::2], strict=True)))
-
-
-def _tokens(length: int) -> Any:
-    import torch
-
-    return torch.ones((_BATCH, length), dtype=torch.long)
-
-
-def _axes(name: str) -> dict[int, str]:
-    if name.startswith(PAST):
-        return {0: BATCH, 2: ENCODER_LENGTH if names.CROSS in name else names.PAST_LENGTH}
-    if name.startswith("encoder_"):
-        return {0: BATCH, 1: ENCODER_LENGTH}
-    return {0: BATCH, 1: names.TOTAL_LENGTH if name == "attention_mask" else LENGTH}

@@ -1,38 +1,80 @@
-"""Running transformers' ONNX exporter on a function of named tensors."""
+"""Running transformers' ONNX exporter on a function of named tensors, and checking the result."""
 
 import contextlib
 import io
-import re
-from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from calib.errors import ModelError
+from calib.errors import CalibError, ModelError
 from calib.graph import torch_export
-from calib.graph.editing import made_by, name_of, operator, prune
+from calib.graph.editing import name_of
+from calib.graph.probe import run_part
 from calib.graph.storage import root_cause
+from calib.huggingface import tidy
+from calib.huggingface.names import LENGTH
 from calib.logs import silenced
-
-Tensors = dict[str, Any]
-Axes = Mapping[str, Mapping[int, str]]  # For each input, the names of its free axes.
 
 OPSET = 23  # The first with Attention, RMSNormalization and RotaryEmbedding.
 
 
-def export(
-    module: Any, call: Callable[[Any, Tensors], Tensors], examples: Tensors, axes: Axes
-) -> ir.Model:
+class Sizes(NamedTuple):
+    batch: int
+    length: int
+    past: int
+
+
+Tensors = dict[str, Any]
+Examples = Callable[[Sizes], Tensors]
+Call = Callable[[Any, Tensors], Tensors]
+AxisNames = Callable[[str], Mapping[int, str]]  # For an input, the names of its axes.
+
+_TRACED = Sizes(2, 3, 5)  # No two are equal, and none is 1, which the exporter takes for a rule.
+_CHECKED = (Sizes(1, 6, 0), Sizes(3, 1, 9))  # A prompt, and a step.
+_TOLERANCE = 0.01  # Of an output's largest value.
+
+
+def export(module: Any, call: Call, examples: Examples, axes_of: AxisNames) -> ir.Model:
     """The graph of `call(module, inputs)`, with the names of its inputs and its results."""
+    try:
+        with torch_export.quiet(), silenced("transformers"), silenced("onnxscript"):
+            inputs = examples(_TRACED)
+            trials = [(each, call(module, each)) for each in map(examples, _CHECKED)]
+            axes = {name: _varying(name, inputs, trials[0][0], axes_of) for name in inputs}
+            model = _exported(module, call, inputs, axes)
+    except CalibError:
+        raise
+    except Exception as error:  # The model's code runs in there, and may raise anything.
+        raise _unexportable(module, root_cause(error)) from error
+    for value in model.graph.inputs:
+        value.name = name_of(value).removeprefix("inputs.")
+    tidy.share_grouped_heads(model.graph)
+    tidy.drop_unread_inputs(model.graph)
+    tidy.name_axes(model.graph, axes)
+    tidy.name_nodes(model.graph)
+    passes.ClearMetadataAndDocStringPass()(model)  # Stack traces, with the paths of this machine.
+    for given, wanted in trials:
+        _check(module, model, given, wanted)
+    return model
+
+
+def _varying(name: str, first: Tensors, second: Tensors, axes_of: AxisNames) -> dict[int, str]:
+    """The axes of an input that differ between two examples. Whisper's length does not."""
+    sizes = enumerate(zip(first[name].shape, second[name].shape, strict=True))
+    return {axis: axes_of(name).get(axis, LENGTH) for axis, (one, other) in sizes if one != other}
+
+
+def _exported(module: Any, call: Call, examples: Tensors, axes: tidy.Axes) -> ir.Model:
     import torch
     from transformers.exporters import OnnxConfig, OnnxExporter
 
     class Named(torch.nn.Module):
-        def __init__(self) -> None:
+        def __init__(self, model: Any) -> None:
             super().__init__()
-            self.model = module
+            self.model = model
             self.training = False
 
         def forward(self, inputs: Tensors) -> Tensors:
@@ -40,84 +82,23 @@ def export(
 
     free = {name: dict.fromkeys(axes[name], torch.export.Dim.AUTO) for name in examples}
     config = OnnxConfig(dynamic_shapes={"inputs": free}, opset_version=OPSET)
+    with contextlib.redirect_stdout(io.StringIO()):  # It prints each of its stages.
+        return OnnxExporter().export(Named(module), {"inputs": examples}, config).program
+
+
+def _check(module: Any, model: ir.Model, given: Tensors, wanted: Tensors) -> None:
+    """A trace may hold only what the model does at the sizes of its examples."""
+    shape = list(next(iter(given.values())).shape)
     try:
-        with torch_export.quiet(), silenced("transformers"), silenced("onnxscript"):
-            with contextlib.redirect_stdout(io.StringIO()):  # It prints each of its stages.
-                model = OnnxExporter().export(Named(), {"inputs": examples}, config).program
-    except Exception as error:  # The model's code runs in there, and may raise anything.
-        raise ModelError(
-            f"cannot export {type(module).__name__} to ONNX: {root_cause(error)}"
-        ) from error
-    for value in model.graph.inputs:
-        value.name = name_of(value).removeprefix("inputs.")
-    _share_grouped_heads(model.graph)
-    drop_unread_inputs(model.graph)
-    _name_axes(model.graph, axes)
-    _name_nodes(model.graph)
-    passes.ClearMetadataAndDocStringPass()(model)  # Stack traces, with this machine's paths.
-    return model
+        got = run_part(model, list(wanted), {name: x.numpy() for name, x in given.items()})
+    except ModelError as error:
+        raise _unexportable(module, f"its graph fails for the shape {shape}: {error}") from error
+    for name, tensor in wanted.items():
+        right = tensor.numpy()
+        allowed = _TOLERANCE * np.abs(right[np.isfinite(right)]).max(initial=0)
+        if got[name].shape != right.shape or not np.allclose(got[name], right, 0, allowed):
+            raise _unexportable(module, f"its graph gives another {name!r} for the shape {shape}")
 
 
-def drop_unread_inputs(graph: ir.Graph) -> None:
-    prune(graph)
-    for value in list(graph.inputs):
-        if not value.uses() and not value.is_graph_output():
-            graph.inputs.remove(value)
-
-
-def _share_grouped_heads(graph: ir.Graph) -> None:
-    """torch copies the whole cache for each query head of a group. Attention needs no copies."""
-    for node in graph:
-        if operator(node) == "Attention":
-            shared = [_before_repeating(value) for value in node.inputs[1:3]]
-            if all(shared):
-                node.replace_input_with(1, shared[0])
-                node.replace_input_with(2, shared[1])
-
-
-def _before_repeating(heads: ir.Value | None) -> ir.Value | None:
-    """The tensor of which `heads` repeats each head, if it does."""
-    reshape = made_by(heads, "Reshape")
-    expand = reshape and made_by(reshape.inputs[0], "Expand")
-    unsqueeze = expand and made_by(expand.inputs[0], "Unsqueeze")
-    if not heads or not unsqueeze or not (source := unsqueeze.inputs[0]):
-        return None
-    before, spread, after = (list(v.shape or ()) for v in (source, unsqueeze.outputs[0], heads))
-    is_repeat = len(before) == 4 and spread == [*before[:2], 1, *before[2:]]
-    return source if is_repeat and after[2:] == before[2:] else None
-
-
-def _name_axes(graph: ir.Graph, axes: Axes) -> None:
-    """The exporter calls them `s26` and the like, also within sums such as `s17 + s70`."""
-    names: dict[str, str] = {}
-    for value in graph.inputs:
-        for axis, name in axes[name_of(value)].items():
-            size = (value.shape or ())[axis]
-            if not isinstance(size, int):
-                names.setdefault(str(size), name)
-
-    def renamed(size: int | ir.SymbolicDim) -> int | str | None:
-        if isinstance(size, int) or size.value is None:
-            return size if isinstance(size, int) else None
-        return names.get(size.value) or re.sub(r"\w+", within_sum, size.value)
-
-    def within_sum(symbol: re.Match[str]) -> str:
-        name = names.get(symbol[0], symbol[0])
-        return name if name.isidentifier() or name.isdigit() else f"({name})"
-
-    for value in (*graph.inputs, *(each for node in graph.all_nodes() for each in node.outputs)):
-        if value.shape is not None:
-            value.shape = ir.Shape(map(renamed, value.shape))
-
-
-def _name_nodes(graph: ir.Graph) -> None:
-    """After their modules, as in `lm_head/MatMul`, so that users can select them."""
-    counts: Counter[str] = Counter()
-    for node in graph.all_nodes():
-        scopes = re.findall(r"'model\.([^']+)'", node.metadata_props.get(_SCOPES, ""))
-        name = "/".join([*scopes[-1:], node.op_type])
-        node.name = f"{name}_{counts[name]}" if counts[name] else name
-        counts[name] += 1
-
-
-_SCOPES = "pkg.torch.onnx.name_scopes"
+def _unexportable(module: Any, cause: str) -> ModelError:
+    return ModelError(f"cannot export {type(module).__name__} to ONNX: {cause}")

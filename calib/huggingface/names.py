@@ -12,3 +12,17 @@ ENCODER_LENGTH = "encoder_sequence_length"
 def past_of(present: str) -> str:
     """The input that takes this output at the next step."""
     return PAST + present.removeprefix(PRESENT)
+
+
+def decoder_axes(name: str) -> dict[int, str]:
+    """The names of the free axes of one of a decoder's inputs."""
+    if name.startswith(PAST):
+        return {0: BATCH, 2: ENCODER_LENGTH if CROSS in name else PAST_LENGTH}
+    if name == "cache_position":
+        return {0: LENGTH}
+    lengths = {
+        "attention_mask": TOTAL_LENGTH,
+        "encoder_hidden_states": ENCODER_LENGTH,
+        "encoder_attention_mask": "encoder_input_length",  # Sound is subsampled after it.
+    }
+    return {0: BATCH, 1: lengths.get(name, LENGTH)}
