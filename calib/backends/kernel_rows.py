@@ -143,6 +143,7 @@ def tensorrt() -> Placement:
         kernels=rows,
         signed_activations=True,
         float_weights=True,
+        lacks=(("w4a8", "TensorRT multiplies 4-bit weights only by float inputs"),),
     )
 
 
@@ -171,5 +172,5 @@ def _is_minor(layer: Layer) -> bool:
     miss the fast kernel anyway.
     """
     if layer.spatial_axes:
-        return layer.weights.shape[1] % 2 == 1
-    return layer.weights.size <= _SMALL_DENSE_LAYER
+        return layer.shape[1] % 2 == 1
+    return layer.tensor.size <= _SMALL_DENSE_LAYER

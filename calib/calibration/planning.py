@@ -135,8 +135,8 @@ def _sizes(calibration: Calibration, graph: ir.Graph) -> dict[str, float]:
     """The values in each tensor, for one sample."""
     samples = max(calibration.samples, 1)
     sizes = {name: tensor.size / samples for name, tensor in calibration.statistics.items()}
-    for node in graph:  # The Muls that refinement added have no statistics of their own.
-        source = node.inputs[0] if node.op_type == "Mul" else None
+    for node in graph:  # The nodes that refinement added have no statistics of their own.
+        source = node.inputs[0] if node.op_type in ("Add", "Mul") else None
         if source is not None and source.name in sizes:
             sizes.setdefault(name_of(node.outputs[0]), sizes[name_of(source)])
     return sizes

@@ -11,12 +11,14 @@ import math
 import numpy as np
 
 LARGEST_PAIR = 32767 // 255
+_AT_ONCE = 1024  # Outputs, so that no large matrix is copied whole.
 
 
 def smallest_paired_scales(weights: np.ndarray, axis: int) -> np.ndarray:
     """For each output along `axis`, the scale at which no two neighbours round to too much."""
-    first, second = _neighbours(weights.T if axis else weights)
-    largest = np.abs(first + second).max(axis=1, initial=0)
+    rows = weights.T if axis else weights
+    parts = (_neighbours(rows[at : at + _AT_ONCE]) for at in range(0, len(rows), _AT_ONCE))
+    largest = np.concatenate([np.abs(a + b).max(axis=1, initial=0) for a, b in parts])
     # Rounding adds at most 1 to a pair, so one that is below the limit cannot end above it.
     return largest / np.float32(LARGEST_PAIR - 0.01)
 

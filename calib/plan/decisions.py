@@ -96,8 +96,6 @@ def obstacle_to(
     layer, step = outline.layers[name], outline.steps[name]
     if format == FLOAT.name:
         return None
-    if format in layer.misfits:
-        return layer.misfits[format]
     if format not in layer.options:
         return f"the backend has no {format} kernel for it" if layer.options else layer.obstacle
     kernel = layer.options[format].kernel

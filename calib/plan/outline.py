@@ -60,7 +60,6 @@ class WeightedStep:
     bias: np.ndarray | None = field(compare=False)
     bias_add: str | None
     is_depthwise: bool
-    misfits: Mapping[str, str]  # Why it lacks a format for which the backend has a row.
 
 
 class AttentionSteps(NamedTuple):
@@ -156,44 +155,31 @@ def _weighted(layer: Layer, placement: Placement) -> WeightedStep:
     def encoding(format: Format | None) -> Encoding | None:
         if format and format.block_size:  # Their scales are too many for a plan to hold.
             return Encoding(format, None, 0, 1 - layer.channel_axis)
-        return layer.encoding(format) if format else None
+        return Encoding.of_weights(format, weights, layer.channel_axis) if format else None
 
-    rows, flaw = placement.kernels_for(layer), _flaw(layer)
-    misfits = {name: cause for name, x in rows.items() if (cause := flaw or _misfit(layer, x))}
-    options = {
-        name: Option(x, encoding(x.weight_format))
-        for name, x in rows.items()
-        if name not in misfits
-    }
+    weights = layer.weights
+    rows, flaw = placement.kernels_for(layer), _flaw(layer, weights)
+    options = {name: Option(x, encoding(x.weight_format)) for name, x in rows.items() if not flaw}
     kind = layer.node.op_type
     if layer.spatial_axes and placement.kernel(kind):
         kind = f"{layer.spatial_axes}-D {kind}"
     obstacle = flaw if rows and flaw else f"the backend has no integer {kind}"
     add = layer.bias_add
     bias_add = add.name if add else None
-    bias = constant(layer.bias)
-    return WeightedStep(options, obstacle, bias, bias_add, layer.is_depthwise, misfits)
+    return WeightedStep(options, obstacle, constant(layer.bias), bias_add, layer.is_depthwise)
 
 
-def _misfit(layer: Layer, kernel: Kernel) -> str | None:
-    size = kernel.weight_format.block_size if kernel.weight_format else None
-    width = layer.weights.size // layer.channels
-    if size and kernel.whole_blocks and width % size:
-        return f"the backend takes only whole blocks, and {size} does not divide its {width} inputs"
-    return None
-
-
-def _flaw(layer: Layer) -> str | None:
+def _flaw(layer: Layer, weights: np.ndarray) -> str | None:
     """What no kernel takes."""
     if isinstance(layer, Recurrence):
         return layer.flaw
     bias = constant(layer.bias)
-    if layer.weights.dtype != np.float32:
-        return f"it computes in {layer.weights.dtype}"
+    if weights.dtype != np.float32:
+        return f"it computes in {weights.dtype}"
     if layer.node.attributes.get_int("transA", 0):
         return "its input is transposed"
     if layer.bias is not None and (bias is None or bias.ndim != 1):
         return "its bias is not one constant for each channel"
-    if not np.isfinite(layer.weights).all() or not (bias is None or np.isfinite(bias).all()):
+    if not np.isfinite(weights).all() or not (bias is None or np.isfinite(bias).all()):
         return "its weights or bias are not finite"
     return None

@@ -26,7 +26,6 @@ class Kernel:
         format: The formats of its weights and input.
         weights: How the kernel stores the weights, if not as `format` says.
         where: Which layers it takes, if not all.
-        whole_blocks: Whether the block size must divide the number of a layer's inputs.
         spatial_axes: The most that a convolution may have.
         bias: `"int32"` at the product of the two scales, `"float"`, or a float `"row"`.
         rounds_output: It can only write integers, so every reader sees the rounded value.
@@ -46,7 +45,6 @@ class Kernel:
     fused: bool = False
     cost: float = 0.5
     conversion: float = 0.0
-    whole_blocks: bool = False
 
     @property
     def weight_format(self) -> Format | None:
@@ -80,6 +78,8 @@ class Placement:
     float_weights: bool = False
     # The formats, besides float, in which it can keep an embedding table.
     tables: tuple[LayerFormat, ...] = ()
+    # Formats that users may expect and that it cannot have, each with the reason.
+    lacks: tuple[tuple[str, str], ...] = ()
 
     @cached_property
     def rows(self) -> tuple[Kernel, ...]:

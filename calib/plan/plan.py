@@ -10,11 +10,11 @@ from functools import cached_property
 
 from calib.errors import OptionError
 from calib.formats import Encoding
-from calib.formats.format import FLOAT, NAMED_FORMATS, usual_name
-from calib.graph.selection import select
-from calib.plan.decisions import Choice, Decisions, PlannedLayer, decide, obstacle_to
+from calib.formats.format import FLOAT
+from calib.plan import asked
+from calib.plan.decisions import Choice, Decisions, PlannedLayer, decide
 from calib.plan.outline import Outline
-from calib.plan.tables import PlannedTable, obstacle_to_table, storage_for
+from calib.plan.tables import PlannedTable
 from calib.text import aligned
 
 Formats = str | Mapping[str, str]
@@ -115,11 +115,8 @@ class Plan:
         if not isinstance(wanted, Mapping):
             raise OptionError(f"formats is a name or a dict from layers to names, not {formats!r}")
         choices: dict[str, Choice | None] = {}
-        for pattern, name in wanted.items():
-            format, reason = usual_name(name), f"it was asked for, by {pattern!r}"
-            choices |= {k: Choice(v, reason, True) for k, v in self._able(pattern, format).items()}
-            if pattern == "*" and format != FLOAT.name and self.outline.layers:
-                choices |= dict.fromkeys(self.outline.tables)
+        for pattern, format in wanted.items():
+            choices |= asked.choices_for(self.outline, self.backend, pattern, format)
         return self.with_choices(choices)
 
     def with_choices(self, choices: Mapping[str, Choice | None]) -> Plan:
@@ -132,44 +129,7 @@ class Plan:
 
     def matching(self, pattern: str) -> list[str]:
         """The layers and tables that a name, a glob or an operator type means."""
-        names = (*self.outline.layers, *self.outline.tables)
-        operators = {name: self.outline.steps[name].operator for name in names}
-        return select(pattern, operators, "layer")
-
-    def _able(self, pattern: str, format: str) -> dict[str, str]:
-        """What a pattern means and can take the format, each with the format that it then has."""
-        outline, names = self.outline, self.matching(pattern)
-        layers = [name for name in names if name in outline.layers]
-        able, obstacles = {}, []
-        if layers:
-            self._require_kernels(format)
-        for name in layers:
-            if obstacle := obstacle_to(outline, name, format, {}):
-                obstacles.append(f"layer {name!r} cannot be {format} on {self.backend}: {obstacle}")
-            else:
-                able[name] = format
-        for name in (name for name in names if name in outline.tables and (able or not layers)):
-            stored = storage_for(NAMED_FORMATS[format].weights) if format in NAMED_FORMATS else None
-            if obstacle := obstacle_to_table(
-                outline.tables[name], stored, outline.placement.tables
-            ):
-                obstacles.append(f"table {name!r} cannot be {format} on {self.backend}: {obstacle}")
-            elif stored:
-                able[name] = stored.name
-        if not able:
-            raise OptionError(obstacles[0])
-        return able
-
-    def _require_kernels(self, format: str) -> None:
-        rows = self.outline.placement.rows
-        known = [*dict.fromkeys(row.format.name for row in rows), FLOAT.name]
-        if format not in known:
-            family = str(format).partition(":")[0]
-            sizes = [name for name in known if name.partition(":")[0] == family]
-            choices = sizes or dict.fromkeys(name.partition(":")[0] for name in known)
-            raise OptionError(
-                f"{self.backend} has no format {format!r}; choose from {', '.join(choices)}"
-            )
+        return asked.matching(self.outline, pattern)
 
     @property
     def shares(self) -> dict[str, float]:

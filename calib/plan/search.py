@@ -38,10 +38,15 @@ class Move(NamedTuple):
     time: float  # and that it adds, as a share of the model's time in float.
 
 
-def ranked_moves(plan: Plan, noise: Noise, purpose: str) -> list[Move]:
-    """All the way to float, for every layer that the user left free, the best bargain first."""
+def ranked_moves(plan: Plan, noise: Noise, purpose: str, float_cost: float = 1.0) -> list[Move]:
+    """All the way to float, for every layer that the user left free, the best bargain first.
+
+    `float_cost` makes float layers dearer, for a model that waits for the bytes of its weights.
+    """
     times = layer_times(plan)
     whole = math.fsum(each[FLOAT.name] for each in times.values()) or 1.0
+    for each in times.values():
+        each[FLOAT.name] *= float_cost
     moves = [
         move._replace(time=move.time / whole)
         for name, layer in plan.layers.items()

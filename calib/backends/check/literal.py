@@ -1,7 +1,8 @@
 """Running a graph node by node, as ONNX defines it, with no optimiser and no integer kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,19 +34,28 @@ def run_literally(
         raise ModelError(f"ONNX Runtime cannot run the graph: {error}") from error
 
 
-def activation_scales(graph: Path) -> dict[str, np.ndarray]:
-    """The constants that set the step of each rounded activation."""
-    import onnx  # Late, since most builds are so close that nobody asks.
+class Scales(NamedTuple):
+    """The constants through which a graph's activations can be made to round afresh, by name."""
 
-    proto = onnx.load(graph, format="protobuf", load_external_data=False).graph
-    constants = {tensor.name: tensor for tensor in proto.initializer}
-    return {
-        node.input[1]: onnx.numpy_helper.to_array(constants[node.input[1]])
-        for node in proto.node
-        if node.op_type == "QuantizeLinear"
-        and node.input[0] not in constants
-        and node.input[1] in constants
-    }
+    steps: dict[str, np.ndarray]  # Of each rounded activation.
+    # Of the weights of kernels that choose their input's step themselves.
+    weights: dict[str, np.ndarray]
+
+
+def scales_of(graph: Path) -> Scales:
+    import onnx_ir as ir  # Late, since most builds are so close that nobody asks.
+
+    from calib.graph.storage import read_onnx
+
+    def named(values: Iterable[ir.Value | None]) -> dict[str, np.ndarray]:
+        return {x.name: x.const_value.numpy() for x in values if x and x.name and x.const_value}
+
+    nodes = list(read_onnx(graph).graph)
+    rounding = (x.inputs for x in nodes if x.op_type == "QuantizeLinear")
+    return Scales(
+        named(scale for source, scale, *_ in rounding if source and not source.const_value),
+        named(x.inputs[2] for x in nodes if x.op_type == "MatMulNBits"),
+    )
 
 
 def rounds_nan(graph: Path, feed: Feed) -> bool:

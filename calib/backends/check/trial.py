@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
-from calib.backends.check.literal import Feed, activation_scales, rounds_nan, run_literally
+from calib.backends.check.literal import Feed, Scales, rounds_nan, run_literally, scales_of
 from calib.backends.per_shape import Machine
 from calib.errors import ModelError
 from calib.interface.base import Program
@@ -51,13 +51,10 @@ class Trial:
         """Run the graph once more, with every value rounded afresh."""
         scales = {
             name: np.asarray(scale * self._random.uniform(*_STEP_CHANGE), scale.dtype)
-            for name, scale in self._scales.items()
+            for name, scale in self._scales.steps.items()
         }
-        feed = {
-            name: np.asarray(x * self._random.uniform(*_INPUT_CHANGE, x.shape), x.dtype)
-            for name, x in self._feed.items()
-            if x.dtype.kind == "f"
-        }
+        scales |= {name: self._nudged(scale) for name, scale in self._scales.weights.items()}
+        feed = {name: self._nudged(x) for name, x in self._feed.items() if x.dtype.kind == "f"}
         try:
             self._shaken.append(run_literally(self._program.graph, {**self._feed, **feed}, scales))
         except ModelError:
@@ -90,9 +87,12 @@ class Trial:
             outputs = self._shaken[number]
             yield np.inf if outputs is None else _distance(self._wanted[index], outputs[index])
 
+    def _nudged(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(x * self._random.uniform(*_INPUT_CHANGE, x.shape), x.dtype)
+
     @cached_property
-    def _scales(self) -> dict[str, np.ndarray]:
-        return activation_scales(self._program.graph)
+    def _scales(self) -> Scales:
+        return scales_of(self._program.graph)
 
     def _draw(self) -> Feed:
         program = self._program

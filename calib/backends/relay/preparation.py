@@ -52,7 +52,7 @@ def _is_unusual_recurrence(node: ir.Node) -> bool:
         sequence_lengths
         or peepholes
         or attribute(node, "direction") == "reverse"
-        or differs(activations=None, clip=None, input_forget=0, layout=0)(node)
+        or differs(activations=None, clip=None, input_forget=0)(node)
         or (node.op_type == "GRU" and not attribute(node, "linear_before_reset"))
     )
 
