@@ -43,6 +43,12 @@ def sentences(model: str) -> Load:
     return load
 
 
+def joined_sentences(data: Path, split: str, count: int) -> list[str]:
+    """Texts of so many sentences each."""
+    texts = _sst2(data, split, None)[0]
+    return [" ".join(texts[start : start + count]) for start in range(0, len(texts), count)]
+
+
 def speech(model: str) -> Load:
     """As the model's spectrograms, one to a batch: attention over one already takes 54 MB."""
     return lambda data, split, limit=None: _Spectrograms(model, _sst2(data, split, limit)[0])

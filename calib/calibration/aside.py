@@ -10,6 +10,7 @@ from calib.data import Batch, Recording
 from calib.data.batch import can_regroup
 from calib.data.rebatch import first_samples, rebatch
 from calib.refine import Workspace
+from calib.refine.sampler import count_tokens
 from calib.signature import TensorSpec
 
 _FEWEST_SAMPLES = 8  # With fewer, all are needed to calibrate.
@@ -69,16 +70,12 @@ class Split:
 
 
 def _among_tokens(recording: Recording) -> list[int]:
-    """Batches that are spread evenly over the tokens: a prompt has many, and a step only one."""
-    # A mask covers the past too, so the tokens are the smallest matrix of integers.
-    matrices = (
-        [x.size for x in b.inputs if x.dtype.kind == "i" and x.ndim == 2] for b in recording
-    )
-    sizes = np.array([max(min(each, default=1), 1) for each in matrices])
+    """Batches from all over the data, but not the short ones: a step has only one token."""
+    sizes = np.array([count_tokens(batch) for batch in recording])
     total, usual = sizes.sum(), np.average(sizes, weights=sizes)
     count = max(round(min(total / _ONE_TOKEN_IN, _MOST_TOKENS) / usual), 1)
-    places = (np.arange(count) + 0.5) * total / count
-    return np.unique(np.searchsorted(sizes.cumsum(), places)).tolist()
+    ends = np.cumsum(sizes * (sizes >= usual / _ONE_IN))
+    return np.unique(np.searchsorted(ends, (np.arange(count) + 0.5) * ends[-1] / count)).tolist()
 
 
 def unseen_bounds(workspace: Workspace, split: Split) -> dict[str, Range]:

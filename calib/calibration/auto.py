@@ -12,7 +12,7 @@ from calib.calibration.aside import Split
 from calib.calibration.goal import Findings, Goal, Mix, mix_key
 from calib.calibration.judge import LIMIT_DB, Judge, Score
 from calib.calibration.layer_noise import measure_noise
-from calib.calibration.mixes import MARGIN_DB, gave_up, has_free_layers
+from calib.calibration.mixes import MARGIN_DB, gave_up, has_free_layers, moves_for
 from calib.calibration.result import Calibration
 from calib.calibration.table_noise import measure_tables
 from calib.calibrators import Range
@@ -52,7 +52,7 @@ def choose_formats(
         noise: Noise = {}
         excess = 1.0
         for index, (backend, plan) in enumerate(plans):
-            moves = search.ranked_moves(plan, {}, goal.purpose)
+            moves = moves_for(goal, plan, {})
             is_hopeless = predicted_noise(plan, noise) > _HOPELESS * as_noise(goal.floor_db)
             if not moves or (not is_hopeless and trials.passes(backend, plan)):
                 continue
@@ -109,7 +109,7 @@ def _finer(
     plan: Plan, backend: Backend, noise: Noise, allowed: float, excess: float, trials: _Trials
 ) -> Plan:
     """`excess` is how many times its predicted noise the last backend's mix turned out to have."""
-    moves = search.ranked_moves(plan, noise, trials.goal.purpose)
+    moves = moves_for(trials.goal, plan, noise)
     guess = search.predicted_count(plan, noise, moves, allowed / excess)
     with progress.task(f"Choosing formats for {backend.name}") as task:
 
@@ -124,7 +124,7 @@ def _finer_by_prediction(
     plan: Plan, backend: Backend, noise: Noise, allowed: float, excess: float, trials: _Trials
 ) -> Plan:
     """The same in fewer trials, which are dear for a language model: no move is taken back."""
-    moves, count = search.ranked_moves(plan, noise, trials.goal.purpose), 0
+    moves, count = moves_for(trials.goal, plan, noise), 0
     with progress.task(f"Choosing formats for {backend.name}") as task:
         while count < len(moves):
             count = max(search.predicted_count(plan, noise, moves, allowed / excess), count + 1)

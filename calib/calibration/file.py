@@ -13,18 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from calib import __version__
-from calib.calibration import roundings_file
+from calib.calibration import adjustments_file
 from calib.calibration.goal import Findings, Goal, Mix
 from calib.errors import CalibrationError
 from calib.files import PathLike, atomic_write, note_inputs, parse_json
 from calib.files.archives import open_archive, read_array, read_member
 from calib.files.reading import LimitError
-from calib.formats import Format
-from calib.formats.format import BLOCK_SIZES, INT8_WEIGHTS, PAIRED_WEIGHTS
 from calib.graph.torch_export import ExportedInput
 from calib.plan.decisions import Choice
-from calib.refine.absorption import Absorption
-from calib.refine.adjustments import Adjustments, Multiplier, Rescaling, Rounding, Scaling
 from calib.signature import ShapeRange, TensorSpec
 from calib.stats import Histogram, TensorStatistics
 
@@ -34,13 +30,7 @@ if TYPE_CHECKING:
 FORMAT = "calib.calibration"
 VERSION = 2
 _MANIFEST = "calibration.json"
-_ROUNDINGS = {"roundings": INT8_WEIGHTS, "paired_roundings": PAIRED_WEIGHTS} | {
-    f"{sign}block_{size}_roundings": Format("int4", block_size=size, positive_scales=bool(sign))
-    for size in BLOCK_SIZES
-    for sign in ("", "positive_")
-}
 _NEW_IN_VERSION_2: dict[str, Any] = {
-    "paired_roundings": [],
     "node_outputs": {},
     "exported_inputs": [],
 }
@@ -52,9 +42,6 @@ _DAMAGE = (
 
 
 def write(calibration: Calibration, path: PathLike) -> None:
-    adjustments = calibration.adjustments
-    roundings = {kind: adjustments.rounded(format) for kind, format in _ROUNDINGS.items()}
-    roundings = {kind: x for kind, x in roundings.items() if x or not _ROUNDINGS[kind].block_size}
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -62,15 +49,7 @@ def write(calibration: Calibration, path: PathLike) -> None:
         "method": calibration.method,
         "samples": calibration.samples,
         "refinements": calibration.refinements,
-        "rescalings": [_describe(each) for each in adjustments.rescalings],
-        "clips": list(adjustments.clip_gains),
-        **{
-            kind: [
-                {"node": node, "arrays": list(roundings_file.packed(each))}
-                for node, each in by_node.items()
-            ]
-            for kind, by_node in roundings.items()
-        },
+        **adjustments_file.describe(calibration.adjustments),
         "fingerprint": calibration.fingerprint,
         "inputs": [
             _describe_spec(spec) | {"seen": calibration.shapes[spec.name]._asdict()}
@@ -102,14 +81,8 @@ def write(calibration: Calibration, path: PathLike) -> None:
             _write_array(archive, f"statistics/{index}/batches", np.array(batches, np.float32))
             _write_array(archive, f"statistics/{index}/keys", tensor.histogram.keys)
             _write_array(archive, f"statistics/{index}/counts", tensor.histogram.counts)
-        for index, rescaling in enumerate(adjustments.rescalings):
-            _write_array(archive, f"rescalings/{index}/factors", rescaling.factors)
-        for index, gains in enumerate(adjustments.clip_gains.values()):
-            _write_array(archive, f"clips/{index}/gains", gains)
-        for kind, by_node in roundings.items():
-            for index, rounding in enumerate(by_node.values()):
-                for name, values in roundings_file.packed(rounding).items():
-                    _write_array(archive, f"{kind}/{index}/{name}", values)
+        for name, values in adjustments_file.arrays(calibration.adjustments):
+            _write_array(archive, name, values)
 
 
 def read(path: PathLike) -> dict[str, Any]:
@@ -149,7 +122,7 @@ def _fields(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[str, Any
         "method": manifest["method"],
         "samples": manifest["samples"],
         "refinements": tuple(manifest["refinements"]),
-        "adjustments": _adjustments(archive, manifest),
+        "adjustments": adjustments_file.read(archive, manifest),
         "fingerprint": manifest["fingerprint"],
         "inputs": tuple(map(_spec, inputs)),
         "shapes": {
@@ -209,48 +182,6 @@ def _statistics(archive: zipfile.ZipFile, folder: str, entry: dict[str, Any]) ->
     lows, highs, weights = (array("f", row) for row in batches)
     histogram = Histogram(keys, counts)
     return TensorStatistics(lows, highs, weights, histogram, entry["size"], entry["has_infinity"])
-
-
-def _describe(rescaling: Rescaling) -> dict[str, Any]:
-    if isinstance(rescaling, Absorption):
-        return {"absorbed": rescaling.node}
-    if isinstance(rescaling, Scaling):
-        return {"node": rescaling.node, "input": rescaling.input}
-    return {"layers": rescaling.layers, "input": rescaling.input, "output": rescaling.output}
-
-
-def _adjustments(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Adjustments:
-    rescalings: list[Rescaling] = []
-    for index, entry in enumerate(manifest["rescalings"]):
-        factors = read_array(archive, f"rescalings/{index}/factors.npy")
-        if "absorbed" in entry:
-            rescalings.append(Absorption(entry["absorbed"], factors))
-        elif "node" in entry:
-            rescalings.append(Scaling(entry["node"], entry["input"], factors))
-        else:
-            layers, operand = tuple(entry["layers"]), entry.get("input", 0)
-            rescalings.append(Multiplier(layers, entry["output"], factors, operand))
-    roundings = {
-        format: _roundings(archive, kind, manifest[kind])
-        for kind, format in _ROUNDINGS.items()
-        if manifest.get(kind)
-    }
-    clip_gains = {
-        name: read_array(archive, f"clips/{index}/gains.npy")
-        for index, name in enumerate(manifest.get("clips", ()))
-    }
-    return Adjustments(tuple(rescalings), roundings, clip_gains)
-
-
-def _roundings(
-    archive: zipfile.ZipFile, folder: str, entries: list[dict[str, Any]]
-) -> dict[str, Rounding]:
-    return {
-        entry["node"]: roundings_file.unpacked(
-            {name: read_array(archive, f"{folder}/{index}/{name}.npy") for name in entry["arrays"]}
-        )
-        for index, entry in enumerate(entries)
-    }
 
 
 def _member(name: str, compress: bool = True) -> zipfile.ZipInfo:

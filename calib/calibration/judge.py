@@ -24,7 +24,7 @@ from calib.stats.padding import Padding, find_padding, may_be_padded
 
 LIMIT_DB = 200.0  # Stands for no error at all, and its negative for no signal.
 # In nats. Even where many tokens are nearly as likely, more than nine in ten then stay the first.
-MOST_DIVERGENCE = 0.005
+MOST_DIVERGENCE = 0.007
 _PIECE = 2  # Samples in a run. Measuring layers holds every tensor of one run.
 _MOST_BYTES = 2**30  # Of the float model's outputs, which are kept for all trials.
 _MASKED = -1e4  # Models write this or less over the scores that they rule out.

@@ -7,11 +7,12 @@ from calib.formats.format import FLOAT, W8A8, W8A8_DYNAMIC
 from calib.plan import search
 from calib.plan.costs import never_slower_than_float
 from calib.plan.decisions import Choice, obstacle_to
-from calib.plan.noise import as_noise
+from calib.plan.noise import Noise, as_noise
 from calib.plan.plan import Plan
 
 # A search aims this far above the floor: it stops at a mix that happens to suit its samples.
 MARGIN_DB = 1.0
+_FLOAT_STEP = 4  # A decoding step waits for its weights, and float ones are four times the bytes.
 
 
 def with_chosen_formats(plan: Plan, goal: Goal | None, findings: Findings) -> Plan:
@@ -32,9 +33,13 @@ def with_chosen_formats(plan: Plan, goal: Goal | None, findings: Findings) -> Pl
     plan = never_slower_than_float(_with_dynamic_scales(plan) if goal.language else plan)
     if not findings.noise:
         return plan
-    moves = search.ranked_moves(plan, findings.noise, goal.purpose)
+    moves = moves_for(goal, plan, findings.noise)
     allowed = as_noise(goal.floor_db + MARGIN_DB) / findings.excess
     return search.apply(plan, moves[: search.predicted_count(plan, findings.noise, moves, allowed)])
+
+
+def moves_for(goal: Goal, plan: Plan, noise: Noise) -> list[search.Move]:
+    return search.ranked_moves(plan, noise, goal.purpose, _FLOAT_STEP if goal.language else 1)
 
 
 def _with_dynamic_scales(plan: Plan) -> Plan:

@@ -13,6 +13,7 @@ from calib.graph.editing import Editor, constant, input_at, name_of
 from calib.graph.rules import Layer, as_layer
 from calib.refine import clips
 from calib.refine.absorption import Absorption, undo_multiplier
+from calib.refine.centring import Centring
 from calib.refine.constants import bias_slot, find_node, misfit, on_demand, set_constant
 
 
@@ -53,7 +54,7 @@ class Multiplier:
             node.replace_input_with(self.input, product)
 
 
-Rescaling = Scaling | Multiplier | Absorption
+Rescaling = Scaling | Multiplier | Absorption | Centring
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,12 +44,12 @@ class BlockRounding(Refinement):
                 rounding.apply(layer, editor, format)
 
         inputs, last = list(readers), token_layers(workspace.graph)
-        batches = workspace.spread(rangeless.share_with(workspace, _MOST_ROWS))
+        batches = rangeless.batches_with(workspace, inputs[0], _MOST_ROWS)
         with Stages(workspace.runnable(), as_rounded) as stages:
             pieces = []
-            for piece in workspace.pieces(batches, "Reading data"):
+            for piece in workspace.sampler.pieces(batches, "Reading data"):
                 stages.feed(piece.inputs)
-                pieces.append(workspace.padding.masks_of(piece))
+                pieces.append(workspace.sampler.padding.masks_of(piece))
             with progress.task("Rounding layer by layer", len(inputs)) as task:
                 for number, name in enumerate(inputs, start=1):
                     columns = stages.advance(name, inputs[number:])

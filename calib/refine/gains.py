@@ -27,7 +27,7 @@ _WEIGHT_ERROR_SHARE = 0.5
 
 @dataclass(frozen=True, eq=False)
 class Gains:
-    values: np.ndarray  # At least 1 for each channel.
+    values: np.ndarray  # For each channel.
     error: float  # The predicted error of the layers, as a share of what it is now.
 
 

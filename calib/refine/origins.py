@@ -18,10 +18,17 @@ class Origins:
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
         self._amplified: dict[str, tuple[str, np.ndarray]] = {}
+        self._offsets: dict[str, np.ndarray] = {}  # What is then added, where a tensor is centred.
 
     def note(self, name: str, source: str, gains: np.ndarray) -> None:
+        if source in self._offsets:
+            self._offsets[name] = self._offsets[source] * gains
         source, earlier = self._amplified.get(source, (source, np.float32(1)))
         self._amplified[name] = (source, earlier * gains)
+
+    def note_offsets(self, name: str, source: str, offsets: np.ndarray) -> None:
+        self.note(name, source, np.ones_like(offsets))
+        self._offsets[name] = self._offsets.get(name, 0) + offsets
 
     def source_of(self, name: str) -> str:
         return self._amplified[name][0] if name in self._amplified else name
@@ -31,6 +38,8 @@ class Origins:
         digest = hashlib.sha256()
         for name, (source, gains) in self._amplified.items():
             digest.update(repr((name, source, gains.shape)).encode() + gains.tobytes())
+        for offsets in self._offsets.values():
+            digest.update(offsets.tobytes())
         return digest.hexdigest()
 
     @property
@@ -45,6 +54,9 @@ class Origins:
             if name not in implied:
                 factors = editor.constant(f"{name}_gains", gains)
                 probe = editor.node("Mul", f"{name}_probe", [values[origin], factors])
+                if name in self._offsets:
+                    offsets = editor.constant(f"{name}_offsets", self._offsets[name])
+                    probe = editor.node("Add", f"{name}_probe", [probe, offsets])
                 probe.type, probe.shape = ir.TensorType(ir.DataType.FLOAT), values[origin].shape
                 source.outputs.append(probe)
                 probes[name] = name_of(probe)

@@ -1,6 +1,6 @@
 """The layers whose inputs need no calibrated range, and how much of the data they need."""
 
-import numpy as np
+import math
 
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer, as_layer
@@ -20,12 +20,9 @@ def readers(workspace: Workspace) -> dict[str, list[Layer]]:
     return found
 
 
-def share_with(workspace: Workspace, rows: int) -> float:
-    """The share of the batches that gives the first of them about so many tokens or samples."""
-    first = next(
-        filter(None, map(as_layer, (x for x in workspace.graph if x.name in workspace.rangeless)))
-    )
-    name, share = name_of(first.input), min(_COUNTED_BATCHES / workspace.batches, 1)
-    runs = workspace.run_share([name], "Counting tokens", share)
-    counted = sum(int(np.prod(tensors[name].shape[:-1])) for tensors in runs)
-    return min(rows * share / max(counted, 1), 1)
+def batches_with(workspace: Workspace, tensor: str, rows: int) -> set[int]:
+    """The numbers of some batches in which a tensor has about so many tokens or samples in all."""
+    some = workspace.sampler.spread(_COUNTED_BATCHES / workspace.batches)
+    runs = workspace.run_batches([tensor], "Counting tokens", some)
+    counted = sum(math.prod(tensors[tensor].shape[:-1]) for tensors in runs)
+    return workspace.sampler.spread(rows / max(counted, 1) * len(some) / workspace.batches)

@@ -14,7 +14,7 @@ from calib import progress
 from calib.formats.pairs import LARGEST_PAIR, paired_terms
 from calib.graph.editing import name_of
 from calib.graph.rules import Layer
-from calib.refine import matrices
+from calib.refine import matrices, rangeless
 from calib.refine.adjustments import Rounding
 from calib.refine.base import Refinement
 from calib.refine.bias import bias_shift
@@ -35,7 +35,7 @@ class CompensatedRounding(Refinement):
 
     def refine(self, workspace: Workspace) -> None:
         random = np.random.default_rng(0)
-        for covariances in _within_memory(workspace, filter(self._takes, workspace.layers)):
+        for covariances in _within_memory(workspace, filter(self._takes, _layers(workspace))):
             rows = -(-_ROWS // workspace.batches)
             inputs = [name_of(layers[0].input) for layers, _ in covariances]
             for tensors in workspace.run(inputs, "Measuring covariances"):
@@ -71,6 +71,13 @@ class QuickRounding(Refinement):
                 _round_layers(workspace, [layer], survey.covariance, survey.mean_patch)
 
 
+def _layers(workspace: Workspace) -> list[Layer]:
+    """All that are to have 8-bit weights, with a fixed input range or without."""
+    others = (layer for layers in rangeless.readers(workspace).values() for layer in layers)
+    whole = [x for x in others if not any(y.block_size for y in workspace.weight_formats(x))]
+    return workspace.layers + whole
+
+
 def _within_memory(workspace: Workspace, wanted: Iterable[Layer]) -> Iterator[list[_Sharing]]:
     sharing: dict[object, list[Layer]] = {}
     for layer in wanted:
@@ -79,7 +86,9 @@ def _within_memory(workspace: Workspace, wanted: Iterable[Layer]) -> Iterator[li
     held: list[_Sharing] = []
     size = 0
     for layers in sharing.values():
-        mean_patch = workspace.survey(layers[0]).mean_patch
+        mean_patch = np.zeros((1, 1, matrices.input_channels(layers[0])))
+        if workspace.is_surveyed(layers[0]):
+            mean_patch = workspace.survey(layers[0]).mean_patch
         groups, _, terms = mean_patch.shape
         if terms > _MOST_TERMS:
             continue

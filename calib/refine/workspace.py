@@ -4,15 +4,12 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
 
-from calib import progress
 from calib.calibrators import Calibrator, Range, choose_ranges
 from calib.data import Batch, Recording
-from calib.data.rebatch import fit_batch
 from calib.errors import OptionError
 from calib.formats import Format, LayerFormat
 from calib.formats.format import INT8_WEIGHTS
@@ -25,28 +22,19 @@ from calib.plan.placement import Placement
 from calib.refine import matrices
 from calib.refine.absorption import Absorption
 from calib.refine.adjustments import Adjustments, Multiplier, Rescaling, Rounding, Scaling
+from calib.refine.centring import Centring
 from calib.refine.origins import Origins
+from calib.refine.sampler import Batches, Sampler
 from calib.refine.streams import Stream, find_gate
 from calib.refine.survey import Survey, survey_layers
 from calib.stats import TensorStatistics
 from calib.stats.collect import collect
-from calib.stats.padding import Padding, find_padding, may_be_padded
 
 SURVEYED_SAMPLES = 64
-_GOLDEN = 0.6180339887  # Its multiples fall in step with no pattern, such as prompt, step, prompt.
 
 # Statistics of one model on the same data, by a digest of how the model was rescaled.
 Measurements = dict[str, dict[str, TensorStatistics]]
 NOT_RESCALED = hashlib.sha256().hexdigest()
-
-
-class Batches(Protocol):
-    """A recording, or a part of one."""
-
-    num_batches: int
-    num_samples: int
-
-    def __iter__(self) -> Iterator[Batch]: ...
 
 
 class Workspace:
@@ -76,8 +64,9 @@ class Workspace:
         self.rangeless = dict(rangeless or {})
         self._measurements = {} if measurements is None else measurements
         self._source, self._recording = model, recording
-        # Statistics come from all the data, and `run` from these.
-        self._fitted = fitted or recording
+        # Statistics come from all the data, and `run` from the fitted part.
+        only = _worth_measuring(model, self.rangeless.keys(), excluded)
+        self.sampler = Sampler(model, recording, fitted or recording, only)
         self._calibrator, self._overrides = calibrator, overrides
         self._rescaled = model.onnx.clone()
         self.graph = self._rescaled.graph
@@ -92,7 +81,7 @@ class Workspace:
 
     @property
     def batches(self) -> int:
-        return self._fitted.num_batches
+        return self.sampler.batches
 
     @property
     def layers(self) -> list[Layer]:
@@ -153,25 +142,8 @@ class Workspace:
         self, tensors: Sequence[str], activity: str, samples: int | None = None
     ) -> Iterator[dict[str, np.ndarray]]:
         """The named tensors of `graph` without padding, by batch, over about `samples` or all."""
-        stride = max(self._fitted.num_samples // samples, 1) if samples else 1
-        return self._run(tensors, activity, range(0, self.batches, stride))
-
-    def run_share(
-        self, tensors: Sequence[str], activity: str, share: float
-    ) -> Iterator[dict[str, np.ndarray]]:
-        """The same over a share of the batches."""
-        return self._run(tensors, activity, self.spread(share))
-
-    def spread(self, share: float) -> set[int]:
-        """The numbers of about that share of the batches, from all over the data."""
-        return {number for number in range(self.batches) if number * _GOLDEN % 1 < share}
-
-    def pieces(self, numbers: Collection[int], activity: str) -> Iterator[Batch]:
-        """Those batches, in the size that the model takes."""
-        with progress.task(activity, len(numbers)) as task:
-            for batch in (x for number, x in enumerate(self._fitted) if number in numbers):
-                yield from fit_batch(batch, self._source.inputs)
-                task.advance()
+        stride = max(self.sampler.samples // samples, 1) if samples else 1
+        return self.run_batches(tensors, activity, range(0, self.batches, stride))
 
     def runnable(self) -> ir.Model:
         """A copy of the rescaled model that computes what the source does."""
@@ -181,38 +153,21 @@ class Workspace:
         return exact
 
     def unpadded(self, piece: Batch, tensor: str, values: np.ndarray) -> np.ndarray:
-        return self.padding.drop_from(piece, self._origins.source_of(tensor), values)
+        return self.sampler.padding.drop_from(piece, self._origins.source_of(tensor), values)
 
-    def _run(
+    def run_batches(
         self, tensors: Sequence[str], activity: str, numbers: Collection[int]
     ) -> Iterator[dict[str, np.ndarray]]:
+        """The same over the batches of these numbers."""
         if not (names := list(dict.fromkeys(tensors))):
             return
-        _ = self.padding  # Found before the session opens, since that takes a session too.
+        _ = self.sampler.padding  # First, or two sessions would be in memory at once.
         with Session(self.runnable(), names) as session:
-            for piece in self.pieces(numbers, activity):
+            for piece in self.sampler.pieces(numbers, activity):
                 results = zip(names, session(piece.inputs), strict=True)
                 real = {name: self.unpadded(piece, name, x) for name, x in results}
                 if any(x.size for x in real.values()):
                     yield real
-
-    @cached_property
-    def padding(self) -> Padding:
-        if self._needed is None:
-            return find_padding(self._source, self._recording)
-        # Finding it takes a dozen runs of what may be a large model.
-        if any(may_be_padded(self._source, batch) for batch in self._recording):
-            return find_padding(self._source, self._recording, self._needed)
-        return Padding()
-
-    @cached_property
-    def _needed(self) -> list[str] | None:
-        """Where no layer has a fixed range, the only tensors worth measuring are their inputs."""
-        layers = list(filter(None, map(as_any_layer, self._source.onnx.graph)))
-        rest = {name_of(layer.node) for layer in layers} - self.rangeless.keys() - self.excluded
-        if rest or not self.rangeless:
-            return None
-        return [name_of(layer.input) for layer in layers]
 
     def absorb(self, absorption: Absorption) -> None:
         """Let a layer do the work of the node after it."""
@@ -246,6 +201,12 @@ class Workspace:
         if gate:
             self._origins.note(name_of(layers[0].input), name_of(layers[0].input), factors)
 
+    def centre_input(self, layers: Sequence[Layer], mean: np.ndarray) -> None:
+        """Subtract a number from each channel that some `rangeless` layers share."""
+        nodes, source = [layer.node for layer in layers], _input_name(layers[0].node, 0)
+        self._rescale([Centring(tuple(map(name_of, nodes)), f"{source}_centred", -mean)])
+        self._origins.note_offsets(_input_name(nodes[0], 0), source, -mean)
+
     def _rescale(self, edits: list[Rescaling]) -> None:
         if any(self._roundings.values()) or "_measured" in vars(self):
             raise OptionError("refine: the passes that rescale tensors must come before the others")
@@ -261,7 +222,7 @@ class Workspace:
         layers = [layer for layer in layers if not layer.input.is_initializer()]
         inputs = [name_of(layer.input) for layer in layers]
         runs = self.run(inputs, "Surveying channels", SURVEYED_SAMPLES) if layers else ()
-        return survey_layers(layers, runs, min(SURVEYED_SAMPLES, self._fitted.num_samples))
+        return survey_layers(layers, runs, min(SURVEYED_SAMPLES, self.sampler.samples))
 
     @cached_property
     def _measured(self) -> tuple[dict[str, TensorStatistics], dict[str, TensorStatistics]]:
@@ -270,12 +231,25 @@ class Workspace:
         probes = self._origins.add_probes(probed.graph)
         if (key := self._origins.digest) not in self._measurements:
             sources = {probe: self._origins.source_of(name) for name, probe in probes.items()}
-            model, padding = replace(self._source, onnx=probed), self.padding.extended(sources)
-            only = self._needed and [*probes.values(), *self._needed]
+            model, padding = (
+                replace(self._source, onnx=probed),
+                self.sampler.padding.extended(sources),
+            )
+            only = self.sampler.only and [*probes.values(), *self.sampler.only]
             self._measurements[key] = collect(model, self._recording, padding, only)
         statistics = dict(self._measurements[key])
         rescaled = {name: statistics.pop(probe) for name, probe in probes.items()}
         return statistics, self._origins.completed(rescaled)
+
+
+def _worth_measuring(
+    model: Model, rangeless: Collection[str], excluded: Collection[str]
+) -> list[str] | None:
+    """Where no layer has a fixed range, that is only their inputs. Otherwise it is every tensor."""
+    layers = list(filter(None, map(as_any_layer, model.onnx.graph)))
+    if rangeless and {*rangeless, *excluded}.issuperset(name_of(x.node) for x in layers):
+        return [name_of(layer.input) for layer in layers]
+    return None
 
 
 def _input_name(node: ir.Node, index: int) -> str:

@@ -1,0 +1,62 @@
+"""The batches that passes look at, and where their tensors hold padding."""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from typing import Protocol
+
+from calib import progress
+from calib.data import Batch, Recording
+from calib.data.batch import batch_dimension
+from calib.data.rebatch import fit_batch, rebatch
+from calib.graph import Model
+from calib.stats.padding import Padding, find_padding, may_be_padded
+
+_GOLDEN = 0.6180339887  # Its multiples fall in step with no pattern, such as prompt, step, prompt.
+_TOKENS_IN_A_RUN = 512
+
+
+class Batches(Protocol):
+    """A recording, or a part of one."""
+
+    num_batches: int
+    num_samples: int
+
+    def __iter__(self) -> Iterator[Batch]: ...
+
+
+class Sampler:
+    """Gives the `fitted` batches. With `only` some tensors of interest, the model may be large."""
+
+    def __init__(
+        self, model: Model, recording: Recording, fitted: Batches, only: Sequence[str] | None
+    ) -> None:
+        self._model, self._recording, self._fitted, self.only = model, recording, fitted, only
+        self.batches, self.samples = fitted.num_batches, fitted.num_samples
+
+    def spread(self, share: float) -> set[int]:
+        """The numbers of about that share of the batches, from all over the data."""
+        return {number for number in range(self.batches) if number * _GOLDEN % 1 < share}
+
+    def pieces(self, numbers: Collection[int], activity: str) -> Iterator[Batch]:
+        """Those batches, in a size that the model takes."""
+        specs = self._model.inputs
+        may_split = self.only is not None and isinstance(batch_dimension(specs), str)
+        with progress.task(activity, len(numbers)) as task:
+            for batch in (x for number, x in enumerate(self._fitted) if number in numbers):
+                most = max(batch.samples * _TOKENS_IN_A_RUN // count_tokens(batch), 1)
+                is_large = may_split and most < batch.samples
+                yield from rebatch([batch], most, specs) if is_large else fit_batch(batch, specs)
+                task.advance()
+
+    @cached_property
+    def padding(self) -> Padding:
+        # Finding it takes a dozen runs.
+        if self.only is None or any(may_be_padded(self._model, x) for x in self._recording):
+            return find_padding(self._model, self._recording, self.only)
+        return Padding()
+
+
+def count_tokens(batch: Batch) -> int:
+    """A mask covers the past too, so the tokens are the smallest matrix of integers."""
+    sizes = (x.size for x in batch.inputs if x.dtype.kind == "i" and x.ndim == 2)
+    return max(min(sizes, default=batch.samples), 1)
