@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from calib.errors import OptionError
@@ -14,9 +13,6 @@ from calib.plan.plan import Plan
 
 if TYPE_CHECKING:
     from calib.backends.quantized import QuantizedModel
-
-_SUFFIXES = {"openvino": ".xml", "relay": ".so", "tvm": ".so"}  # The others save ONNX.
-_FILES = (".onnx", *_SUFFIXES.values())
 
 
 class QuantizedPretrained:
@@ -60,13 +56,13 @@ class QuantizedPretrained:
 
         Under the name of a file, such as `model.onnx`, only the graph is written.
         """
-        if is_file_name(path):
+        if folder.is_file_name(path):
             self._only_graph("a file").save(path)
             return
         backend = next(iter(self.graphs.values()))._backend.name
         with folder.writing(path, self._card, backend) as (scratch, entries):
             for name, graph in self.graphs.items():
-                file = name + _SUFFIXES.get(backend, ".onnx")
+                file = name + folder.SUFFIXES.get(backend, ".onnx")
                 graph.save(scratch / file)
                 entries[name] = folder.describe_graph(file, graph._program, self._outputs[name])
 
@@ -87,7 +83,3 @@ class QuantizedPretrained:
         if len(self.graphs) == 1:
             return str(*self.graphs.values())
         return "\n".join(f"{name}: {graph}" for name, graph in self.graphs.items())
-
-
-def is_file_name(path: PathLike) -> bool:
-    return Path(path).suffix in _FILES and not Path(path).is_dir()

@@ -33,8 +33,12 @@ def model_for(calibration: Calibration, source: ModelSource) -> Model | NativeMo
         raise _misfit(f"the weights or the graph of {model.name} have changed since{exporter}")
     if isinstance(model, NativeModel):
         return model
-    if model.module is not None and model.fingerprint != calibration.fingerprint:
-        model = version_1.with_its_output_names(model)
+    if (
+        model is source
+        and source.module is not None
+        and model.fingerprint != calibration.fingerprint
+    ):
+        model = _exported_again(calibration, source.module)  # As version 1 would have.
     model = model.with_inputs(spec.name for spec in calibration.inputs)
     _check_inputs(calibration, model)
     model = _with_node_names(calibration, model)
@@ -56,7 +60,8 @@ def _exported_again(calibration: Calibration, module: Any) -> Model:
     ]
     examples = {spec.name: np.ones(shape, spec.dtype) for spec, shape in inputs}
     try:
-        return load_module(module, [spec for spec, _ in inputs], examples, any_values=True)
+        specs, is_old = [spec for spec, _ in inputs], not calibration.exported_inputs
+        return load_module(module, specs, examples, any_values=True, as_version_1=is_old)
     except ModelError as error:
         raise _misfit(f"the module does not take the calibrated inputs ({error})") from error
 

@@ -49,6 +49,7 @@ class JointCalibration(Calibration):
         return OptionError(
             f"{what} is for one graph at a time, and the calibration has several. Choose one: "
             + " or ".join(f"calibration.graphs[{name!r}]" for name in self.graphs)
+            + "; in plan, inspect and scales, --graph NAME"
         )
 
     def save(self, path: PathLike) -> None:

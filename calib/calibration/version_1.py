@@ -1,28 +1,17 @@
 """The fingerprints in calibration files of version 1. They must stay exactly as they are."""
 
 import hashlib
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from calib.graph import Model
-from calib.graph.normalise import normalise
-from calib.graph.torch_outputs import with_exporters_names
 
 
 def fingerprint(model: Model) -> str:
     """What version 1 would have stored for the model. It never equals a later fingerprint."""
     return _of_graph(model.source) if model.module is None else _of_module(model.module)
-
-
-def with_its_output_names(model: Model) -> Model:
-    """Version 1 kept the ranges of a module's outputs under the exporter's names for them."""
-    source = with_exporters_names(model.source)
-    return (
-        model if source is model.source else replace(model, source=source, onnx=normalise(source))
-    )
 
 
 def _of_graph(model: ir.Model) -> str:

@@ -10,6 +10,7 @@ from calib.cli.backends import backends
 from calib.cli.cache import cache
 from calib.cli.calibrate import calibrate
 from calib.cli.compare import compare
+from calib.cli.generate import generate
 from calib.cli.inspect import inspect
 from calib.cli.outcome import PlainSpokenGroup
 from calib.cli.plan import plan
@@ -22,7 +23,19 @@ from calib.cli.tune import tune
 @click.group(
     "calib",
     cls=PlainSpokenGroup,
-    commands=[backends, cache, calibrate, compare, inspect, plan, quantize, scales, sweep, tune],
+    commands=[
+        backends,
+        cache,
+        calibrate,
+        compare,
+        generate,
+        inspect,
+        plan,
+        quantize,
+        scales,
+        sweep,
+        tune,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done, 1 accuracy gate failed, 2 bad input, 3 a backend could not run.",
 )

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import calib
-from calib.cli import options, values
+from calib.cli import models, options, values
 from calib.cli.data import KINDS, Reader, reading_options
 from calib.cli.outputs import check_outputs, say, wrote
 
@@ -29,10 +29,10 @@ def calibrate(
     reader: Reader,
     **method: Any,
 ) -> None:
-    """Find an ONNX model's ranges and formats on sample data."""
-    reader.check_applies(data)
-    model = calib.load_model(model_path)
-    loader = reader.open(data, model, batch_size=batch_size, limit=limit)
+    """Find a model's ranges and formats on sample data."""
+    models.check_data(model_path, reader, data)
+    model = models.open_model(model_path)
+    loader = models.open_data(reader, data, model, batch_size=batch_size, limit=limit)
     check_outputs(output=output)
     arguments = options.calibrate_arguments(options.given(**method))
     calibration = calib.calibrate(model, loader, **arguments)

@@ -6,13 +6,12 @@ from typing import Any
 import click
 
 import calib
-from calib.cli import options, values
+from calib.cli import models, options, values
 from calib.cli.data import KINDS, Reader, reading_options
 from calib.cli.outputs import check_outputs, page_options, show
 from calib.errors import OptionError
 
 _LAYER_SAMPLES = 8
-_METHOD = ("calibrator", "refine", "formats", "floor_db", "exclude", "overrides")
 
 _calibration_options = options.together(
     click.option(
@@ -133,21 +132,21 @@ def compare(
     **settings: Any,
 ) -> None:
     """Measure FP32 and INT8 on each backend, and gate on accuracy."""
-    method = options.given(**{key: settings.pop(key) for key in _METHOD})
+    method = options.given(**{key: settings.pop(key) for key in options.METHOD})
     if bool(calibration_path) == bool(calibration_data):
         raise OptionError("give either --calibration FILE or --calibration-data DATA")
     if calibration_path and (idle := options.given(calibration_limit=calibration_limit, **method)):
         raise OptionError(f"{options.flags(idle)}: only with --calibration-data")
-    reader.check_applies(data, calibration_data)
+    models.check_data(model_path, reader, data, calibration_data)
     for name in settings["backends"]:
         calib.backend(name)  # A misspelt name should not cost a calibration.
 
-    model = calib.load_model(model_path)
-    evaluation = reader.open(data, model, limit=limit, labels=labels)
+    model = models.open_model(model_path)
+    evaluation = models.open_data(reader, data, model, limit=limit, labels=labels)
     if calibration_path:
         calibration = calib.Calibration.load(calibration_path)
     elif calibration_data:
-        samples = reader.open(calibration_data, model, limit=calibration_limit)
+        samples = models.open_data(reader, calibration_data, model, limit=calibration_limit)
     check_outputs(json=json_path, html=html_path, markdown=markdown_path)
     if calibration_data:
         calibration = calib.calibrate(model, samples, **options.calibrate_arguments(method))

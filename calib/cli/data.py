@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 KINDS = (
     "A .npy or .npz file, a folder of images or NumPy files, TFRecords, an idx file, "
-    "Paddle's val.bin, or random[:SEED]."
+    "Paddle's val.bin, or random[:SEED]. For a Hugging Face model, a file with a text on each "
+    "line, or a folder of audio clips."
 )
 
 _RANDOM = re.compile(r"random(?::(?P<seed>\d+))?")

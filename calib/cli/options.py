@@ -87,8 +87,8 @@ formats = click.option(
     multiple=True,
     callback=_formats,
     metavar="[LAYERS=]FORMAT",
-    help="A format such as w8a16, for all layers or for some by name, glob or operator type, as in "
-    "'stem*=float'. Repeatable; the last that matches wins.",
+    help="A format such as w8a16 or w4a8, for all layers or for some by name, glob or operator "
+    "type, as in 'stem*=float'. Repeatable; the last that matches wins.",
 )
 
 floor = click.option(
@@ -108,6 +108,7 @@ quiet = click.option(
     help="Hide progress. Results, warnings and errors always show.",
 )
 
+METHOD = ("calibrator", "refine", "formats", "floor_db", "exclude", "overrides")
 method = together(
     click.option(
         "--calibrator",

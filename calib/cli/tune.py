@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import calib
-from calib.cli import options
+from calib.cli import models, options
 from calib.cli.compare import evaluation_options, gate_options
 from calib.cli.data import Reader, reading_options
 from calib.cli.outputs import check_outputs, show
@@ -43,10 +43,10 @@ def tune(
     **settings: Any,
 ) -> None:
     """Find the layers to keep in float on half of the data, and judge on the other half."""
-    reader.check_applies(data)
-    model = calib.load_model(model_path)
+    models.check_data(model_path, reader, data)
+    model = models.open_model(model_path)
     calibration = calib.Calibration.load(calibration_path)
-    loader = reader.open(data, model, limit=limit, labels=labels)
+    loader = models.open_data(reader, data, model, limit=limit, labels=labels)
     check_outputs(output=output, json=json_path)
     tuning = calib.tune(model, calibration, loader, **options.given(**settings))
     found = tuning.held_out is not None

@@ -126,22 +126,24 @@ def load_module(
     examples: torch_export.Examples,
     *,
     any_values: bool = False,
+    as_version_1: bool = False,
 ) -> Model:
     """Export a module with the given signature. With `any_values`, only examples' shapes count."""
 
     def export() -> Model:
-        return normalised(type(module).__name__, torch_export.export(module, inputs, examples))
+        graph = torch_export.export(module, inputs, examples, as_version_1=as_version_1)
+        return normalised(type(module).__name__, graph)
 
     exported = tuple(ExportedInput(spec, examples[spec.name].shape) for spec in inputs)
     last = _EXPORTS.get(module)
     if last and torch_export.was_traced(last.model.source) and not any_values:
         del _EXPORTS[module]  # These examples may take another path through the module's code.
-    model = _exported_once(module, exported, export)
+    model = _exported_once(module, (exported, as_version_1), export)
     return replace(model, module=module, exported_inputs=exported)
 
 
 class _Export(NamedTuple):
-    inputs: tuple[ExportedInput, ...]
+    settings: object
     state: object
     model: Model  # Without the module, which it would keep alive.
 
@@ -150,13 +152,11 @@ class _Export(NamedTuple):
 _EXPORTS: weakref.WeakKeyDictionary[Any, _Export] = weakref.WeakKeyDictionary()
 
 
-def _exported_once(
-    source: Any, inputs: tuple[ExportedInput, ...], export: Callable[[], Model]
-) -> Model:
+def _exported_once(source: Any, settings: object, export: Callable[[], Model]) -> Model:
     last = _EXPORTS.get(source)
-    if last is None or last.inputs != inputs or last.state != state_of(source):
+    if last is None or last.settings != settings or last.state != state_of(source):
         model = export()  # First, since running a module may fill its caches.
-        last = _EXPORTS[source] = _Export(inputs, state_of(source), model)
+        last = _EXPORTS[source] = _Export(settings, state_of(source), model)
     return last.model
 
 

@@ -85,10 +85,23 @@ def signature(examples: Examples, seen: Mapping[str, ShapeRange]) -> list[Tensor
 
 
 def export(
-    module: Any, inputs: Sequence[TensorSpec], examples: Examples, *, only_trace: bool = False
+    module: Any,
+    inputs: Sequence[TensorSpec],
+    examples: Examples,
+    *,
+    only_trace: bool = False,
+    as_version_1: bool = False,
 ) -> ir.Model:
-    """Export with torch's current exporter, or else with its TorchScript one."""
-    model, returned = _export(module, inputs, examples, only_trace)
+    """Export with torch's current exporter, or else with its TorchScript one.
+
+    `as_version_1` gives tensors the names that calibration files of that version know them by.
+    """
+    exporters = [_with_torchscript] if only_trace else [_with_dynamo, _with_torchscript]
+    if _has_free_recurrence(module, inputs) and not as_version_1:
+        exporters.reverse()
+    model, returned = _export(module, inputs, examples, exporters)
+    if not as_version_1:
+        torch_outputs.name_outputs(model, returned.names)
     if returned.has_cache and not only_trace:
         warnings.warn(
             f"{type(module).__name__} returns a KV cache, which an export from tensors leaves out, "
@@ -98,6 +111,15 @@ def export(
             stacklevel=2,
         )
     return model
+
+
+def _has_free_recurrence(module: Any, inputs: Sequence[TensorSpec]) -> bool:
+    """torch.export fixes the number of steps at that of the example, and does not say so."""
+    import torch
+
+    has_free_length = any(isinstance(x, str) for spec in inputs for x in (spec.shape or ())[1:])
+    recurrent = (each for each in module.modules() if isinstance(each, torch.nn.RNNBase))
+    return any(has_free_length or not each.batch_first for each in recurrent)
 
 
 class _Returned:
@@ -114,7 +136,7 @@ class _Returned:
 
 
 def _export(
-    module: Any, inputs: Sequence[TensorSpec], examples: Examples, only_trace: bool
+    module: Any, inputs: Sequence[TensorSpec], examples: Examples, exporters: Sequence[Any]
 ) -> tuple[ir.Model, _Returned]:
     import torch
 
@@ -125,7 +147,6 @@ def _export(
     ]
     names = [spec.name for spec in inputs]
     arrays = [examples[name] for name in names]
-    exporters = [_with_torchscript] if only_trace else [_with_dynamo, _with_torchscript]
     failures, returned = [], _Returned()
     with evaluating(module), quiet(), torch.no_grad():
         # The exporter takes a size of 1 for a constant, so first try with more.
@@ -136,7 +157,6 @@ def _export(
                     model = exporter(_positional(module, names, returned), tensors, names, free)
                     if isinstance(module, torch.jit.ScriptModule):
                         returned.note(module(*tensors))
-                    torch_outputs.name_outputs(model, returned.names)
                     return model, returned
                 except Exception as error:  # The user's code runs in there, and may raise anything.
                     failures.append(error)

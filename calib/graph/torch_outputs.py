@@ -1,15 +1,12 @@
 """The tensors that a torch module returns, and the names that it gives them."""
 
-import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
-from calib.graph.editing import Editor, name_of
-
-_EXPORTERS_NAMES = "calib.renamed"  # A key in the metadata: for each new name, the exporter's.
+from calib.graph.editing import Editor
 
 
 def named_tensors(result: Any) -> Iterator[tuple[str, Any]]:
@@ -26,7 +23,7 @@ def named_tensors(result: Any) -> Iterator[tuple[str, Any]]:
     for path, leaf in leaves:
         if isinstance(leaf, torch.Tensor):
             is_named = any(isinstance(key, GetAttrKey | MappingKey) for key in path)
-            parts = (str(next(iter(vars(key).values()))) for key in path)
+            parts = (str(getattr(key, "key", key)).strip(".[]") for key in path)
             yield ".".join(parts) if is_named else "", leaf
 
 
@@ -44,32 +41,17 @@ def holds_cache(result: Any) -> bool:
 
 def name_outputs(model: ir.Model, names: Sequence[str]) -> None:
     """The exporter calls an output after its last operator, as in `div_1`."""
-    graph, earlier = model.graph, {}
+    graph = model.graph
     if len(names) != len(graph.outputs):
         return
-    values = ir.convenience.create_value_mapping(graph)
+    named: set[ir.Value] = set()
     for output, name in zip(list(graph.outputs), names, strict=True):
-        if not name or name == output.name or output.name in earlier or not output.producer():
+        if not name or output in named or output.producer() is None:
             continue
-        if (namesake := values.get(name)) is not None and namesake.name == name:
-            if namesake.is_graph_input() or namesake.is_initializer() or name in earlier:
-                name = Editor(graph).name(f"{name}_output")
-            else:
-                namesake.name = Editor(graph).name(name)
-                earlier[name_of(namesake)] = name
-        earlier[name] = earlier.pop(name_of(output), output.name)
+        namesake = ir.convenience.create_value_mapping(graph).get(name, output)
+        if namesake in named or namesake.producer() is None:  # An input keeps its name.
+            name = Editor(graph).name(f"{name}_output")
+        elif namesake is not output:
+            namesake.name = Editor(graph).name(name)
         output.name = name
-    if earlier:
-        model.metadata_props[_EXPORTERS_NAMES] = json.dumps(earlier)
-
-
-def with_exporters_names(model: ir.Model) -> ir.Model:
-    """The model as it was before `name_outputs`; a copy, unless that changed nothing."""
-    earlier: Mapping[str, str] = json.loads(model.metadata_props.get(_EXPORTERS_NAMES, "{}"))
-    if not earlier:
-        return model
-    copy = model.clone()
-    del copy.metadata_props[_EXPORTERS_NAMES]
-    for value in (each for node in copy.graph.all_nodes() for each in node.outputs):
-        value.name = earlier.get(value.name or "", value.name)
-    return copy
+        named.add(output)

@@ -33,6 +33,10 @@ class Card:
         return self.generation_config is not None and self.architecture.can_generate()
 
     @property
+    def gives_text(self) -> bool:
+        return self.generates or self.architecture.__name__.endswith("ForCTC")
+
+    @property
     def tokenizer(self) -> Any:
         return self._part("tokenizer")
 

@@ -1,5 +1,6 @@
 """The folder of a quantized model: each graph's deployable, the configurations and a manifest."""
 
+import copy
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,7 @@ from calib.signature import ShapeRange, TensorSpec
 
 FORMAT, VERSION = "calib-pretrained", 1
 MANIFEST = "calib.json"
+SUFFIXES = {"openvino": ".xml", "relay": ".so", "tvm": ".so"}  # Other backends save ONNX.
 _SETTINGS = ("name", "max_tokens", "prompt", "takes_one_token")
 
 Opener = Callable[[], Runner]
@@ -71,6 +73,10 @@ def describe_graph(file: str, program: Program, outputs: Sequence[str]) -> dict[
     return {"file": file, "target": program.target, "inputs": inputs, "outputs": list(outputs)}
 
 
+def is_file_name(path: PathLike) -> bool:
+    return Path(path).suffix in (".onnx", *SUFFIXES.values()) and not Path(path).is_dir()
+
+
 def check_folder(path: PathLike) -> list[str]:
     """The files of an earlier save, which the next replaces. A folder of others is refused."""
     folder = Path(path)
@@ -114,8 +120,9 @@ def writing(path: PathLike, card: Card, backend: str) -> Iterator[tuple[Path, di
 
 
 def _write_card(card: Card, folder: Path) -> None:
-    card.config.architectures = [card.architecture.__name__]
-    card.config.save_pretrained(folder)
+    config = copy.deepcopy(card.config)
+    config.architectures = [card.architecture.__name__]
+    config.to_json_file(folder / "config.json")
     if card.generation_config is not None:
         # Its `save_pretrained` refuses settings that go unused, which many published models have.
         card.generation_config.to_json_file(folder / "generation_config.json")

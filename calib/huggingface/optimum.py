@@ -146,20 +146,31 @@ def _for_steps(model: ir.Model) -> ir.Model:
     return model
 
 
+def _reads_batch_size(node: ir.Node) -> bool:
+    def is_first_size(reader: ir.Node) -> bool:
+        index = reader.inputs[-1] and ir.convenience.get_const_tensor(reader.inputs[-1])
+        return operator(reader) == "Gather" and index is not None and not index.numpy().any()
+
+    return operator(node) == "Shape" and all(map(is_first_size, node.outputs[0].consumers()))
+
+
 def _append_cross_keys(encoder: ir.Model, first_step: ir.Model) -> None:
     """Have the encoder make cross-attention's keys and values, as the first step did."""
     part, graph = first_step.graph, encoder.graph
     keys = [value for value in part.outputs if names.CROSS in name_of(value)]
     part.outputs.clear()
     part.outputs.extend(keys)
+    states = [value for value in part.inputs if value.name == "encoder_hidden_states"]
+    for node in filter(_reads_batch_size, part) if states else ():
+        node.replace_input_with(0, states[0])  # And not of the decoder's own states.
     drop_unread_inputs(part)
-    if not keys or [value.name for value in part.inputs] != ["encoder_hidden_states"]:
+    if not keys or list(part.inputs) != states:
         raise ModelError("the decoder makes no keys and values from the encoder's states alone")
     nodes, weights = list(part), list(part.initializers.values())
     part.outputs.clear()
     part.initializers.clear()
     part.remove(nodes)
-    part.inputs[0].replace_all_uses_with(graph.outputs[0])
+    states[0].replace_all_uses_with(graph.outputs[0])
     for each in (*nodes, *weights, *(v for node in nodes for v in node.outputs if v not in keys)):
         each.name = f"cross/{each.name}"
     for value in weights:

@@ -6,7 +6,7 @@ is the library's, with all that the class adds to it, such as Whisper's choice o
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -62,6 +62,20 @@ class _Running:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def text_for(self, sample: Any, **options: Any) -> str:
+        """The text for one prompt or clip. `options` are `generate`'s."""
+        card, model = self._card, cast(Any, self)
+        if not card.gives_text:
+            raise OptionError(f"{card.name} neither generates nor transcribes")
+        [row] = read_samples(card, [sample], None)
+        known = (main_input(card.architecture), "attention_mask")
+        inputs = {name: torch.from_numpy(row[name])[None] for name in known if name in row}
+        if not card.generates:
+            return card.tokenizer.decode(model(**inputs).logits[0].argmax(-1))
+        with silenced("transformers"):  # Its advice is about a call that the user did not write.
+            tokens = model.generate(**inputs, **options)
+        return card.tokenizer.decode(tokens[0], skip_special_tokens=True)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """The backend has placed the weights already."""
