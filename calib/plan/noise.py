@@ -14,6 +14,8 @@ SYMMETRIC = f"{W8A8.name} symmetric"
 ROUNDED_OUTPUT = "output"  # What a kernel adds that can only write 8 bits.
 # A symmetric scale is up to twice as coarse, which is four times the noise, but seldom all of it.
 _SYMMETRIC_OUTPUT = 3
+# Weights in 4 bits or in fp8 have roughly so many times the noise of those in 8-bit integers.
+_COARSER = 100
 
 
 def layer_noise(measured: Mapping[str, float], kernel: Kernel | None, scheme: str) -> float:
@@ -23,6 +25,8 @@ def layer_noise(measured: Mapping[str, float], kernel: Kernel | None, scheme: st
     is_symmetric = scheme == "symmetric"
     usual = measured.get(SYMMETRIC if is_symmetric else W8A8.name, 0.0)
     noise = usual if kernel.format == W8A8 else measured.get(kernel.format.name, usual)
+    if kernel.format.on_request and kernel.format.name not in measured:
+        noise += _COARSER * measured.get(W8.name, usual)
     if kernel.rounds_output:
         noise += measured.get(ROUNDED_OUTPUT, 0.0) * (_SYMMETRIC_OUTPUT if is_symmetric else 1)
     return noise

@@ -92,7 +92,8 @@ def obstacle_to_table(
     if format == FLOAT:
         return None
     if format not in offered:
-        return f"the backend keeps tables in {'8 or 4 bits, or ' * bool(offered)}float"
+        names = [each.name for each in (*offered, FLOAT) if ":" not in each.name]
+        return f"the backend keeps tables only in {', '.join(names)}"
     return step.flaw
 
 

@@ -20,6 +20,8 @@ def run_literally(
 
     options = quiet_session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # It runs only once, and restores each layer's weights as it goes: none should be kept.
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # A build may be on.
     # The options do not keep these alive.
     constants = {
