@@ -63,6 +63,14 @@ def no_window_in_the_padding(node: ir.Node, build: Builder) -> None:
     if not attribute(node, "ceil_mode") or attribute(node, "count_include_pad") or _is_same(node):
         return
     if any(each.after + each.stride > each.extent for each in axes):
+        pad_for_the_last_window.rewrite(node, build)
+
+
+@rewrites(*_POOLS)
+def pad_for_the_last_window(node: ir.Node, build: Builder) -> None:
+    """`ceil_mode` as more padding, at any size. For nodes that do not count their padding."""
+    if attribute(node, "ceil_mode"):
+        axes = _declared(node)
         after = [min(each.after + each.stride, each.extent) - 1 for each in axes]
         node.attributes["pads"] = ir.AttrInt64s("pads", [each.before for each in axes] + after)
         node.attributes.pop("auto_pad", None)

@@ -20,6 +20,7 @@ from calib.backends.tvm.importer.preparation import prepare
 from calib.backends.tvm.passes import ScheduleLoops, pipeline
 from calib.backends.tvm.passes.canonical import branches_in
 from calib.backends.tvm.passes.lowering import check_kernels
+from calib.backends.tvm.passes.overhead import join_views, share_sizes
 from calib.backends.tvm.passes.storage import round_up_storage
 from calib.backends.tvm.tir_pipeline import TIR_PIPELINE
 from calib.errors import BackendError, CalibError
@@ -89,7 +90,7 @@ def _build(module: tvm.IRModule, cpu: Cpu, last_passes: Passes = ()) -> relax.VM
     if any(map(_allocates, branches_in(module))):
         # TVM's plan would let one branch use memory that only the other allocates.
         lowering = [step for step in lowering if step.info.name != "StaticPlanBlockMemory"]
-    rest = tvm.transform.Sequential([*lowering, *last_passes])
+    rest = tvm.transform.Sequential([join_views, *lowering, share_sizes, *last_passes])
     return relax.build(module, cpu.target, relax_pipeline=rest, tir_pipeline=TIR_PIPELINE)
 
 

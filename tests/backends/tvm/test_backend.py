@@ -20,19 +20,19 @@ def classifier(g):
     return g.linear(g.grid(g.linear(x, 6, 9)), 9, 3)
 
 
-def test_each_shape_is_compiled_once(quantized, monkeypatch):
+def test_two_builds_serve_every_batch(quantized, monkeypatch):
     compiled, compile_model = [], compiler.compile_model
 
-    def counting(model, inputs, cpu):
-        compiled.append(inputs[0].shape)
-        return compile_model(model, inputs, cpu)
+    def counting(model, coverage, cpu):
+        compiled.append(coverage.free)
+        return compile_model(model, coverage, cpu)
 
     monkeypatch.setattr(compiler, "compile_model", counting)
     with TvmBackend().open(quantized.program(classifier(quantized)), threads=2) as run:
-        assert compiled == [(4, 6)]
-        batches = [quantized.normal(size, 6) for size in (4, 1, 4, 1)]
+        assert compiled == [()]
+        batches = [quantized.normal(size, 6) for size in (4, 1, 4, 19)]
         outputs = [run([batch]) for batch in batches]
-    assert compiled == [(4, 6), (1, 6)]
+    assert compiled == [(), ("batch",)]
     for batch, output in zip(batches, outputs, strict=True):
         quantized.assert_close(output, quantized.expected({"input:0": batch}))
 

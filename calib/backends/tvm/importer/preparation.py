@@ -47,7 +47,7 @@ def _is_unusual_pooling(node: ir.Node) -> bool:
 
 
 def _has_free_window(node: ir.Node) -> bool:
-    """Whether it pools over free sizes, in a way that TVM's own `ceil_mode` can follow."""
+    """Whether it pools over free sizes, with padding that does not depend on them."""
     shape = operand(node).shape
     is_free = shape is not None and not all(isinstance(size, int) for size in shape[2:])
     return is_free and not differs(auto_pad="NOTSET", count_include_pad=0)(node)
@@ -109,7 +109,7 @@ _MISREAD = (
     normalisation.spell_out_layer_norm.when(normalisation.is_unusual_layer_norm),
     normalisation.spell_out_standardising,
     pooling.pooling_by_slices.when(_is_unusual_pooling),
-    pooling.no_window_in_the_padding.when(_has_free_window),
+    pooling.pad_for_the_last_window.when(_has_free_window),
     pooling.explicit_pooling.when(lambda node: not _has_free_window(node)),
     reductions.reduce_some_axes,
     reductions.reduce_booleans_as_integers,

@@ -104,6 +104,7 @@ def is_formula(function: tirx.PrimFunc) -> bool:
     written = [region.source for block in blocks for region in block.writes]
     return (
         bool(blocks)
+        and all(_is_known(size, ()) for x in function.params for size in getattr(x.ty, "shape", ()))
         and all(x.kind == tirx.ForKind.SERIAL and _is_known(x.extent, loops) for x in loops)
         and all(block.iter_vars or isinstance(block.body, tirx.BufferStore) for block in blocks)
         and len(set(written)) == len(written)
