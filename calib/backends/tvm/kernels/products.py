@@ -14,7 +14,7 @@ from calib.backends.tvm.kernels.rows import Rows
 from calib.backends.tvm.kernels.words import Blocks, Words
 
 _LINE_WORDS = 16  # Of a cache line.
-_WORDS_AHEAD = 512  # How far before its use a streamed weight is asked for.
+_WORDS_AHEAD = 384  # How far before its use a streamed weight is asked for.
 _STREAMED_FLOATS = 16  # Short sums of floats do not wait for one another.
 
 

@@ -13,11 +13,11 @@ _LANES = 32
 
 
 def build_rms_norm(rows: Size, gains: np.ndarray, epsilon: float) -> Kernel:
-    """Called as `function(x, *constants, output)`."""
+    """Called as `function(x, *constants, output)`, in the shape that dense layers take."""
     program, depth = Program(), len(gains)
-    x = program.parameter("x", [rows, depth], "float32")
+    x = program.parameter("x", [1, 1, rows, depth], "float32")
     numbers = program.constant("numbers", np.append(gains, epsilon).astype(np.float32))
-    output = program.parameter("output", [rows, depth], "float32")
+    output = program.parameter("output", [1, 1, rows, depth], "float32")
     for row in each_row(program, rows, depth):
         start = program.let(cast("int64", row) * depth)
         total = program.variable("total", zeros("float32", _LANES))

@@ -32,8 +32,8 @@ class RmsNormGroup:
 
     def emit(self, inputs: Sequence[Tensor], cpu: Cpu, name: str) -> relax.Expr:
         (x,) = inputs
-        shape = (math.prod(x.shape[:-1]), x.shape[-1])
-        kernel = build_rms_norm(shape[0], self.gains, self.epsilon)
+        shape = (1, 1, math.prod(x.shape[:-1]), x.shape[-1])
+        kernel = build_rms_norm(shape[2], self.gains, self.epsilon)
         arguments = [x.store(self.order, shape), *map(constant, kernel.constants)]
         result = tensor_type(shape, "float32")
         return call_kernel(x.builder, kernel, self.kind, arguments, result, name)
