@@ -8,7 +8,7 @@ far longer than all the rest; `--peers` chooses among them.
 import argparse
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -28,8 +28,6 @@ _SENTENCES = 6  # In a text, which is then about 140 tokens.
 _SUFFIXES = {"onnxruntime": ".onnx", "openvino": ".xml", "tvm": ".so"}
 _FEWEST_KEPT, _MOST_PERPLEXITY = 0.9, 0.01
 
-Logits = Callable[[np.ndarray], np.ndarray]  # Of one text's tokens.
-
 
 class Row(NamedTuple):
     divergence: float  # From the float model, in nats for a token.
@@ -38,10 +36,9 @@ class Row(NamedTuple):
     megabytes: float
 
 
-def measure(path: Path, shapes: Shapes, exact: Logits, texts: list[np.ndarray]) -> Row:
-    run, sums = _opened(path, shapes), np.zeros(3)
-    for tokens in texts:
-        got, wanted = (log_softmax(each(tokens)[:-1], axis=1) for each in (run, exact))
+def measure(path: Path, shapes: Shapes, exact: list[np.ndarray], texts: list[np.ndarray]) -> Row:
+    sums = np.zeros(3)
+    for tokens, wanted, got in zip(texts, exact, _predictions(path, shapes, texts), strict=True):
         lost = wanted - got
         kept = np.count_nonzero(got.argmax(axis=1) == wanted.argmax(axis=1))
         divergence = (np.exp(wanted) * lost).sum(dtype=np.float64)
@@ -55,15 +52,12 @@ def _bytes(path: Path) -> int:
     return sum(file.stat().st_size for file in files if file.exists())
 
 
-def _opened(path: Path, shapes: Shapes) -> Logits:
-    """A saved file in its plain runtime."""
+def _predictions(path: Path, shapes: Shapes, texts: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """The log-probabilities after each token but the last, from a file in its plain runtime."""
     step = opened(path, physical_cores())
-
-    def logits(tokens: np.ndarray) -> np.ndarray:
+    for tokens in texts:
         feed = prompt_feed(shapes, tokens[None])
-        return step([feed[name] for name in shapes])[0][0]
-
-    return logits
+        yield log_softmax(step([feed[name] for name in shapes])[0][0, :-1], axis=1)
 
 
 def _export(name: str, folder: Path) -> None:
@@ -135,7 +129,7 @@ def meets_targets(name: str, options: argparse.Namespace) -> bool:
     unseen = joined_sentences(options.data, "evaluation", _SENTENCES)[: options.texts]
     tokens, judged = ([np.array(x) for x in tokenize(each).input_ids] for each in (texts, unseen))
     shapes = {spec.name: spec.shape for spec in calib.load_model(graph).inputs}
-    rows, peaks, exact = {}, {}, _opened(graph, shapes)
+    rows, peaks, exact = {}, {}, list(_predictions(graph, shapes, judged))
     table = [("", "KL", "Next tokens", "Perplexity", "MB", "Peak GB", "Seconds")]
     for title, path, cost in _files(source, texts, tokens, options):
         rows[title] = row = measure(path, shapes, exact, judged)
@@ -160,7 +154,9 @@ def main() -> int:
     parser.add_argument("--backends", nargs="+", choices=_SUFFIXES, default=list(_SUFFIXES))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--block", type=int, default=32, help="how many weights share a scale")
-    parser.add_argument("--texts", type=int, default=16, help="to judge on; there are 146")
+    parser.add_argument(
+        "--texts", type=int, default=16, help="to judge on, of 146; each takes 30 MB"
+    )
     options = parser.parse_args()
     met = [meets_targets(name, options) for name in options.models]
     return 0 if all(met) else 1

@@ -9,7 +9,7 @@ WORDS, WIDTH = 160, 64
 
 
 def language_model(loudness=1.0, offset=0.0):
-    """Two channels of its last norm are `loudness` times as loud, and the others have an `offset`."""
+    """Two channels of its last norm are `loudness` times as loud. The rest have an `offset`."""
     table = normal(WORDS, WIDTH, scale=0.2)
     table[:, 2:] -= table[:, 2:].mean(axis=1, keepdims=True)  # So the offset moves no logit.
     gamma, beta = np.ones(WIDTH, np.float32), np.zeros(WIDTH, np.float32)

@@ -2,7 +2,6 @@
 
 A layer's own error is cheap to find for all layers at once. How much of it reaches the output takes
 a run of the model for each, so that is measured for `w8a8` and taken to hold for the other formats.
-In a language model it is measured for `w8a8-dynamic`, from which its layers start.
 """
 
 from __future__ import annotations
@@ -20,9 +19,10 @@ import onnx_ir as ir
 from calib import progress
 from calib.calibration import probes
 from calib.calibration.judge import Judge, Piece, Score
+from calib.calibration.text_noise import measure_on_text
 from calib.data import Batch
 from calib.formats import Encoding
-from calib.formats.format import FLOAT, LAYER_FORMATS, UINT8, W8, W8A8, W8A8_DYNAMIC
+from calib.formats.format import FLOAT, LAYER_FORMATS, UINT8, W8A8
 from calib.graph.editing import name_of
 from calib.graph.recurrent import as_any_layer
 from calib.graph.session import Session
@@ -37,27 +37,35 @@ _MOST_PIECES = 4
 # The runs of one sample that may be spent: so many for each sample of the calibration, or as many
 # as do this many multiply-adds, which takes a few seconds.
 _RUNS_PER_SAMPLE, _FREE_WORK = 4, 1e11
-# For a language model: one text of at least so many tokens, and at most so many runs and this work.
-_FEWEST_TOKENS, _MOST_TEXT_RUNS, _TEXT_WORK = 24, 48, 3e11
 
-_Source = tuple[str, str]  # A layer, and the format that is measured or `ROUNDED_OUTPUT`.
+_Source = tuple[str, str]  # A layer, and `w8a8` or `ROUNDED_OUTPUT`.
 
 
 def measure_noise(judge: Judge, plan: Plan, adjustments: Adjustments, samples: int) -> Noise:
     """`plan` has every format, as `probes.EVERY_FORMAT` gives. `samples` sets the time to spend."""
-    floats, is_language = judge.floats.onnx, judge.is_language
-    base = W8A8_DYNAMIC.name if is_language else W8A8.name
-    places = _places(floats, plan, base)
-    if not places or next(iter(judge), None) is None:
+    floats = judge.floats.onnx
+    places = _places(floats, plan)
+    runs = max(
+        _RUNS_PER_SAMPLE * samples, _FREE_WORK / sum((plan.work or {"": _FREE_WORK}).values())
+    )
+    if not places or (first := next(iter(judge), None)) is None:
         return {}
-    schedule = _text_schedule if is_language else partial(_schedule, samples=samples)
-    pieces, groups = schedule(judge, plan, list(places))
+    layers = [
+        x for x in map(as_any_layer, floats.graph) if x and (x.node.name, W8A8.name) in places
+    ]
+    if judge.is_language and all(x.node.op_type in ("Gemm", "MatMul") for x in layers):
+        return measure_on_text(judge, plan, adjustments, layers)
+    affordable = runs / first.samples / len(places)
+    pieces = list(islice(judge, min(max(int(affordable), 1), _MOST_PIECES)))
+    # Where even one piece is too dear, neighbours are disturbed together and share the blame.
+    sources, size = list(places), math.ceil(1 / affordable)
+    groups = [sources[start : start + size] for start in range(0, len(sources), size)]
 
     tensors = list(dict.fromkeys(places.values()))
-    errors_of = partial(_errors, floats, adjustments, places, base, pieces, judge.padding(tensors))
+    errors_of = partial(_errors, floats, adjustments, places, pieces, judge.padding(tensors))
     powers: dict[_Source, float] = defaultdict(float)
-    variants = dict(_variants(plan, is_language))
-    measured = variants.pop(base)
+    variants = dict(_variants(plan))
+    measured = variants.pop(W8A8.name)
     for key, variant in variants.items():
         for errors, _ in errors_of(variant):
             for name, error in errors.items():
@@ -80,40 +88,7 @@ def measure_noise(judge: Judge, plan: Plan, adjustments: Adjustments, samples: i
                     signals[source] += _power(exact[tensor])
                 score.add(piece, run([*piece.inputs, *added.values()]))
                 task.advance()
-    table = _table(groups, scores, powers, signals, base)
-    for noises in table.values() if is_language else ():
-        # A fixed range may suit this text by luck. It would not suit the next.
-        for key in (W8A8.name, SYMMETRIC):
-            noises[key] = max(noises.get(key, 0.0), noises[base])
-    return table
-
-
-def _schedule(
-    judge: Judge, plan: Plan, sources: list[_Source], samples: int
-) -> tuple[list[Piece], list[list[_Source]]]:
-    """The pieces to run, and the errors that are tried together."""
-    work = sum((plan.work or {"": _FREE_WORK}).values())
-    runs = max(_RUNS_PER_SAMPLE * samples, _FREE_WORK / work)
-    affordable = runs / next(iter(judge)).samples / len(sources)
-    pieces = list(islice(judge, min(max(int(affordable), 1), _MOST_PIECES)))
-    return pieces, _neighbours(sources, math.ceil(1 / affordable))
-
-
-def _text_schedule(
-    judge: Judge, plan: Plan, sources: list[_Source]
-) -> tuple[list[Piece], list[list[_Source]]]:
-    """The output layer, which is the last, is like no other and is tried alone."""
-    piece = min(
-        judge, key=lambda x: ((n := judge.tokens_in(x)) < _FEWEST_TOKENS, abs(n - _FEWEST_TOKENS))
-    )
-    weights = sum(math.prod(x.shape) for x in map(as_any_layer, judge.floats.onnx.graph) if x)
-    runs = min(_TEXT_WORK / weights / max(judge.tokens_in(piece), 1), _MOST_TEXT_RUNS)
-    return [piece], [*_neighbours(sources[:-1], math.ceil(len(sources) / runs)), sources[-1:]]
-
-
-def _neighbours(sources: list[_Source], size: int) -> list[list[_Source]]:
-    """Where a run for each is too dear, neighbours are disturbed together and share the blame."""
-    return [sources[start : start + size] for start in range(0, len(sources), size)]
+    return _table(groups, scores, powers, signals)
 
 
 def _table(
@@ -121,8 +96,7 @@ def _table(
     scores: Sequence[Score],
     powers: Mapping[_Source, float],
     signals: Mapping[_Source, float],
-    base: str,
-) -> dict[str, dict[str, float]]:
+) -> Noise:
     table: dict[str, dict[str, float]] = defaultdict(dict)
     for group, score in zip(groups, scores, strict=True):
         noise = 0.0 if score.merit_db is None else as_noise(score.merit_db)
@@ -130,28 +104,27 @@ def _table(
         for (name, key), share in zip(group, blame, strict=True):
             table[name][key] = noise * share / (sum(blame) or 1)
     for (name, key), power in powers.items():
-        gain = table[name][base] / (powers[name, base] or math.inf)
+        gain = table[name][W8A8.name] / (powers[name, W8A8.name] or math.inf)
         table[name].setdefault(key, power * gain)
     return dict(table)
 
 
-def _places(floats: ir.Model, plan: Plan, base: str) -> dict[_Source, str]:
+def _places(floats: ir.Model, plan: Plan) -> dict[_Source, str]:
     """The tensor at which each error enters."""
     places = {}
     for layer in filter(None, map(as_any_layer, floats.graph)):
         name = name_of(layer.node)
         if plan.layers[name].kernel:
-            places[name, base] = name_of(probes.result_of(layer))
+            places[name, W8A8.name] = name_of(probes.result_of(layer))
             result = result_of(plan.outline.steps[name], ())
             if layer.spatial_axes and result in plan.outline.ranges:
                 places[name, ROUNDED_OUTPUT] = result
     return places
 
 
-def _variants(plan: Plan, is_language: bool) -> Iterator[tuple[str, Plan]]:
+def _variants(plan: Plan) -> Iterator[tuple[str, Plan]]:
     layers = [name for name, layer in plan.layers.items() if layer.kernel]
-    formats = (W8A8.name, W8A8_DYNAMIC.name, W8.name) if is_language else LAYER_FORMATS
-    for format in (name for name in formats if name != FLOAT.name):
+    for format in (name for name in LAYER_FORMATS if name != FLOAT.name):
         yield format, (variant := plan.with_choices(dict.fromkeys(layers, Choice(format, ""))))
         if format == W8A8.name:
             yield SYMMETRIC, replace(variant, scheme="symmetric")
@@ -161,7 +134,6 @@ def _errors(
     floats: ir.Model,
     adjustments: Adjustments,
     places: Mapping[_Source, str],
-    base: str,
     pieces: Sequence[Piece],
     padding: Padding,
     plan: Plan,
@@ -176,7 +148,7 @@ def _errors(
                 batch = Batch(piece.inputs, None, piece.samples)
                 tensors[name] = padding.blank(batch, name, tensors[name])
             errors = {
-                name: _difference(tensors.pop(twin.result), tensors[places[name, base]])
+                name: _difference(tensors.pop(twin.result), tensors[places[name, W8A8.name]])
                 for name, twin in twins.items()
             }
             yield errors, tensors

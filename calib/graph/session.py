@@ -50,7 +50,8 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if literal:
             options.add_session_config_entry("session.disable_quant_qdq", "1")
-        if not optimise:
+        types = {value.dtype for value in probed.graph.initializers.values()}
+        if not optimise or ir.DataType.FLOAT8E4M3FN in types:  # It would miscompute those.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The session may map the weights from this folder, so it lives as long.
         self._folder = tempfile.TemporaryDirectory(prefix="calib-", ignore_cleanup_errors=True)

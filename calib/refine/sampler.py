@@ -1,18 +1,23 @@
 """The batches that passes look at, and where their tensors hold padding."""
 
+import heapq
+import math
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Protocol
 
 from calib import progress
-from calib.data import Batch, Recording
+from calib.data import Batch, Recording, record
 from calib.data.batch import batch_dimension
-from calib.data.rebatch import fit_batch, rebatch
+from calib.data.rebatch import first_samples, fit_batch, rebatch
 from calib.graph import Model
+from calib.stats import TensorStatistics
+from calib.stats.collect import collect
 from calib.stats.padding import Padding, find_padding, may_be_padded
 
 _GOLDEN = 0.6180339887  # Its multiples fall in step with no pattern, such as prompt, step, prompt.
 _TOKENS_IN_A_RUN = 512
+_GLIMPSES, _GLIMPSED_TOKENS = 2, 32
 
 
 class Batches(Protocol):
@@ -47,6 +52,22 @@ class Sampler:
                 is_large = may_split and most < batch.samples
                 yield from rebatch([batch], most, specs) if is_large else fit_batch(batch, specs)
                 task.advance()
+
+    def glimpse(self) -> dict[str, TensorStatistics]:
+        """Statistics of every tensor, from a few short samples.
+
+        They are too few for ranges, but tell which tensors would overflow in half precision.
+        """
+
+        def oddness(batch: Batch) -> float:
+            return abs(math.log(count_tokens(batch) / batch.samples / _GLIMPSED_TOKENS))
+
+        specs = self._model.inputs
+        singles = (next(first_samples([batch], 1, specs)) for batch in self._recording)
+        chosen = heapq.nsmallest(_GLIMPSES, singles, key=oddness)
+        feeds = [{x.name: y for x, y in zip(specs, each.inputs, strict=True)} for each in chosen]
+        with record(feeds, specs) as few:
+            return collect(self._model, few, Padding())
 
     @cached_property
     def padding(self) -> Padding:

@@ -65,7 +65,7 @@ class Workspace:
         self._measurements = {} if measurements is None else measurements
         self._source, self._recording = model, recording
         # Statistics come from all the data, and `run` from the fitted part.
-        only = _worth_measuring(model, self.rangeless.keys(), excluded)
+        only = _worth_measuring(model, self.rangeless.keys(), excluded, overrides)
         self.sampler = Sampler(model, recording, fitted or recording, only)
         self._calibrator, self._overrides = calibrator, overrides
         self._rescaled = model.onnx.clone()
@@ -114,7 +114,12 @@ class Workspace:
 
     @property
     def source_statistics(self) -> dict[str, TensorStatistics]:
-        return self._measured[0]
+        measured = self._measured[0]
+        if not self.sampler.only or not measured:
+            return measured
+        rest, known = self.sampler.glimpse(), next(iter(measured))
+        more = measured[known].size / max(rest[known].size, 1)  # Sizes stand for all the data.
+        return {name: replace(x, size=x.size * more) for name, x in rest.items()} | measured
 
     @property
     def adjustments(self) -> Adjustments:
@@ -243,12 +248,12 @@ class Workspace:
 
 
 def _worth_measuring(
-    model: Model, rangeless: Collection[str], excluded: Collection[str]
+    model: Model, rangeless: Collection[str], excluded: Collection[str], overridden: Collection[str]
 ) -> list[str] | None:
     """Where no layer has a fixed range, that is only their inputs. Otherwise it is every tensor."""
     layers = list(filter(None, map(as_any_layer, model.onnx.graph)))
     if rangeless and {*rangeless, *excluded}.issuperset(name_of(x.node) for x in layers):
-        return [name_of(layer.input) for layer in layers]
+        return [*overridden, *(name_of(layer.input) for layer in layers)]
     return None
 
 

@@ -68,7 +68,7 @@ def collect_batches(
             lambda inputs: _floats(names, session(inputs)),
             model.inputs,
             recording,
-            incidental=_incidental(model.onnx.graph),
+            incidental=_incidental(model.onnx.graph) if only is None else names,
             may_hold_nan=set(names) - decisive,
             makers={name_of(v): node for node in model.onnx.graph for v in node.outputs},
             padding=padding or find_padding(model, recording, names, session),
