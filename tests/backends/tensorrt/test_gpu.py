@@ -27,6 +27,15 @@ def test_every_route_is_close_to_float(resnet, route, fp16):
     assert sqnr(run(small_resnet(), x)[0], np.concatenate(outputs)) > 20
 
 
+@pytest.mark.parametrize("format", ["fp8", "w4"])
+def test_narrow_types_are_close_to_float(resnet, format):
+    model, x, calibration = resnet
+    backend = usable(route="explicit")
+    plan = calibration.plan(model, backend).with_formats({"*": "float", "head": format})
+    with calib.quantize(model, calibration, backend, plan=plan).open() as runner:
+        assert sqnr(run(small_resnet(), x[:4])[0], runner([x[:4]])[0]) > 15
+
+
 @pytest.mark.parametrize("transfers", [False, True])
 def test_compare_measures_every_precision(resnet, transfers):
     model, x, calibration = resnet

@@ -115,9 +115,12 @@ class _Writer:
         with program.threads(self.tiles * ways) as share:
             self._declare_scratch()
             with share as task:
-                self.way = program.let(task % ways)
-                self.top = program.let(task // ways * _MOST_ROWS)
-                self.count = program.let(tirx.min(self.batch - self.top, _MOST_ROWS))
+                top = task // ways * _MOST_ROWS
+                # Read from variables, or TVM would simplify their formulas anew in every index.
+                self.way, self.top, self.count = (
+                    program.let(load(program.variable("place", value), 0))
+                    for value in (task % ways, top, tirx.min(self.batch - top, _MOST_ROWS))
+                )
                 self._run()
         return program.finish()
 
