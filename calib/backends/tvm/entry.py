@@ -42,8 +42,8 @@ def with_entry(
     with builder.function("main", inputs, pure=False):
         call = relax.Call(builder.add_func(check, SHAPE_CHECK), inputs)
         is_usual = builder.emit(call)
-        calls = [relax.Call(callee, inputs) for callee in callees]
-        result = relax.If(is_usual, calls[1], calls[0]) if calls[1:] else calls[0]
+        # Even with one function there is a choice, or TVM would drop the check as unused.
+        result = relax.If(is_usual, callees[-1](*inputs), callees[0](*inputs))
         builder.emit_func_output(builder.emit(result))
     return builder.get()
 

@@ -1,6 +1,7 @@
 """One build for every shape: the saved library on the plain VM, and `open`."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -69,7 +70,7 @@ def builds(monkeypatch):
 def test_a_saved_cnn_takes_any_batch_and_image_with_the_bits_of_a_build_for_each(tmp_path):
     model = parse(
         """(float[N, 3, H, W] x) => (float[N, 10] y) {
-            a = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, stem)
+            a = Conv<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, stem)
             b = Relu(a)
             c = Conv<pads = [1, 1, 1, 1]>(b, square)
             d = Add(c, b)
@@ -90,7 +91,8 @@ def test_a_saved_cnn_takes_any_batch_and_image_with_the_bits_of_a_build_for_each
     calib.quantize(model, calibration, "tvm").save(tmp_path / "cnn.so")
     library = on_plain_vm(tvm.runtime.load_module(str(tmp_path / "cnn.so")))
     for shape in (2, 3, 32, 32), (1, 3, 1, 1), (1, 3, 9, 70), (5, 3, 21, 3):
-        assert sqnr(run(model, x := normal(*shape))[0], library([x])[0]) > 12
+        x = normal(*shape)
+        assert sqnr(run(model, x)[0], library([x])[0]) > 12
     with calib.quantize(model, calibration, "tvm", shapes={"x": shape}).open() as exact:
         np.testing.assert_array_equal(library([x])[0], exact([x])[0])
 
@@ -98,10 +100,8 @@ def test_a_saved_cnn_takes_any_batch_and_image_with_the_bits_of_a_build_for_each
 def test_the_library_holds_the_weights_once(tmp_path):
     sizes = []
     for batch in ("8", "N"):
-        model = parse(
-            f"(float[{batch}, 1024] x) => (float y) {{ y = MatMul(x, w) }}", w=(1024, 1024)
-        )
-        model.graph.output[0].type.tensor_type.ClearField("shape")
+        text = f"(float[{batch}, 1024] x) => (float[{batch}, 1024] y) {{ y = MatMul(x, w) }}"
+        model = parse(text, w=(1024, 1024))
         calibration = calib.calibrate(model, normal(8, 1024), refine="none")
         calib.quantize(model, calibration, "tvm").save(tmp_path / "dense.so")
         sizes.append((tmp_path / "dense.so").stat().st_size)
@@ -163,8 +163,7 @@ def test_a_decoder_is_built_once_for_prompts_and_steps(tmp_path, builds):
 
 
 def resident_bytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def test_a_saved_decoder_takes_an_empty_past_and_says_what_else_it_takes(tmp_path):
@@ -220,6 +219,12 @@ def test_an_axis_that_is_stretched_only_now_and_then_gets_a_build_of_its_own(tmp
     assert builds == [(), ("A", "B"), ()]
 
 
+def test_a_library_of_one_shape_says_which(tmp_path):
+    model = parse("(float[2, 3] x) => (float[2, 3] y) { y = Neg(x) }")
+    with pytest.raises(ValueError, match=r"takes only the shape \[2, 3\] for 'x'"):
+        saved(program_of(model, tmp_path, (2, 3)))([normal(1, 3)])
+
+
 SHAPE_ARITHMETIC = {
     "a slice that is cut short": "y = Slice(x, at1, at3, at1)",
     "a reversal": "far = Neg(end) y = Slice(x, back, far, at1, back)",
@@ -229,6 +234,7 @@ SHAPE_ARITHMETIC = {
     "an expansion in PyTorch's words": """length = Shape<start = 1, end = 2>(x)
         asked = Concat<axis = 0>(back, length, length) keeps = Equal(asked, back)
         shape = Where(keeps, at1, asked) column = ReduceSum(x, at2) y = Expand(column, shape)""",
+    "halves": "both = Concat<axis = 1>(x, x) first, y = Split<axis = 1>(both)",
     "sizes as data": """shape = Shape(x) count = Size(x) all = Mul(shape, count)
         numbers = Cast<to = 1>(all) y = Tile(numbers, at2)""",
 }
@@ -247,12 +253,12 @@ def test_shape_arithmetic(tmp_path, builds, body):
 def test_an_axis_that_cannot_be_symbolic_is_named_and_the_batch_stays_free(tmp_path):
     model = parse(
         """(float[N, 2, H, 6] x) => (float[N, 2, M, 3] y) {
-            y = Conv<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, w)
+            [Resize] y = Resize<mode = "cubic">(x, , half)
         }""",
-        w=(2, 2, 3, 3),
+        half=np.float32([1, 1, 0.5, 0.5]),
     )
     program = program_of(model, tmp_path, (2, 2, 8, 6))
-    with pytest.warns(calib.CalibWarning, match="takes only H = 8.*Conv"):
+    with pytest.warns(calib.CalibWarning, match="takes only H = 8.*Resize"):
         library = saved(program)
     assert_same(library, model, (3, 2, 8, 6))
     with pytest.raises(ValueError, match=r"takes only the shape \[N, 2, 8, 6\] for 'x'"):
@@ -274,7 +280,7 @@ def test_code_that_is_wrong_only_for_other_shapes_is_caught(tmp_path, monkeypatc
     with pytest.raises(calib.BackendError, match=r"differs .* input shapes \[\[7, 2, 4\]\]"):
         quantized.save(tmp_path / "model.so")
     with quantized.open() as runner, pytest.warns(calib.CalibWarning, match="by itself"):
-        assert sqnr(run(model, x := normal(3, 2, 4))[0], runner([x])[0]) > 20
+        assert sqnr(run(model, normal(3, 2, 4))[0], runner([normal(3, 2, 4)])[0]) > 20
 
 
 def test_a_relax_module_with_symbolic_sizes_gets_the_kernels():

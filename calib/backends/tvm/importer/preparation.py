@@ -16,6 +16,7 @@ from calib.backends.rewrites import (
     elementwise,
     expand,
     fourier,
+    free_sizes,
     guards,
     indexing,
     normalisation,
@@ -156,7 +157,8 @@ def prepare_stepwise(graph: Path, sizes: Shapes) -> tuple[ir.Model, Iterator[ir.
     guards.guard_inputs(model.graph)
     rare_resize = resize.resize_by_tables.when(lambda node: not is_common_kind(node))
     fixed_pad = shapes.plain_pad.when(lambda node: not _has_computed_pads(node))
-    return model, apply_rules_stepwise(model, (*_RULES, rare_resize, fixed_pad), "TVM", sizes)
+    rules = (free_sizes.pad_before_striding, free_sizes.split_by_slicing, *_RULES)
+    return model, apply_rules_stepwise(model, (*rules, rare_resize, fixed_pad), "TVM", sizes)
 
 
 def _load(graph: Path) -> ir.Model:
