@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from calib.plan.placement import Kernel as Kernel
     from calib.plan.placement import Placement as Placement
     from calib.plan.plan import Plan as Plan
+    from calib.plan.tables import PlannedTable as PlannedTable
     from calib.stats import TensorStatistics as TensorStatistics
     from calib.sweeps import *  # noqa: F403
 
@@ -38,6 +39,7 @@ _PUBLIC = {
     "calib.plan.placement": "Kernel Placement",
     "calib.plan.decisions": "PlannedLayer",
     "calib.plan.plan": "Plan",
+    "calib.plan.tables": "PlannedTable",
     "calib.calibration": "Calibration calibrate",
     "calib.interface.lookup": "backend",
     "calib.interface.base": "Backend Program Runner",

@@ -1,5 +1,6 @@
 """What some pages take for granted besides. Each fixture gives the names that it adds."""
 
+import shutil
 from unittest.mock import patch
 
 import numpy as np
@@ -25,6 +26,17 @@ def texts():
         return {"input_ids": np.array([list(line.ljust(longest).encode()) for line in lines])}
 
     return {"tokenizer": tokenizer, "dataset": {"text": ["a fine film", "dull"]}}
+
+
+@pytest.fixture
+def hub():
+    """A tiny T5 in a folder that has the real one's name, so that nothing is downloaded."""
+    from tests.huggingface import tiny
+
+    shutil.copytree(tiny.OPTIMUM_T5, "google-t5/t5-small")
+    tiny.tokenizer().save_pretrained("google-t5/t5-small")
+    np.savetxt("texts.txt", tiny.texts(4), fmt="%s")
+    return {"texts": tiny.texts(4), "eval_texts": tiny.texts(2, seed=1)}
 
 
 @pytest.fixture
