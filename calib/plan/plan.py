@@ -90,8 +90,8 @@ class Plan:
     @property
     def is_float(self) -> bool:
         """Whether nothing is quantized."""
-        holders = (*self.decisions.layers.values(), *self.decisions.tables.values())
-        return all(each.format == FLOAT.name for each in holders)
+        formats = (*self.formats.values(), *(table.format for table in self.tables.values()))
+        return all(format == FLOAT.name for format in formats)
 
     @property
     def integer_share(self) -> float | None:

@@ -105,7 +105,7 @@ def decide_tables(
     choices: Mapping[str, Choice],
 ) -> dict[str, PlannedTable]:
     """Unless `by_default`, only the tables for which something was asked are changed."""
-    stored = {name: storage_for(x.weights and x.weights.format) for name, x in layers.items()}
+    stored = {k: storage_for(x.weights.format if x.weights else None) for k, x in layers.items()}
     usual = next((format for format, _ in Counter(stored.values()).most_common(1)), None)
     four_bits = usual if usual and usual.on_request else None
     tables = {}
