@@ -54,16 +54,6 @@ def write_qdq(
     RemoveUnusedNodesPass()(model)
 
 
-def remove_rounding(model: ir.Model) -> None:
-    """Let every reader of a Q/DQ pair read the pair's input."""
-    for node in model.graph:
-        integers = node.inputs[0] if node.op_type == "DequantizeLinear" else None
-        pair = integers and integers.producer()
-        if pair and pair.op_type == "QuantizeLinear" and (source := pair.inputs[0]):
-            node.outputs[0].replace_all_uses_with(source, replace_graph_outputs=True)
-    RemoveUnusedNodesPass()(model)
-
-
 def _write_sites(
     editor: Editor, sites: Iterable[Site], layers_by_name: Mapping[str, Layer]
 ) -> None:
