@@ -17,7 +17,8 @@ RIGHT, REFUSED = "right", "refused"
 # "caught" is a wrong value that the build's own check stopped; "obscure" names no operator.
 FAULTS = ("caught", "obscure", "wrong", "crashed")
 
-_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}  # These cases run in INT8 themselves.
+# These cases run in INT8 themselves.
+_LAYERS = {"Conv", "ConvTranspose", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
 _LEAST_DECIBELS = 25
 _SIDE_INPUT, _SIDE_WEIGHTS = normal(1, 8), normal(8, 4)
 

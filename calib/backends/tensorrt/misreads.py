@@ -18,6 +18,7 @@ from calib.backends.rewrites import (
     refuse,
     rewrites,
 )
+from calib.backends.rewrites.attention import spell_out_attention
 from calib.backends.rewrites.reductions import (
     reduce_booleans_as_integers,
     reduce_some_axes,
@@ -128,6 +129,8 @@ _MISREAD = (
 _RULES = (
     *_MISREAD,
     fill_the_last_block,
+    spell_out_attention,  # As one node it fails to build, unless a fused kernel takes its shapes.
+    expand("RMSNormalization", "RotaryEmbedding"),  # Most releases are older than these.
     reduce_some_axes,
     reduce_booleans_as_integers,
     stable_log_sum_exp,  # The parser takes Exp of the values as they are.

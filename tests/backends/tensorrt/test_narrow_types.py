@@ -144,3 +144,23 @@ def test_a_backend_without_the_format_says_so(resnet, backend, format, message):
     plan = resnet[2].plan(resnet[0], backend)
     with pytest.raises(calib.OptionError, match=f"has no format '{format}'.*{message}"):
         plan.with_formats(format)
+
+
+def test_rtx_builds_a_decoders_own_operators_beside_fp8(rtx):
+    model = parse(
+        """(float[N, 4, T, 8] x, float[N, 2, T, 8] k, float[N, 2, P, 8] past)
+            => (float[N, 4, T, 8] y, float[N, 2, ?, 8] keys, float[N, 2, ?, 8] values) {
+            n = RMSNormalization(x, gains)
+            q = MatMul(n, w)
+            y, keys, values = Attention<is_causal = 1>(q, k, k, "", past, past)
+        }""",
+        opset=23,
+        gains=(8,),
+        w=(8, 8),
+    )
+    data = [
+        {"x": normal(2, 4, n, 8), "k": normal(2, 2, n, 8), "past": normal(2, 2, 3, 8)}
+        for n in (1, 4)
+    ]
+    calibration = calib.calibrate(model, data, formats="fp8")
+    assert len(calib.tensorrt.build_engine(model, calibration)) > 1000
