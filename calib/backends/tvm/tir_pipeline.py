@@ -11,6 +11,7 @@ from tvm import tirx
 from tvm_ffi import structural_map
 
 from calib.backends.tvm.passes.groups import LAYER
+from calib.backends.tvm.passes.plain_sizes import divides_by_data, with_plain_division
 from calib.backends.tvm.passes.schedule import WORTH_THREADS
 
 TIR_PIPELINE = "calib"  # TVM's builds take a pipeline by its name.
@@ -30,7 +31,9 @@ def _pipeline() -> tuple[Any, ...]:
         lowered = usual(tvm.IRModule(others, module.attrs))
         for name, function in lowered.functions_items():
             if WORTH_THREADS in function.attrs:
-                lowered[name] = _threaded_if_large(function)
+                is_plain = not divides_by_data(module[name.name_hint])
+                body = with_plain_division(function.body) if is_plain else function.body
+                lowered[name] = _threaded_if_large(function.with_body(body))
         lowered = tirx.transform.ConvertSSA()(lowered)
         lowered.update(short(tvm.IRModule(kernels, module.attrs)))
         return lowered

@@ -67,6 +67,7 @@ def builds(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_a_saved_cnn_takes_any_batch_and_image_with_the_bits_of_a_build_for_each(tmp_path):
     model = parse(
         """(float[N, 3, H, W] x) => (float[N, 10] y) {
@@ -97,6 +98,7 @@ def test_a_saved_cnn_takes_any_batch_and_image_with_the_bits_of_a_build_for_each
         np.testing.assert_array_equal(library([x])[0], exact([x])[0])
 
 
+@pytest.mark.slow
 def test_the_library_holds_the_weights_once(tmp_path):
     sizes = []
     for batch in ("8", "N"):
@@ -166,6 +168,7 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+@pytest.mark.slow
 def test_a_saved_decoder_takes_an_empty_past_and_says_what_else_it_takes(tmp_path):
     library = saved(program_of(DECODER, tmp_path, *step(2, 3, 5)))
     assert_same(library, DECODER, *step(1, 4, 0))
@@ -190,6 +193,7 @@ def test_a_table_of_positions_limits_the_length(tmp_path):
             library([normal(*shape)])
 
 
+@pytest.mark.slow
 def test_skips_across_scales_need_even_sizes_and_open_compiles_for_others(tmp_path, builds):
     model = parse(
         """(float[1, 4, H, W] x) => (float[1, 8, H, W] y) {
@@ -234,6 +238,8 @@ SHAPE_ARITHMETIC = {
     "an expansion in PyTorch's words": """length = Shape<start = 1, end = 2>(x)
         asked = Concat<axis = 0>(back, length, length) keeps = Equal(asked, back)
         shape = Where(keeps, at1, asked) column = ReduceSum(x, at2) y = Expand(column, shape)""",
+    "a remainder of data": """three = Cast<to = 1>(at3) more = Mul(x, three) a = Cast<to = 7>(more)
+        even = Mul(a, at2) odd = Add(even, at1) against = Neg(odd) y = Mod(a, against)""",
     "halves": "both = Concat<axis = 1>(x, x) first, y = Split<axis = 1>(both)",
     "sizes as data": """shape = Shape(x) count = Size(x) all = Mul(shape, count)
         numbers = Cast<to = 1>(all) y = Tile(numbers, at2)""",
@@ -243,13 +249,15 @@ SHAPE_ARITHMETIC = {
 @pytest.mark.parametrize("body", SHAPE_ARITHMETIC.values(), ids=SHAPE_ARITHMETIC)
 def test_shape_arithmetic(tmp_path, builds, body):
     model = model_of(f"(float[B, T, 3] x) => (float y) {{ {body} }}".replace("(", "( "))
-    model.graph.output[0].type.tensor_type.ClearField("shape")
+    model.graph.output[0].ClearField("type")
+    model = onnx.shape_inference.infer_shapes(model)
     with TvmBackend().open(program_of(model, tmp_path, (2, 5, 3), least=[(0, 1, 3)]), 2) as runner:
         for shape in (1, 1, 3), (3, 2, 3), (2, 9, 3):
             assert_same(runner, model, shape)
     assert builds == [("B", "T")]
 
 
+@pytest.mark.slow
 def test_an_axis_that_cannot_be_symbolic_is_named_and_the_batch_stays_free(tmp_path):
     model = parse(
         """(float[N, 2, H, 6] x) => (float[N, 2, M, 3] y) {
@@ -265,6 +273,7 @@ def test_an_axis_that_cannot_be_symbolic_is_named_and_the_batch_stays_free(tmp_p
         library([normal(3, 2, 7, 6)])
 
 
+@pytest.mark.slow
 def test_code_that_is_wrong_only_for_other_shapes_is_caught(tmp_path, monkeypatch):
     def mirrored(self, node, x, shape):
         return reshape(self, node, self._builder.emit(relax.op.negative(x)), shape)

@@ -1,26 +1,24 @@
 """The pass that turns all other operators into loops, fuses them and schedules them."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 import tvm
 from tvm import relax, te, tirx, topi
-from tvm_ffi import structural_map
 
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.expressions import (
     dtype_of,
     known_shape,
     operator_of,
-    shape_expr,
     static_shape,
 )
 from calib.backends.tvm.kernels.functions import ROUNDER
 from calib.backends.tvm.passes.folding import as_array
 from calib.backends.tvm.passes.loops import is_formula
+from calib.backends.tvm.passes.plain_sizes import spelt_alike
 from calib.backends.tvm.passes.schedule import schedule
 from calib.backends.tvm.passes.tensors import STORE
-from calib.backends.tvm.sizes import axes_in, expression, size_of, substituted
+from calib.backends.tvm.sizes import axes_in, size_of
 from calib.formats import Format
 
 # How `FuseOps` treats a function: its `OpPatternKind`.
@@ -49,11 +47,11 @@ class ScheduleLoops:
             )(module).clone()
             for name, function in module.functions_items():
                 if isinstance(function, relax.Function):
-                    module[name] = structural_map(function, (relax.ShapeExpr, _in_normal_form))
+                    module[name] = spelt_alike(function)
             in_place = _called_in_place(module)
             for name, function in _prim_funcs(module):
                 pattern = _STANDS_ALONE if name in in_place else _pattern(function)
-                function = function if pattern == _STANDS_ALONE else _spelt_alike(function)
+                function = function if pattern == _STANDS_ALONE else spelt_alike(function)
                 module[name] = function.with_attr("op_pattern", pattern)
             module = relax.transform.FuseOps()(module)
             module = relax.transform.FuseTIR()(module)
@@ -89,24 +87,6 @@ def _pattern(function: tirx.PrimFunc) -> int:
     if any(tvm.ir.is_prim_var(x) and x not in in_shapes for x in function.params):
         return _STANDS_ALONE  # `FuseTIR` fails on a number that is no part of a shape.
     return _ENDS_A_GROUP if STORE in function.attrs else _FUSES_BOTH_WAYS
-
-
-def _in_normal_form(shape: relax.ShapeExpr) -> relax.ShapeExpr:
-    with suppress(KeyError):
-        if not all(isinstance(size, tirx.IntImm | tvm.ir.Var) for size in shape.values):
-            return shape_expr(list(map(size_of, shape.values)))
-    return shape
-
-
-def _spelt_alike(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """`FuseTIR` wants the writer and the reader of a tensor to spell its free sizes alike."""
-    respelt = {}
-    for x in function.params:
-        given = list(getattr(x.ty, "shape", ()))
-        if not all(isinstance(size, tirx.IntImm | tvm.ir.Var) for size in given):
-            shape = [expression(size_of(size)) for size in given]
-            respelt[x] = tirx.decl_buffer(shape, x.dtype, x.name, layout=x.ty.layout)
-    return substituted(function, respelt) if respelt else function
 
 
 def _has_int64_sizes(parameter: tirx.Var) -> bool:

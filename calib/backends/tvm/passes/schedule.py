@@ -20,6 +20,7 @@ from calib.backends.tvm.passes.loops import (
     vector_width,
     vectorize,
 )
+from calib.backends.tvm.passes.plain_sizes import with_plain_sizes
 
 # The attribute of a function with free sizes: the condition on which a call uses its threads.
 WORTH_THREADS = "calib.worth_threads"
@@ -33,7 +34,7 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """The function, scheduled as far as its form allows. Hand-written loops stay as they are."""
     if not is_formula(function):
         return function
-    sch = s_tir.Schedule(function, error_render_level="none")
+    sch = s_tir.Schedule(with_plain_sizes(function), error_render_level="none")
     _inline(sch)
     sch = _split_row_reductions(sch)
     steps = _steps(sch)
