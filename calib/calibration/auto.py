@@ -29,6 +29,7 @@ _REFERENCE = "onnxruntime"
 _RESPELT = (_REFERENCE, "tvm")  # TVM's spelling rounds the hidden state of an LSTM.
 _MOST_RETURNS = 4
 _CAUTION = 1.25  # After a trial that fails, the next one aims this much lower than it would.
+_TIGHT = 0.7  # Of the noise allowed. A plan that passes with less is tried once with fewer moves.
 _HOPELESS = 4  # A plan that is predicted to have so many times the noise allowed is not even tried.
 # A trial ends early once the verdict is plain: after so many samples, so far from the floor.
 _EARLY_ENDS = ((8, 4.0), (16, 2.0))
@@ -67,6 +68,7 @@ def choose_formats(
             finer = _finer_by_prediction if goal.language else _finer
             plans[index] = backend, (plan := finer(plan, backend, noise, allowed, excess, trials))
             excess = _excess(plan, trials.score(backend, plan), noise)
+            excess = excess if goal.language else max(excess, 1)
         scores = [(plan, trials.score(backend, plan)) for backend, plan in plans]
     first, figure = scores[0]
     _warn_if_missed(first, figure.sqnr_db, goal.floor_db)
@@ -74,7 +76,7 @@ def choose_formats(
         mix_key(plan.backend, plan.scheme): _mix(plan, score, calibration.excluded)
         for plan, score in scores
     }
-    excess = max(_excess(plan, score, noise) for plan, score in scores)
+    excess = max(1.0, *(_excess(plan, score, noise) for plan, score in scores))
     return Findings(mixes, figure.samples, not split.has_aside, noise, excess)
 
 
@@ -85,7 +87,7 @@ def _mix(plan: Plan, score: Score, excluded: Collection[str]) -> Mix:
 
 def _excess(plan: Plan, score: Score, noise: Noise) -> float:
     predicted = predicted_noise(plan, noise)
-    return max(as_noise(score.merit_db) / predicted, 1) if predicted and score.merit_db else 1.0
+    return as_noise(score.merit_db) / predicted if predicted and score.merit_db else 1.0
 
 
 def _default_plans(calibration: Calibration, model: Model) -> list[tuple[Backend, Plan]]:
@@ -123,17 +125,24 @@ def _finer(
 def _finer_by_prediction(
     plan: Plan, backend: Backend, noise: Noise, allowed: float, excess: float, trials: _Trials
 ) -> Plan:
-    """The same in fewer trials, which are dear for a language model: no move is taken back."""
-    moves, count = moves_for(trials.goal, plan, noise), 0
+    """The same in fewer trials, which are dear for a language model. Each corrects `excess`."""
+    moves = moves_for(trials.goal, plan, noise)
+    failing, enough = 0, len(moves)
     with progress.task(f"Choosing formats for {backend.name}") as task:
-        while count < len(moves):
-            count = max(search.predicted_count(plan, noise, moves, allowed / excess), count + 1)
+        while True:
+            count = max(search.predicted_count(plan, noise, moves, allowed / excess), failing + 1)
+            if count >= enough:
+                break
             measured = trials.noise(backend, tried := search.apply(plan, moves[:count]))
             task.advance()
+            found, is_second = measured / (predicted_noise(tried, noise) or 1), enough < len(moves)
             if measured <= allowed or trials.passes(backend, tried):
+                enough, excess = count, found or excess
+            else:
+                failing, excess = count, _CAUTION * max(excess, found)
+            if is_second or (enough == count and measured > _TIGHT * allowed):
                 break
-            excess = _CAUTION * max(excess, measured / (predicted_noise(tried, noise) or measured))
-    return search.apply(plan, moves[:count])
+    return search.apply(plan, moves[:enough])
 
 
 def _allowed_noise(

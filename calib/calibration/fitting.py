@@ -13,7 +13,7 @@ from calib.calibration.scales import float_only_tensors
 from calib.calibrators import Calibrator, Global, Range
 from calib.data import Recording
 from calib.formats import LayerFormat
-from calib.formats.format import NAMED_FORMATS, W8, W8A8, W8A8_DYNAMIC
+from calib.formats.format import FLOAT, NAMED_FORMATS, W8, W8A8, W8A8_DYNAMIC
 from calib.graph import Model
 from calib.graph.editing import name_of
 from calib.graph.outputs import token_layers
@@ -91,19 +91,23 @@ def _operators(model: Model) -> dict[str, str]:
 
 
 def _rangeless(goal: Goal, model: Model, excluded: Iterable[str]) -> dict[str, LayerFormat]:
-    """The dense layers that are to have 4 bits or, in a language model, no fixed input range."""
+    """The dense layers that are to have 4 bits or, in a language model, no fixed input range.
+
+    If there are any, the float ones count among them.
+    """
     operators, asked = _operators(model), dict.fromkeys(goal.pinned, W8A8.name)
     for pattern, name in goal.formats:
         asked |= dict.fromkeys(select(pattern, operators, "layer"), name)
+    asked |= dict.fromkeys(excluded, FLOAT.name)
     usual, found = W8A8_DYNAMIC if goal.language else W8A8, {}
-    for layer in operators.keys() - set(excluded):
+    for layer in (name for name, kind in operators.items() if kind in ("Gemm", "MatMul")):
         name = asked.get(layer, AUTO)
         format = usual if name == AUTO else NAMED_FORMATS[name]
         in_blocks = format.weights is not None and format.weights.block_size
         by_token = goal.language and format in (W8A8_DYNAMIC, W8)
-        if operators[layer] in ("Gemm", "MatMul") and (in_blocks or by_token):
+        if in_blocks or by_token or format == FLOAT:
             found[layer] = format
-    return found
+    return found if any(format.weights for format in found.values()) else {}
 
 
 def _extremes(workspace: Workspace) -> dict[str, Range]:

@@ -95,7 +95,7 @@ def _errors(
         x = np.nan_to_num(padding.blank(batch, name_of(layer.input), x), posinf=0, neginf=0)
         rounded = {key: _rounded(x, each[name].input) for key, each in variants.items()}
         rounding = adjustments.rounded(INT8_WEIGHTS).get(name)
-        stored = rounding and rounding.stored(layer, INT8_WEIGHTS)
+        stored = rounding.stored(layer, INT8_WEIGHTS) if rounding else None
         errors[name] = _errors_of(layer, stored, x, rounded | {W8.name: x})
     return errors
 

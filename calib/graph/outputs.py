@@ -52,8 +52,9 @@ def witnesses(graph: ir.Graph) -> list[Witness]:
                 continue
             seen.add(value)
             if _is_float(value) and value not in picked and value not in random:
-                name, node = name_of(value), _layer_before(value)
-                found[name] = Witness(name, node and node.op_type, of_tokens=node in last)
+                name, layer = name_of(value), _layer_before(value)
+                kind = layer.op_type if layer else None
+                found[name] = Witness(name, kind, of_tokens=layer in last)
                 continue
             if as_any_layer(maker) and value not in random:
                 # A second stage works on what the first picked, so no scores can stand in for it.

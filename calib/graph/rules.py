@@ -29,7 +29,7 @@ class Layer:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of its weights."""
-        return self.tensor.shape.numpy()
+        return tuple(self.tensor.shape.numpy())
 
     @property
     def channels(self) -> int:
@@ -71,7 +71,7 @@ def as_layer(node: ir.Node) -> Layer | None:
     """The node as a layer, if it multiplies an activation by constant weights."""
     if role(node) is not Role.LAYER:
         return None
-    data, weights = node.inputs[0], node.inputs[1] and node.inputs[1].const_value
+    data, weights = node.inputs[0], node.inputs[1].const_value if node.inputs[1] else None
     if data is None or weights is None or len(weights.shape) < 2 or not weights.size:
         return None
     if node.op_type == "MatMul" and len(weights.shape) != 2:

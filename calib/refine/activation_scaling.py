@@ -54,13 +54,18 @@ def _survey(workspace: Workspace, readers: Mapping[str, list[Layer]]) -> dict[st
     return {name: survey for name, survey in surveys.items() if survey.is_usable}
 
 
+def _shares_input(workspace: Workspace, reader: Layer, layer: Layer) -> bool:
+    """Any other reader of a stream would have wanted gains of its own."""
+    return reader.input is layer.input and reader.node.name in workspace.rangeless
+
+
 def _amplify(workspace: Workspace, layers: list[Layer], gains: Gains) -> np.ndarray | float:
     """Apply the gains if they are worth it. Gives what the channels were multiplied by."""
     stream = find_stream(layers[0])
     if (
         stream
         and not stream.has_clip
-        and {layer.node for layer in stream.readers} == {layer.node for layer in layers}
+        and all(_shares_input(workspace, reader, layers[0]) for reader in stream.readers)
         and workspace.overridden.isdisjoint(map(name_of, stream.tensors))
     ):
         if gains.error < _WORTH_FOLDING:

@@ -28,7 +28,7 @@ class Scaling:
     def apply(self, nodes: Mapping[str, ir.Node], editor: Editor) -> None:
         node = find_node(nodes, self.node)
         old = value.const_value if (value := input_at(node, self.input)) else None
-        if old is None or not _broadcasts(self.factors.shape, old.shape.numpy()):
+        if old is None or not _broadcasts(self.factors.shape, tuple(old.shape.numpy())):
             raise misfit(self.node)
         set_constant(editor, node, self.input, on_demand(lambda: old.numpy() * self.factors, old))
 
@@ -162,7 +162,7 @@ class Adjustments:
 
     def round(self, graph: ir.Graph, formats: Mapping[str, Format]) -> dict[str, Stored]:
         """Prepare layers of a rescaled graph, by name, for the formats of their weights."""
-        editor, in_blocks = Editor(graph), {}
+        editor, in_blocks = Editor(graph), dict[str, Stored]()
         for layer in [x for x in map(as_layer, graph) if x and x.node.name in formats]:
             name = name_of(layer.node)
             if rounding := self.rounded(formats[name]).get(name):

@@ -12,8 +12,9 @@ from calib.formats.blocks import in_half_precision
 
 # The levels at which a block's largest weight is tried. Past the last one it is clipped, and the
 # others get finer steps.
-_REACHES = (-9.5, -9.0, -8.6, -8.3, -8.0, -7.7, -7.4, -7.0, 7.0, 7.4)
-_POSITIVE_REACHES = (0.9, 0.95, 1.0, 1.05, 1.1, 1.2)  # As multiples of the last level.
+_REACHES: tuple[float, ...] = (-9.5, -9.0, -8.6, -8.3, -8.0, -7.7, -7.4, -7.0, 7.0, 7.4)
+# The same without negative scales, as multiples of the last level.
+_POSITIVE_REACHES: tuple[float, ...] = (0.9, 0.95, 1.0, 1.05, 1.1, 1.2)
 _SMALLEST_SCALE = 2.0**-60
 
 

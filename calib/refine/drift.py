@@ -15,7 +15,6 @@ from calib.refine.tokens import hushing
 _DAMPING, _DAMPING_WHEN_SCARCE = 0.01, 0.6
 # A term that was quiet on this data may not be on other data: a share of the median is added too.
 _FLOOR = 0.3
-_CORRECTION = 1.0
 
 
 class Moments:
@@ -79,4 +78,4 @@ class Moments:
         pull = self._with_drift @ weights / np.float32(self._weight)
         pull += np.outer(mean, self.mean_drift @ weights)
         pull[order] = linalg.cho_solve((factor, True), pull[order], check_finite=False)
-        return pull * np.float32(_CORRECTION)
+        return pull

@@ -11,10 +11,11 @@ _COUNTED_BATCHES = 8
 
 
 def readers(workspace: Workspace) -> dict[str, list[Layer]]:
-    """Those layers by their input, in the order in which they run."""
+    """Those whose weights are rounded, by their input, in the order in which they run."""
     found: dict[str, list[Layer]] = {}
     for node in workspace.graph:
-        layer = as_layer(node) if node.name in workspace.rangeless else None
+        format = workspace.rangeless.get(name_of(node))
+        layer = as_layer(node) if format and format.weights else None
         if layer and not layer.input.is_initializer() and matrices.is_product(layer):
             found.setdefault(name_of(layer.input), []).append(layer)
     return found

@@ -24,9 +24,14 @@ class Column:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._strings: list[np.ndarray] = []  # They have no bytes of their own to write.
         self.layouts: list[tuple[np.dtype, tuple[int, ...]]] = []
 
     def append(self, values: np.ndarray) -> None:
+        self.layouts.append((values.dtype, values.shape))
+        if values.dtype.hasobject:
+            self._strings.append(values)
+            return
         try:
             with self._path.open("ab") as file:
                 file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
@@ -34,9 +39,11 @@ class Column:
             raise DataError(
                 f"cannot keep activations in {self._path.parent}: {error}; TMPDIR chooses the disk"
             ) from error
-        self.layouts.append((values.dtype, values.shape))
 
     def __iter__(self) -> Iterator[np.ndarray]:
+        if self._strings:
+            yield from self._strings
+            return
         with self._path.open("rb") as file:
             for dtype, shape in self.layouts:
                 yield np.fromfile(file, dtype, int(np.prod(shape))).reshape(shape)
@@ -117,6 +124,6 @@ class Stages:
         with Session(model, list(map(name_of, results)), feed_weights=True) as session:
             for inputs in zip(*sources, strict=True) if sources else repeat((), self._runs):
                 for column, values in zip(columns, session(inputs), strict=True):
-                    if isinstance(values, np.ndarray) and not values.dtype.hasobject:
+                    if isinstance(values, np.ndarray):
                         column.append(values)
         return columns

@@ -29,6 +29,7 @@ from calib.refine.streams import Stream, find_gate
 from calib.refine.survey import Survey, survey_layers
 from calib.stats import TensorStatistics
 from calib.stats.collect import collect
+from calib.stats.runs import BYTES_PER_RUN, BYTES_PER_SMALL_RUN
 
 SURVEYED_SAMPLES = 64
 
@@ -241,7 +242,8 @@ class Workspace:
                 self.sampler.padding.extended(sources),
             )
             only = self.sampler.only and [*probes.values(), *self.sampler.only]
-            self._measurements[key] = collect(model, self._recording, padding, only)
+            most = BYTES_PER_SMALL_RUN if self.rangeless else BYTES_PER_RUN
+            self._measurements[key] = collect(model, self._recording, padding, only, most)
         statistics = dict(self._measurements[key])
         rescaled = {name: statistics.pop(probe) for name, probe in probes.items()}
         return statistics, self._origins.completed(rescaled)

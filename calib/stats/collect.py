@@ -17,7 +17,7 @@ from calib.graph.session import Session
 from calib.signature import TensorSpec
 from calib.stats.padding import Padding, find_padding
 from calib.stats.reduction import BatchReduction
-from calib.stats.runs import BYTES_PER_RUN, BYTES_PER_SMALL_RUN, Run, runs, samples_per_run
+from calib.stats.runs import BYTES_PER_RUN, Run, runs, samples_per_run
 from calib.stats.tensor import TensorStatistics
 
 _ARITHMETIC = {"Add", "Div", "Erf", "Gelu", "Mul", "Pow", "Sigmoid", "Sub", "Tanh"}
@@ -29,9 +29,10 @@ def collect(
     recording: Recording,
     padding: Padding | None = None,
     only: Sequence[str] | None = None,
+    most_bytes: int = BYTES_PER_RUN,
 ) -> dict[str, TensorStatistics]:
     """Statistics of every float tensor, or `only` of some in their order, a batch at a time."""
-    return merged(collect_batches(model, recording, padding, only))
+    return merged(collect_batches(model, recording, padding, only, most_bytes))
 
 
 def merged(parts: Iterable[Mapping[str, TensorStatistics]]) -> dict[str, TensorStatistics]:
@@ -48,6 +49,7 @@ def collect_batches(
     recording: Recording,
     padding: Padding | None = None,
     only: Sequence[str] | None = None,
+    most_bytes: int = BYTES_PER_RUN,
 ) -> Iterator[dict[str, TensorStatistics]]:
     """Statistics of every float tensor, for each batch by itself, without padded tokens."""
     activations = _activations(model.onnx.graph)
@@ -72,7 +74,7 @@ def collect_batches(
             may_hold_nan=set(names) - decisive,
             makers={name_of(v): node for node in model.onnx.graph for v in node.outputs},
             padding=padding or find_padding(model, recording, names, session),
-            most_bytes=BYTES_PER_RUN if only is None else BYTES_PER_SMALL_RUN,
+            most_bytes=most_bytes,
         ):
             for name, before in rectified.items():
                 if before in measured:

@@ -8,6 +8,7 @@ import pytest
 import calib
 from calib.formats import Encoding, Format
 from calib.refine.blocks import search_scales
+from calib.refine.drift import Moments
 from tests.graphs import normal, parse, run, sqnr
 from tests.language import divergence, language_model, text, texts
 from tests.refine.models import correlated, operators, uneven_transformer, written
@@ -41,13 +42,18 @@ def test_the_default_is_far_better_than_plain_rounding(format):
     assert fresh_sqnr(model, refined, fresh) > fresh_sqnr(model, plain, fresh) + 10
 
 
-def test_a_later_layer_undoes_what_rounding_an_earlier_one_did():
-    model, x, fresh = two_layers(), correlated(512, 80), correlated(64, 80, seed=5)
-    first = calib.calibrate(model, x, formats={"first": "w4", "second": "float"})
-    both = calib.calibrate(model, x, formats="w4")
-    [rounding] = first.adjustments.rounded(Format("int4", block_size=32)).values()
-    assert rounding.scales.shape == (3, 64)
-    assert fresh_sqnr(model, both, fresh) > fresh_sqnr(model, first, fresh) - 3
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_weights_are_fitted_to_undo_a_drift_of_their_input(has_bias):
+    exact, weights = 2 + normal(4096, 16), normal(16, 8)
+    drifted = exact @ (np.eye(16, dtype=np.float32) + normal(16, 16, scale=0.05))
+    moments, order = Moments(16), np.arange(16)[::-1]
+    for rows in np.split(np.arange(4096), 4):
+        moments.add(exact[rows], drifted[rows])
+    factor = np.linalg.cholesky(moments.covariance(has_bias)[np.ix_(order, order)])
+    fitted = weights + moments.correction(weights, has_bias, order, factor)
+    bias = has_bias * ((moments.mean + moments.mean_drift) @ weights - moments.mean @ fitted)
+    wanted = exact @ weights
+    assert sqnr(wanted, drifted @ fitted + bias) > sqnr(wanted, drifted @ weights) + 25
 
 
 def test_gains_go_into_the_norm_before_and_change_no_float_output(tmp_path):
@@ -112,7 +118,7 @@ def test_one_sample_and_a_dead_channel_are_no_worse_than_plain_rounding():
 
 
 def test_no_second_copy_of_the_weights_is_ever_held():
-    depth, width = 24, 256
+    depth, width = 16, 256
     nodes = [
         f"n{n} = LayerNormalization(x{n}, gamma) x{n + 1} = MatMul(n{n}, w{n})"
         for n in range(depth)
@@ -130,3 +136,27 @@ def test_no_second_copy_of_the_weights_is_ever_held():
     tracemalloc.stop()
     assert len(calibration.adjustments.rescalings) >= len(plan.layers) == depth
     assert peak < 4 * depth * width**2 / 2
+
+
+def test_padded_tokens_shape_no_weight():
+    model = parse(
+        """(float[N, T, 32] x, float[N, T] mask) => (float[N, 8] y) {
+            [first] a = MatMul(x, w1)
+            column = Unsqueeze(mask, two)
+            shown = Mul(a, column)
+            pooled = ReduceSum<keepdims = 0>(shown, one)
+            [second] y = MatMul(pooled, w2)
+        }""",
+        w1=(32, 32),
+        w2=(32, 8),
+        one=np.int64([1]),
+        two=np.int64([2]),
+    )
+    x, mask = correlated(16, 12, 32), np.float32(np.arange(12) < np.arange(16)[:, None] % 8 + 4)
+    found = []
+    for filling in (0, 50):
+        data = {"x": np.where(mask[..., None], x, filling * normal(16, 12, 32)), "mask": mask}
+        calibration = calib.calibrate(model, data, formats={"first": "w4a8", "second": "float"})
+        [rounding] = calibration.adjustments.rounded(Format("int4", block_size=32)).values()
+        found.append(rounding.integers)
+    np.testing.assert_array_equal(*found)
