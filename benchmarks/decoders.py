@@ -92,7 +92,8 @@ def _onnxruntime_8(source: Path, output: Path) -> None:
     from onnxruntime.quantization import quantize_dynamic
 
     logging.disable(logging.WARNING)
-    quantize_dynamic(source, output, per_channel=True)
+    # By default it would take ONNX's Attention for its own, and write an invalid graph.
+    quantize_dynamic(source, output, ["MatMul", "Gather"], per_channel=True)
 
 
 def _onnxruntime_4(source: Path, output: Path) -> None:

@@ -29,14 +29,15 @@ _COLUMNS = ["Model", "Bits", "Runtime, file", "Prompt", "Decoding", "Of bandwidt
 
 def bandwidth(threads: int) -> float:
     """The most bytes a second that so many threads read from memory, in a few tries."""
-    parts = np.array_split(np.ones(_STREAMED_BYTES // 4, np.float32), threads)
+    # Each thread reads two arrays at once, which is faster than one after the other.
+    halves = np.ones((2, threads, _STREAMED_BYTES // 8 // threads), np.float32)
     seconds = []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(10):
             start = time.perf_counter()
-            list(pool.map(np.max, parts))
+            list(pool.map(np.dot, *halves))
             seconds.append(time.perf_counter() - start)
-    return _STREAMED_BYTES / min(seconds)
+    return halves.nbytes / min(seconds)
 
 
 def sentences(data: Path, split: str) -> list[str]:

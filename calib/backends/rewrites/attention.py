@@ -21,7 +21,7 @@ def spell_out_attention(node: ir.Node, build: Builder) -> list[ir.Value]:
         _with_past(node, build, operand(node, index), input_at(node, past))
         for index, past in ((1, _PAST_KEY), (2, _PAST_VALUE))
     )
-    heads = length(query, 1)
+    heads = build.size(query, 1)
     scale = attribute(node, "scale") or 1 / math.sqrt(length(query, 3))
     keys = build.Transpose(_repeated(build, key, heads), perm=[0, 1, 3, 2])
     scores = capped = build.MatMul(build.Mul(query, scale), keys)
@@ -50,10 +50,12 @@ def _with_past(node: ir.Node, build: Builder, x: ir.Value, past: ir.Value | None
     return x if past is None else build.Concat(past, x, axis=2)
 
 
-def _repeated(build: Builder, x: ir.Value, heads: int) -> ir.Value:
+def _repeated(build: Builder, x: ir.Value, heads: ir.Value) -> ir.Value:
     """Neighbouring heads of the query may share one of the keys and values."""
-    sharing = heads // length(x, 1)
-    return x if sharing == 1 else build.Gather(x, [h // sharing for h in range(heads)], axis=1)
+    sharing = build.Div(heads, build.size(x, 1))
+    if array_of(sharing) == 1:
+        return x
+    return build.Gather(x, build.Div(build.Range(0, heads, 1), sharing), axis=1)
 
 
 def _bias(node: ir.Node, build: Builder, query: ir.Value, key: ir.Value) -> ir.Value | None:

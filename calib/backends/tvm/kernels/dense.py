@@ -16,6 +16,7 @@ from calib.backends.tvm.kernels.instructions import (
     FLOAT_DOTS,
     INTEGER_DOTS,
     SMALL_INPUT_DOT,
+    VECTORS,
     W4A8_DOTS,
     W8A16_DOTS,
     Dot,
@@ -23,7 +24,7 @@ from calib.backends.tvm.kernels.instructions import (
 from calib.backends.tvm.kernels.layer import Kernel, Layer
 from calib.backends.tvm.kernels.panels import Sums, used_lanes
 from calib.backends.tvm.kernels.products import Products
-from calib.backends.tvm.kernels.program import Expr, Program, as_expr, ceil_div, load, splat
+from calib.backends.tvm.kernels.program import Expr, Program, as_expr, cast, ceil_div, load, splat
 from calib.backends.tvm.kernels.rows import Rows
 from calib.backends.tvm.kernels.small_inputs import SmallProducts, SmallRows
 from calib.backends.tvm.kernels.tiling import on_change
@@ -32,6 +33,7 @@ from calib.backends.tvm.kernels.words import Blocks
 _CHUNK_ROWS = 64  # They stay in the second-level cache, and pay for unpacking a panel.
 _TASK_WORDS = 4 * 1024  # With fewer weights, taking a task would cost too much of its time.
 _MOST_SPANS = 128
+_STREAMS = 3  # A core fetches much more from several places in memory at once than from one.
 _STREAMED_REST = 2  # So many rows past the last whole tile cost less than one more tile.
 
 
@@ -61,6 +63,7 @@ class _Writer:
         self.program = program = Program()
         levels = layer.weights[:, :, 0, 0]
         self.outputs, depth = levels.shape
+        self.panels = ceil_div(self.outputs, dot.width)
         dtype = element_type(grid if layer.least_peak is None else None)
         x = program.parameter("x", layer.input_shape, dtype)
         rows, products = (SmallRows, SmallProducts) if dot is SMALL_INPUT_DOT else (Rows, Products)
@@ -74,9 +77,10 @@ class _Writer:
     def build(self) -> Kernel:
         program, dot, words = self.program, self.dot, self.products.words
         longest = ceil_div(_CHUNK_ROWS, dot.max_rows) * dot.max_rows
-        panels = ceil_div(self.outputs, dot.width)
-        span = max(ceil_div(_TASK_WORDS, words.count * dot.width), ceil_div(panels, _MOST_SPANS))
-        spans = ceil_div(panels, span)
+        bundles = ceil_div(self.panels, _STREAMS)
+        least = ceil_div(_TASK_WORDS, _STREAMS * words.count * dot.width)
+        span = max(least, ceil_div(bundles, _MOST_SPANS))
+        spans = ceil_div(bundles, span)
         total = self.layer.input_shape[2]
         chunks = ceil_div(total, longest)
         # All chunks but the last are whole tiles, and as equal as that allows.
@@ -93,25 +97,39 @@ class _Writer:
                 with on_change(program, latest, first), program.loop("row", count) as row:
                     self.rows.copy(first + row, row)
                 start = program.let(task % spans * span)
-                with program.loop("panel", tirx.min(span, panels - start)) as offset:
-                    self._multiply(program.let(start + offset), first, count)
+                with program.loop("bundle", tirx.min(span, bundles - start)) as offset:
+                    self._multiply(program.let(start + offset), bundles, first, count)
         return program.finish()
 
-    def _multiply(self, panel: Expr, first: Expr, count: Expr) -> None:
-        program, products, rows, height = self.program, self.products, self.rows, self.dot.max_rows
+    def _multiply(self, bundle: Expr, bundles: int, first: Expr, count: Expr) -> None:
+        """A chunk of rows times `_STREAMS` panels."""
+        program, height = self.program, self.dot.max_rows
         tiles = tirx.truncdiv(count + height - 1 - _STREAMED_REST, height)
         tiles = program.let(tirx.Select(count < height, 0, tiles))
-        with program.when(tiles > 0):
-            products.unpack(panel)
-            with program.loop("tile", tiles) as tile:
-                products.fetch(panel + 1, tile, tiles)
-                # The last tile steps back rather than overhang.
-                top = program.let(tirx.min(tile * height, count - height))
-                places = [top + row for row in range(height)]
-                self._write(products.tile(rows, places, panel), panel, first, top)
+        start = bundle * _STREAMS
+        with (
+            program.when(tiles > 0),
+            program.loop("i", tirx.min(_STREAMS, self.panels - start)) as i,
+        ):
+            self._multiply_tiles(program.let(start + i), first, count, tiles)
+        # Without tiles, the panels are far apart, and the next bundle's follow on from them.
+        numbers = (tirx.Select(tiles > 0, start + i, bundle + i * bundles) for i in range(_STREAMS))
+        panels = [program.let(tirx.min(number, self.panels - 1)) for number in numbers]
         with program.loop("row", count - tiles * height) as rest:
             row = program.let(tiles * height + rest)
-            self._write([products.streamed(rows, row, panel)], panel, first, row)
+            sums = self.products.streamed(self.rows, row, [cast("int64", each) for each in panels])
+            for i, panel in enumerate(panels):
+                self._write([sums[i * VECTORS : (i + 1) * VECTORS]], panel, first, row)
+
+    def _multiply_tiles(self, panel: Expr, first: Expr, count: Expr, tiles: Expr) -> None:
+        program, products, height = self.program, self.products, self.dot.max_rows
+        products.unpack(panel)
+        with program.loop("tile", tiles) as tile:
+            products.fetch(panel + 1, tile, tiles)
+            # The last tile steps back rather than overhang.
+            top = program.let(tirx.min(tile * height, count - height))
+            places = [top + row for row in range(height)]
+            self._write(products.tile(self.rows, places, panel), panel, first, top)
 
     def _write(self, sums: Sums, panel: Expr, first: Expr, top: Expr) -> None:
         for lanes in used_lanes(self.program, panel, self.outputs, self.dot.width):

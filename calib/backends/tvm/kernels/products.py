@@ -1,6 +1,8 @@
 """The inner loops of a dense layer: rows of inputs times one panel of words, in registers."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +16,14 @@ from calib.backends.tvm.kernels.rows import Rows
 from calib.backends.tvm.kernels.words import Blocks, Words
 
 _LINE_WORDS = 16  # Of a cache line.
-_WORDS_AHEAD = 384  # How far before its use a streamed weight is asked for.
+_WORDS_AHEAD = 192  # How far before its use a streamed weight is asked for.
 _STREAMED_FLOATS = 16  # Short sums of floats do not wait for one another.
 
 
 class _Weights(NamedTuple):
     """Where the inner loop gets them."""
 
+    panels: list[Expr]
     inputs: int  # Of one turn of the loop.
     read: Callable[[Expr], list[list[Expr]]]  # For a turn's number, the vectors of each step.
 
@@ -46,18 +49,11 @@ class Products:
             size = self.words.length * self._dot.width
             self._unpacked = self._program.scratch("unpacked", size, self._dot.weight_type)
 
-    def streamed(self, rows: Rows, row: Expr, panel: Expr) -> list[Expr]:
-        """One row, with each weight unpacked as it arrives from memory."""
-
-        def read(word: Expr) -> list[list[Expr]]:
-            self._fetch_ahead(panel, word)
-            return self._stored(panel, word)
-
-        weights = _Weights(self.words.per_word, read)
+    def streamed(self, rows: Rows, row: Expr, panels: list[Expr]) -> list[Expr]:
+        """One row times several panels, with each weight unpacked as it arrives from memory."""
+        weights = _Weights(panels, self.words.per_word, partial(self._arriving, panels))
         most = _STREAMED_FLOATS if self._is_float else self._dot.most_terms
-        return self._sums(
-            rows.values, [rows.start(row)], panel, weights, most, self.words.has_blocks
-        )[0]
+        return self._sums(rows.values, [rows.start(row)], weights, most, self.words.has_blocks)[0]
 
     def unpack(self, panel: Expr) -> None:
         """Do once for a panel what all of its tiles need. Floats get their blocks' scales."""
@@ -66,8 +62,8 @@ class Products:
         words, program = self.words, self._program
         with program.loop("word", tirx.const(words.count, "int64")) as word:
             is_scaled = self._is_float and words.has_blocks
-            scales = self._scales(panel, word * words.per_word) if is_scaled else None
-            for step, vectors in enumerate(self._stored(panel, word)):
+            scales = self._scales([panel], word * words.per_word) if is_scaled else None
+            for step, vectors in enumerate(self._stored([panel], word)):
                 for i, vector in enumerate(vectors):
                     value = vector * scales[i] if scales else vector
                     at = self._place(word * (words.per_word // self._dot.depth) + step, i)
@@ -79,13 +75,13 @@ class Products:
 
         def read(step: Expr) -> list[list[Expr]]:
             if not self._needs_unpacking:
-                return self._stored(panel, step)
+                return self._stored([panel], step)
             return [[load(self._unpacked, self._place(step, i), size) for i in range(VECTORS)]]
 
-        weights = _Weights(dot.depth, read)
+        weights = _Weights([panel], dot.depth, read)
         is_scaled = self.words.has_blocks and not self._is_float
         starts = list(map(rows.start, places))
-        return self._sums(rows.values, starts, panel, weights, dot.most_terms, is_scaled)
+        return self._sums(rows.values, starts, weights, dot.most_terms, is_scaled)
 
     def fetch(self, panel: Expr, part: Expr, parts: Expr) -> None:
         """Ask for one part of a panel that is needed soon."""
@@ -94,16 +90,16 @@ class Products:
             start = self.words.index(panel, 0) + (part * share + line) * _LINE_WORDS
             self._program.prefetch(self.words.buffer, start)
 
-    def _fetch_ahead(self, panel: Expr, word: Expr) -> None:
-        for line in range(0, self._dot.width, _LINE_WORDS):
+    def _arriving(self, panels: list[Expr], word: Expr) -> list[list[Expr]]:
+        for panel, line in product(panels, range(0, self._dot.width, _LINE_WORDS)):
             ahead = self.words.index(panel, word, line) + _WORDS_AHEAD
             self._program.prefetch(self.words.buffer, ahead)
+        return self._stored(panels, word)
 
     def _sums(
         self,
         inputs: Buffer,
         rows: list[Expr],
-        panel: Expr,
         weights: _Weights,
         most_terms: int | None,
         is_scaled: bool,
@@ -113,11 +109,10 @@ class Products:
         whole = words.block if is_scaled else words.length
         fitting = range(words.per_word, min(most_terms or whole, whole) + 1, words.per_word)
         run = max(length for length in fitting if whole % length == 0)
-        first = [zeros("float32", dot.lanes)] * VECTORS
+        columns = self._columns(weights.panels)
+        first = [zeros("float32", dot.lanes)] * len(columns)
         if self._offsets is not None:
-            first = [
-                load(self._offsets, panel * dot.width + lane, dot.lanes) for lane in self._lanes
-            ]
+            first = [load(self._offsets, at * dot.width + lane, dot.lanes) for at, lane in columns]
         if run == words.length and not is_scaled:
             sums = self._run(inputs, rows, weights, 0, run)
             if self._offsets is not None:
@@ -127,7 +122,7 @@ class Products:
         totals = [[program.variable("total", each) for each in first] for _ in rows]
         with program.loop("run", tirx.const(words.length // run, "int64")) as index:
             sums = self._run(inputs, rows, weights, index, run)
-            scales = self._scales(panel, index * run) if is_scaled else None
+            scales = self._scales(weights.panels, index * run) if is_scaled else None
             for row, parts in zip(totals, sums, strict=True):
                 for i, (total, part) in enumerate(zip(row, parts, strict=True)):
                     term = cast("float32", part) * scales[i] if scales else cast("float32", part)
@@ -139,33 +134,33 @@ class Products:
     ) -> Sums:
         program, dot = self._program, self._dot
         zero = zeros(dot.sum_type, dot.lanes * 4 // np.dtype(dot.sum_type).itemsize)
-        sums = [[program.variable("sum", zero) for _ in range(VECTORS)] for _ in rows]
+        vectors = VECTORS * len(weights.panels)
+        sums = [[program.variable("sum", zero) for _ in range(vectors)] for _ in rows]
         turns = length // weights.inputs
         with program.loop("turn", tirx.const(turns, "int64")) as offset:
             turn = program.let(index * turns + offset)
-            for step, vectors in enumerate(weights.read(turn)):
+            for step, unpacked in enumerate(weights.read(turn)):
                 at = turn * weights.inputs + step * dot.depth
-                loaded = list(map(program.let, vectors))
+                loaded = list(map(program.let, unpacked))
                 for row, totals in zip(rows, sums, strict=True):
                     x = program.let(load(inputs, row + at, dot.depth))
                     for total, w in zip(totals, loaded, strict=True):
                         program.assign(total, dot.step(load(total, 0), x, w))
         return [[dot.widen(load(total, 0)) for total in row] for row in sums]
 
-    @property
-    def _lanes(self) -> range:
-        """The first output of each vector of a panel."""
-        return range(0, self._dot.width, self._dot.lanes)
+    def _columns(self, panels: list[Expr]) -> list[tuple[Expr, int]]:
+        """Each vector's panel, and its first output there."""
+        return list(product(panels, range(0, self._dot.width, self._dot.lanes)))
 
-    def _stored(self, panel: Expr, word: Expr) -> list[list[Expr]]:
+    def _stored(self, panels: list[Expr], word: Expr) -> list[list[Expr]]:
         words, dot = self.words, self._dot
-        packed = (load(words.buffer, words.index(panel, word, i), dot.lanes) for i in self._lanes)
-        steps = (words.steps(self._program.let(vector), dot) for vector in packed)
-        return list(map(list, zip(*steps, strict=True)))
+        starts = (words.index(panel, word, lane) for panel, lane in self._columns(panels))
+        packed = (self._program.let(load(words.buffer, start, dot.lanes)) for start in starts)
+        return list(map(list, zip(*(words.steps(each, dot) for each in packed), strict=True)))
 
-    def _scales(self, panel: Expr, position: Expr) -> list[Expr]:
-        block = tirx.truncdiv(position, self.words.block)
-        vectors = (self.words.scales(panel, block, lane, self._dot.lanes) for lane in self._lanes)
+    def _scales(self, panels: list[Expr], position: Expr) -> list[Expr]:
+        block, lanes = tirx.truncdiv(position, self.words.block), self._dot.lanes
+        vectors = (self.words.scales(at, block, lane, lanes) for at, lane in self._columns(panels))
         return list(map(self._program.let, vectors))
 
     def _place(self, step: Expr, vector: int) -> Expr:

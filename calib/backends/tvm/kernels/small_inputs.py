@@ -106,31 +106,28 @@ class SmallRows(Rows):
 class SmallProducts(Products):
     """For `SmallRows`."""
 
-    def streamed(self, rows: SmallRows, row: Expr, panel: Expr) -> list[Expr]:
-        def read(word: Expr) -> list[Expr]:
-            self._fetch_ahead(panel, word)
-            return self._stored(panel, word)[0]
+    def streamed(self, rows: Rows, row: Expr, panels: list[Expr]) -> list[Expr]:
+        return self._exact_sums(rows, [row], panels, lambda at: self._arriving(panels, at)[0])[0]
 
-        return self._exact_sums(rows, [row], read)[0]
-
-    def tile(self, rows: SmallRows, places: list[Expr], panel: Expr) -> Sums:
+    def tile(self, rows: Rows, places: list[Expr], panel: Expr) -> Sums:
         def read(word: Expr) -> list[Expr]:
             return [load(self._unpacked, self._place(word, i), _LANES) for i in range(VECTORS)]
 
-        return self._exact_sums(rows, places, read)
+        return self._exact_sums(rows, places, [panel], read)
 
-    def _stored(self, panel: Expr, word: Expr) -> list[list[Expr]]:
-        (vectors,) = super()._stored(panel, word)
+    def _stored(self, panels: list[Expr], word: Expr) -> list[list[Expr]]:
+        (vectors,) = super()._stored(panels, word)
         flipped = (vector ^ number(-128, _LANES, "int8") for vector in vectors)
         return [[tirx.reinterpret(f"uint8x{_LANES}", vector) for vector in flipped]]
 
     def _exact_sums(
-        self, rows: SmallRows, places: list[Expr], read: Callable[[Expr], list[Expr]]
+        self, rows: Rows, places: list[Expr], panels: list[Expr], read: Callable[[Expr], list[Expr]]
     ) -> Sums:
+        assert isinstance(rows, SmallRows)
         program, sums = self._program, []
         for place in places:
             start = splat(load(rows.totals, place) * -128, self._dot.lanes)
-            sums.append([program.variable("sum", start) for _ in range(VECTORS)])
+            sums.append([program.variable("sum", start) for _ in self._columns(panels)])
 
         def add(totals: list[Expr], inputs: list[Expr], words: list[list[Expr]]) -> None:
             inputs = list(map(program.let, inputs))
