@@ -3,7 +3,6 @@
 import numpy as np
 import onnx
 import pytest
-from onnx.reference import ReferenceEvaluator
 
 import calib
 from tests.graphs import normal, parse, run, sqnr
@@ -81,6 +80,7 @@ def test_one_build_takes_any_length_and_batch(name, format, operator, attributes
             assert 25 < worst_sqnr(model, runner, batch(model, steps, samples)) < 60
 
 
+@pytest.mark.slow
 def test_a_saved_library_takes_any_length_and_refuses_a_longer_sequence(tmp_path):
     import tvm
 
@@ -162,7 +162,17 @@ X = normal(32, 5, 10)
 
 
 def test_every_backend_runs_a_stack_with_the_batch_first(backend):
-    [wanted] = ReferenceEvaluator(STACK).run(None, {"x": X[:4]})
+    time_first = parse(
+        """(float[5, N, 10] x) => (float[1, N, 3] y) {
+            a = LSTM<hidden_size = 8>(x, w1, r1)
+            b = Squeeze(a, second)
+            c, h = GRU<hidden_size = 8>(b, w2, r2)
+            y = MatMul(h, w3)
+        }""",
+        second=np.int64([1]),
+    )
+    time_first.graph.initializer.extend(STACK.graph.initializer)
+    [[wanted]] = run(time_first, X[:4].swapaxes(0, 1))
     quantized = calib.quantize(STACK, calib.calibrate(STACK, X), backend)
     with quantized.open() as runner:
         assert sqnr(wanted, runner([X[:4]])[0]) > 25
