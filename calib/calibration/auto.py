@@ -48,7 +48,7 @@ def choose_formats(
     keeps_tokens = goal.keeps_tokens and has_free_layers(plans[0][1])
     with Judge(floats, split.aside(), keeps_tokens) as judge:
         if goal.language:
-            judge.run_ahead(_ENOUGH_TOKENS)
+            judge.run_ahead(model, _ENOUGH_TOKENS)
         trials = _Trials(calibration, model, judge, goal, unseen, plans[0][0])
         noise: Noise = {}
         excess = 1.0

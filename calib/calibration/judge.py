@@ -63,6 +63,7 @@ class Judge:
         )
         self._spool, self._bytes, self._inputs = Spool(bounded=True), 0, len(specs)
         self._session: Session | None = None
+        self._exact = floats
 
     def padding(self, tensors: Sequence[str]) -> Padding:
         if self.is_language and self._padding is None:
@@ -81,8 +82,13 @@ class Judge:
             self._session.__exit__()
             self._session = None
 
-    def run_ahead(self, tokens: int) -> None:
-        """Run the float model on about so many tokens, and then take it out of memory for good."""
+    def run_ahead(self, source: Model, tokens: int) -> None:
+        """Run the float model on about so many tokens, and then take it out of memory for good.
+
+        The `source` gives the same outputs, and its weights are in memory already.
+        """
+        if {spec.name for spec in source.outputs}.issuperset(self.tensors):
+            self._exact = source
         for piece in self:
             if (tokens := tokens - self.tokens_in(piece)) <= 0:
                 break
@@ -99,9 +105,9 @@ class Judge:
             yield Piece(batch.inputs[: self._inputs], batch.samples, batch.inputs[self._inputs :])
         while self.tensors and self._bytes < _MOST_BYTES and (new := next(self._waiting, None)):
             if self._padding is None and may_be_padded(self.floats, new):
-                self._padding = find_padding(self.floats, [self._first], self.tensors)
+                self._padding = find_padding(self._exact, [self._first], self.tensors)
             padding = self._padding or Padding()
-            self._session = self._session or Session(self.floats.onnx, self.tensors)
+            self._session = self._session or Session(self._exact.onnx, self.tensors)
             # An output whose type was not declared may turn out to be a sequence.
             wanted = [
                 padding.blank(new, name, x) if isinstance(x, np.ndarray) else _NOTHING

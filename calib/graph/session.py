@@ -87,16 +87,25 @@ def _matrices_as_inputs(graph: ir.Graph, fewest_bytes: int) -> dict[str, np.ndar
         if (tensor := value.const_value) is not None
         and tensor.dtype == ir.DataType.FLOAT
         and tensor.nbytes >= _LARGE_MATRIX
-        and not value.is_graph_input()
+        and not (value.is_graph_input() or value.is_graph_output())
         and all(node.op_type in ("Gather", "Gemm", "MatMul") for node in value.consumers())
     }
     if sum(tensor.nbytes for tensor in tensors.values()) < fewest_bytes:
         return {}
+    arrays = {}
     for value, tensor in tensors.items():
-        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        array, fed = tensor.numpy(), ir.Value(name=f"{value.name}:fed")
         graph.initializers.pop(name_of(value)).const_value = None
-        graph.inputs.append(value)
-    return {name_of(value): np.ascontiguousarray(x.numpy()) for value, x in tensors.items()}
+        restored = fed
+        if not array.flags.c_contiguous:  # As a tied table's transpose is. MatMul needs no copy.
+            order = {"perm": list(reversed(range(array.ndim)))}
+            graph.insert_before(graph[0], node := ir.node("Transpose", [fed], order))
+            array, restored = array.T, node.outputs[0]
+        fed.type, fed.shape = ir.TensorType(tensor.dtype), ir.Shape(array.shape)
+        value.replace_all_uses_with(restored)
+        graph.inputs.append(fed)
+        arrays[name_of(fed)] = np.ascontiguousarray(array)
+    return arrays
 
 
 def use_known_quantizers(model: ir.Model) -> None:
