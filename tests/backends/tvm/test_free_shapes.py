@@ -223,6 +223,13 @@ def test_an_axis_that_is_stretched_only_now_and_then_gets_a_build_of_its_own(tmp
     assert builds == [(), ("A", "B"), ()]
 
 
+def test_squeezing_every_short_axis_keeps_its_meaning(tmp_path):
+    model = parse("(float[A, 1, B] x) => (float[A, B] y) { y = Squeeze(x) }")
+    with TvmBackend().open(program_of(model, tmp_path, (2, 1, 3)), threads=1) as runner:
+        for shape in (4, 1, 2), (1, 1, 2):
+            assert runner([normal(*shape)])[0].shape == np.empty(shape).squeeze().shape
+
+
 def test_a_library_of_one_shape_says_which(tmp_path):
     model = parse("(float[2, 3] x) => (float[2, 3] y) { y = Neg(x) }")
     with pytest.raises(ValueError, match=r"takes only the shape \[2, 3\] for 'x'"):

@@ -29,6 +29,7 @@ class FreeShapes:
             "Pad": self._pad,
             "Reshape": self._reshape,
             "Slice": self._slice,
+            "Squeeze": self._squeeze,
             "Tile": self._tile,
         }
 
@@ -157,6 +158,19 @@ class FreeShapes:
         if self._facts.is_negative(index):
             return self._facts.larger(index + length, low)
         return self._facts.smaller(index, high)
+
+    def _squeeze(self, node: ir.Node, x: relax.Expr, axes: list[int] | None = None) -> relax.Expr:
+        """Without axes it drops those of length 1, so no other may ever be as short."""
+        had, kept = shape_of(x), []
+        named = {axis % len(had) for axis in axes or ()}
+        for axis, size in enumerate(had):
+            if axis in named or (not named and self._facts.usual(size) == 1):
+                self._facts.equate(size, 1)
+            else:
+                self._facts.require(size if axes else size - 2)
+                kept.append(size)
+        x = self.resized(x, list(map(self._facts.settled, had)))
+        return relax.op.reshape(x, shape_expr(list(map(self._facts.settled, kept))))
 
     def _tile(self, node: ir.Node, x: relax.Expr, repeats: list[Size]) -> relax.Expr:
         pairs = list(zip(repeats, shape_of(x), strict=True))
