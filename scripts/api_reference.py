@@ -19,7 +19,9 @@ manual does not describe may change."""
 INTERNAL = {
     "Calibration": "adjustments exported_inputs extremes findings float_only following goal "
     "in_8_bits model_for node_outputs onnx_model stamp tuned_to with_float_only",
-    "Model": "convention exported_inputs fixed_inputs module onnx original source with_inputs",
+    "Model": "convention exported_inputs feeds fixed_inputs module onnx original source "
+    "with_inputs",
+    "Pretrained": "card graph",
     "Plan": "calibration_id choices decisions matching optimistic outline signature sizes "
     "with_choices work",
     "Encoding": "in_steps",

@@ -80,7 +80,8 @@ def calibrate_graphs(
         model, settings
     ).items():
         graph = model.graphs[name]
-        with record(feeds_for(model.card, model.graphs, name, data), graph.inputs) as recording:
+        feeds = feeds_for(model.card, model.graphs, name, data, labelled=False)
+        with record(feeds, graph.inputs) as recording:
             checks.check_normalising(graph, recording)
             made = calibrate_recording(
                 graph, recording, calibrator, passes, exclude, overrides, goal=goal

@@ -15,12 +15,12 @@ def state_of(source: Any) -> object:
     """Equal to an earlier state only if nothing that an export reads has changed since."""
     if torch_export.is_module(source):
         with torch_export.evaluating(source):
-            return _digest(source)
+            return digest_of(source)
     code = source.graph.python_code("self").src
-    return _digest((code, str(source.range_constraints), source.state_dict, source.constants))
+    return digest_of((code, str(source.range_constraints), source.state_dict, source.constants))
 
 
-def _digest(parts: Any) -> object:
+def digest_of(parts: Any) -> object:
     file = io.BytesIO()
     try:
         _Describer(file).dump(parts)

@@ -38,11 +38,11 @@ class Card:
 
     @property
     def tokenizer(self) -> Any:
-        return self._part("tokenizer")
+        return self._part("tokenizer", "decode")
 
     @property
     def feature_extractor(self) -> Any:
-        return self._part("feature_extractor")
+        return self._part("feature_extractor", "sampling_rate")
 
     @property
     def decoder_context(self) -> int | None:
@@ -66,22 +66,23 @@ class Card:
                 "calib cuts nothing: make it shorter, or split it"
             )
 
-    def _part(self, kind: str) -> Any:
-        if self.processor is None:
+    def _part(self, kind: str, member: str) -> Any:
+        if not hasattr(part := getattr(self.processor, kind, self.processor), member):
             raise OptionError(
                 f"no {kind.replace('_', ' ')} was found for {self.name}; give one as `processor`"
             )
-        return getattr(self.processor, kind, self.processor)
+        return part
 
 
-def require_transformers() -> Any:
+def require_transformers(name: object) -> Any:
     try:
         import torch  # noqa: F401
         import transformers
         import transformers.exporters
     except ImportError as error:
         raise ModelError(
-            f"Hugging Face models need {error.name}; {how_to_install('huggingface')}"
+            f"{name} is no ONNX file, and as a Hugging Face model it needs {error.name}; "
+            f"{how_to_install('huggingface')}"
         ) from error
     return transformers
 
@@ -92,7 +93,7 @@ def main_input(architecture: type) -> str:
 
 def read_card(place: str | Path, processor: Any = None) -> Card:
     """From a folder, or by a name on the hub. No code from there is ever run."""
-    transformers = require_transformers()
+    transformers = require_transformers(place)
     try:
         config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
     except Exception as error:  # The hub's client and transformers raise many kinds.
@@ -109,7 +110,7 @@ def read_card(place: str | Path, processor: Any = None) -> Card:
 
 def find_processor(place: str | Path) -> Any:
     """`None` if there is none. For a folder without one, transformers makes an empty tokenizer."""
-    transformers = require_transformers()
+    transformers = require_transformers(place)
     if not place:
         return None
     for kind in (transformers.AutoProcessor, transformers.AutoFeatureExtractor):

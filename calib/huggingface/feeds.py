@@ -41,7 +41,12 @@ def drawn(card: Card, data: Any, limit: int | None) -> Any:
 
 
 def feeds_for(
-    card: Card, graphs: Mapping[str, Model], name: str, data: Any, limit: int | None = None
+    card: Card,
+    graphs: Mapping[str, Model],
+    name: str,
+    data: Any,
+    limit: int | None = None,
+    labelled: bool = True,
 ) -> Any:
     """Batches for the graph of this name."""
     if _is_for_the_graph(card, data):
@@ -51,7 +56,7 @@ def feeds_for(
         return _after_encoder(card, graphs[names.ENCODER], model, samples)
     if is_decoder(model.inputs):
         return _prompts_and_steps(card, model, [each["input_ids"] for each in samples])
-    return padded_batches(card, model.inputs, samples, labelled=name == names.MODEL)
+    return padded_batches(card, model.inputs, samples, labelled and name == names.MODEL)
 
 
 def _is_for_the_graph(card: Card, data: Any) -> bool:
@@ -78,7 +83,9 @@ def padded_batches(
         if not card.takes_audio:
             batch["attention_mask"] = _stacked([np.ones_like(x["input_ids"]) for x in rows], 0)
         inputs = feed(specs, batch)
-        if labelled and all(LABELS in row for row in rows):
+        if labelled and any(LABELS in row for row in rows):
+            if not all(LABELS in row for row in rows):
+                raise DataError("Only some of the samples have a whole number as their label.")
             inputs[LABELS] = np.array([row[LABELS] for row in rows])
         yield inputs
 

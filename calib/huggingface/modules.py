@@ -14,6 +14,7 @@ from calib import progress
 from calib.errors import ModelError, how_to_install
 from calib.graph import Model, torch_export
 from calib.graph.model import normalised
+from calib.graph.torch_state import digest_of
 from calib.huggingface import cached, names
 from calib.huggingface.audio import features
 from calib.huggingface.card import Card, find_processor, main_input, require_transformers
@@ -41,7 +42,7 @@ def from_pretrained(place: str, card: Card) -> Any:
 
 
 def card_of(module: Any, processor: Any) -> Card:
-    transformers = require_transformers()
+    transformers = require_transformers(type(module).__name__)
     inner = next((x for x in module.modules() if isinstance(x, transformers.PreTrainedModel)), None)
     if inner is None:
         raise ModelError(f"cannot export this {type(module).__name__}: it holds no transformer")
@@ -56,6 +57,23 @@ def card_of(module: Any, processor: Any) -> Card:
         raise ModelError(f"cannot export {name}: its pooling leaves out the prompt's tokens")
     processor = module.tokenizer if processor is None else processor
     return Card(name, kind, config, None, processor, module.max_seq_length, prompt)
+
+
+def state_of(module: Any) -> object:
+    """What users change of such a model. All that it holds would include loggers and caches."""
+    parts: list[Any] = [
+        [*module.named_parameters(), *module.named_buffers()],
+        getattr(module, "prompts", ()),
+    ]
+    for name, part in module.named_modules():
+        plain = {
+            key: x for key, x in vars(part).items() if isinstance(x, int | float | str | tuple)
+        }
+        hooks = [*part._forward_hooks, *part._forward_pre_hooks]
+        parts.append((name, type(part).__name__, repr(plain | {"training": False}), hooks))
+    owners = (module, *module.children())
+    configs = (getattr(x, key, None) for x in owners for key in ("config", "generation_config"))
+    return digest_of([*parts, *map(repr, configs), getattr(module, "max_seq_length", None)])
 
 
 def export_graphs(module: Any, card: Card) -> dict[str, Model]:

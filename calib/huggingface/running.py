@@ -14,7 +14,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer
 from transformers.utils import ModelOutput
 
-from calib.errors import OptionError
+from calib.errors import DataError, OptionError
 from calib.huggingface import names
 from calib.huggingface.card import Card, main_input
 from calib.huggingface.feeds import padded_batches
@@ -95,8 +95,11 @@ class _Encoder(_Running):
         graph = self._graphs[names.MODEL]
         if SENTENCE_EMBEDDING not in graph.outputs:
             raise OptionError(f"{self._card.name} has no pooling; it gives {list(graph.outputs)}")
-        samples = read_samples(self._card, [texts] if isinstance(texts, str) else texts, None)
-        batches = padded_batches(self._card, graph.inputs, samples)
+        listed = [texts] if isinstance(texts, str) else list(texts)
+        samples = list(read_samples(self._card, listed, None))
+        if len(samples) != len(listed):
+            raise DataError("A text has no tokens, and so no embedding.")
+        batches = padded_batches(self._card, graph.inputs, iter(samples))
         embeddings = np.concatenate([graph(batch)[SENTENCE_EMBEDDING] for batch in batches])
         return embeddings[0] if isinstance(texts, str) else embeddings
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -86,15 +87,23 @@ def _encode(card: Card, item: Any, what: str) -> list[Arrays]:
     if isinstance(item, Mapping):
         if main_input(card.architecture) in item:
             return _rows(card, item, what)
-        if isinstance(known := item.get("label", item.get(LABELS)), int | np.integer):
-            label[LABELS] = np.array(known)
+        label = _class(item.get("label", item.get(LABELS)))
     if card.takes_audio:
         clip = item.get("audio", item) if isinstance(item, Mapping) else item
         what = f"The clip {clip}" if isinstance(clip, str | os.PathLike) else what
         wave = audio.read_clip(clip, card.feature_extractor, what)
         made = audio.features(card.feature_extractor, [wave])
         return [{name: values[0] for name, values in made.items()} | label]
-    return [_checked(card, _tokenize(card, item, what), what) | label]
+    row = _tokenize(card, item, what)
+    return [_checked(card, row, what) | label] if row["input_ids"].size else []  # A blank line.
+
+
+def _class(label: Any) -> Arrays:
+    """A file may spell it "1" or 1.0. Data sets give -1 where they keep it secret."""
+    with suppress(TypeError, ValueError):
+        if (number := float(label)).is_integer() and 0 <= number < 2**31:
+            return {LABELS: np.array(int(number))}
+    return {}
 
 
 def _tokenize(card: Card, item: Any, what: str) -> Arrays:

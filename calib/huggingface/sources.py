@@ -11,7 +11,6 @@ from typing import Any
 from calib.errors import ModelError
 from calib.files import note_inputs
 from calib.graph.storage import root_cause
-from calib.graph.torch_state import state_of
 from calib.huggingface import modules, optimum
 from calib.huggingface.card import Card, read_card
 from calib.huggingface.pretrained import Pretrained
@@ -40,11 +39,11 @@ def load(source: Any, processor: Any = None) -> Pretrained:
         return _with_processor(source, processor)
     if is_module(source):
         state, last = _BY_MODULE.get(source, (None, None))
-        if last is None or state != state_of(source):
+        if last is None or state != modules.state_of(source):
             earlier = last and last.card.processor
             card = modules.card_of(source, earlier if processor is None else processor)
             last = Pretrained(card, modules.export_graphs(source, card))
-            state = state_of(source)
+            state = modules.state_of(source)
         _BY_MODULE[source] = state, _with_processor(last, processor)
         return _BY_MODULE[source][1]
     if not isinstance(source, str | os.PathLike):

@@ -47,24 +47,22 @@ def _parsed(line: str, number: int, path: Path) -> Any:
         raise DataError(f"Line {number} of {path} is not JSON; give one text a line.") from error
 
 
-def _rows(content: str, path: Path) -> list[dict[str, Any]]:
+def _rows(content: str, path: Path) -> list[dict[str, str]]:
     """Spreadsheets part the cells with a comma, a semicolon or a tab."""
     content = content.lstrip("\n")
     if content.lower().startswith("sep="):
         content = content.partition("\n")[2]
     delimiter = max(",;\t", key=content.partition("\n")[0].count)
+    lines = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True)
     try:
-        header, *rows = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True)
-    except (csv.Error, ValueError) as error:
-        raise DataError(f"{path} is not a table with a header: {error}") from error
+        header, rows = next(lines, []), list(lines)
+    except csv.Error as error:
+        raise DataError(f"{path} is not a table: {error}") from error
     keys = [key.strip().lower() for key in header]
     table = []
     for number, cells in enumerate(rows, 2):
         if any(cell.strip() for cell in cells[len(keys) :]):
-            raise DataError(f"Row {number} of {path} has more cells than the header; quote texts.")
-        row: dict[str, Any] = dict(zip(keys, map(str.strip, cells), strict=False))
-        if row.get("label", "").isdecimal():
-            row["label"] = int(row["label"])
+            raise DataError(f"Row {number} of {path} has more cells than the first, its header.")
         if any(cells):
-            table.append(row)
+            table.append(dict(zip(keys, map(str.strip, cells), strict=False)))
     return table

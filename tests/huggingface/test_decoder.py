@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import calib
 from calib.cli import main
-from calib.huggingface import feeds
+from calib.huggingface import feeds, modules
 from tests.graphs import sqnr
 from tests.huggingface import tiny
 
@@ -77,6 +77,17 @@ def test_the_saved_graph_has_its_cache_and_names_in_a_plain_runtime(module, cali
     assert [x.name for x in session.get_outputs()] == ["logits", "present.0.key", "present.0.value"]
     assert session.get_inputs()[-1].shape == ["batch_size", 2, "past_sequence_length", 8]
     assert "lm_head/MatMul" in calibration.plan(module).formats
+
+
+def test_a_module_is_exported_once_until_it_changes(module, pretrained):
+    module.generate(**tiny.prompts(), max_new_tokens=2)
+    assert calib.huggingface.load(module).graphs is pretrained.graphs
+    other = tiny.llama()
+    states = [modules.state_of(other)]
+    other.lm_head.weight.data[0, 0] += 1
+    states.append(modules.state_of(other))
+    other.generation_config.max_length = 7
+    assert len({*states, modules.state_of(other)}) == 3
 
 
 def test_what_is_past_the_context_is_refused(module, calibration):

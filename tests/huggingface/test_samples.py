@@ -48,7 +48,7 @@ def test_a_bad_clip_is_refused(clip, message):
     [
         ("a.txt", "café au lait\r\n\r\n two \r\n".encode("utf-16"), ["café au lait", "two"]),
         ("a.jsonl", b'{"text": "one\\ntwo"}\n', [{"text": "one\ntwo"}]),
-        ("a.csv", b'Text;Label\n"a; b";1\n;\n', [{"text": "a; b", "label": 1}]),
+        ("a.csv", b'Text;Label\n"a; b";1\n;\n', [{"text": "a; b", "label": "1"}]),
     ],
 )
 def test_texts_are_read_from_a_file(name, content, wanted, tmp_path):
