@@ -1,0 +1,1 @@
+"""The samples that quantization hurt most, for the report's page."""
