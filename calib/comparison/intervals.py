@@ -1,11 +1,12 @@
 """95% confidence intervals, each as `[low, high]`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 _QUANTILE = 0.975
+_RESAMPLES = 1000
 _Z = 1.959963984540054  # The normal distribution's.
 
 
@@ -44,3 +45,21 @@ def of_speed(fps: float, rounds: Sequence[Sequence[float]]) -> list[float] | Non
     error = np.log(np.median(rounds, axis=1)).std(ddof=1) / math.sqrt(len(rounds))
     factor = math.exp(stdtrit(len(rounds) - 1, _QUANTILE) * error)
     return [fps / factor, fps * factor]
+
+
+def of_statistic(statistic: Callable[[np.ndarray], float], terms: np.ndarray) -> list[float] | None:
+    """The bootstrap interval of a function of sums, such as a difference of two error rates.
+
+    `terms` has a row for each sample, and `statistic` gets the sums of its columns. With both
+    models' terms in one row, the interval is paired. One sample gives none.
+    """
+    samples = len(terms)
+    if samples < 2:
+        return None
+    draws = np.random.default_rng(0)
+    values = [
+        statistic(np.bincount(draws.integers(samples, size=samples), minlength=samples) @ terms)
+        for _ in range(_RESAMPLES)
+    ]
+    finite = [value for value in values if math.isfinite(value)]
+    return np.quantile(finite, [1 - _QUANTILE, _QUANTILE]).tolist() if finite else None
