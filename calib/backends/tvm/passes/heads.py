@@ -59,7 +59,7 @@ def _transpose_in_place(block: Block, call: relax.Call) -> relax.Expr | None:
     swapping = block.call(call.args[0], "permute_dims")
     joining = None if swapping is None else block.call(swapping.args[0], "reshape")
     shape = None if joining is None else known_shape(joining.args[0])
-    if not shape or len(shape) != _RANK or permutation(swapping) != (0, 2, 1):
+    if joining is None or not shape or len(shape) != _RANK or permutation(swapping) != (0, 2, 1):
         return None
     batch, heads, rows, columns = shape
     wanted = ((batch * heads, rows, columns), (batch, heads, columns, rows))
