@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calib.formats import Encoding, Stored
-from calib.graph.editing import Editor, constant, name_of
+from calib.graph.editing import Editor, constant, name_of, prune
 from calib.graph.recurrent import RECURRENCE, WEIGHTS, Recurrence, as_any_layer
 from calib.graph.rules import Layer
 from calib.graph.tables import Table, as_table
@@ -51,7 +50,7 @@ def write_qdq(
         sites += _scale_queries_first(editor, attention, nodes, sites)
     _write_sites(editor, sites, layers)
     model.graph.sort()
-    RemoveUnusedNodesPass()(model)
+    prune(model.graph)
 
 
 def _write_sites(

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import onnx
 import pytest
 
 import calib
@@ -214,3 +215,17 @@ def test_int8_attention_is_given_up_before_any_layer_is_measured():
     assert (plan.integer_share, calibration.findings.noise) == (1, {})
     assert plan.float_ops["scores"] == "for an SQNR of 25 dB"
     assert plan.sqnr_db > 25
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 23, reason="Attention came with opset 23")
+def test_attention_keeps_the_cache_outputs_that_nothing_reads():
+    model = parse(
+        """(float[N, 2, 3, 8] x, float[N, 2, 5, 8] past) => (float[N, 2, 3, 8] y) {
+            queries = MatMul(x, w)
+            y, keys, values = Attention(queries, x, x, "", past, past)
+        }""",
+        opset=23,
+        w=(8, 8),
+    )
+    data = [{"x": normal(8, 2, 3, 8), "past": normal(8, 2, 5, 8)}]
+    assert calib.calibrate(model, data, formats="w8a8").sqnr_db > 25

@@ -10,11 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calib.backends.check.trial import Trial, find_fault
 from calib.errors import CalibError
-from calib.graph.editing import QDQ, bodies, name_of
+from calib.graph.editing import QDQ, bodies, name_of, prune
 from calib.graph.operators import Role, role
 from calib.graph.storage import read_onnx, write_onnx
 from calib.interface.base import Backend, Program
@@ -72,5 +71,5 @@ def _part(whole: ir.Model, names: Collection[str]) -> ir.Model:
     ]
     model.graph.outputs.clear()
     model.graph.outputs.extend(outputs)
-    RemoveUnusedNodesPass()(model)
+    prune(model.graph)
     return model

@@ -4,11 +4,10 @@ from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calib.backends.rewrites.values import array_of
 from calib.backends.tensorrt.float32 import is_float32
-from calib.graph.editing import QDQ, Editor, operator
+from calib.graph.editing import QDQ, Editor, operator, prune
 from calib.graph.operators import Trait, has
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -40,7 +39,7 @@ def to_half(model: ir.Model, float32: Collection[str]) -> None:
             if is_half_output:
                 editor.replace_output(value, converted)
     graph.sort()
-    RemoveUnusedNodesPass()(model)
+    prune(model.graph)
 
 
 def cast(editor: Editor, value: ir.Value, dtype: ir.DataType) -> ir.Value:
