@@ -80,7 +80,68 @@ class Charts:
     introduction: str = ""
 
 
-Block = Table | Paragraph | Notes | Facts | Folded | Charts
+@dataclass(frozen=True)
+class Span:
+    text: str
+    marked: bool = False
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A name, and its share from 0 to 1 if it has one."""
+
+    label: str
+    share: float | None
+    marked: bool = False
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A labelled rectangle. Its corners are shares of the picture's width and height."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+    label: str
+    marked: bool = False
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A JPEG and a PNG to lay over it, both in base64, so that a page needs no other file."""
+
+    jpeg: str
+    description: str
+    overlay: str | None = None
+    outlines: Sequence[Outline] = ()
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    picture: Picture | None = None
+    bars: Sequence[Bar] = ()
+    lines: Sequence[Sequence[Span]] = ()
+
+
+@dataclass(frozen=True)
+class Card:
+    """One thing seen in several ways, side by side."""
+
+    title: str
+    detail: str
+    quotation: str
+    panels: Sequence[Panel]
+    keys: Sequence[Key] = ()
+
+
+@dataclass(frozen=True)
+class Cards:
+    cards: Sequence[Card]
+
+
+Block = Table | Paragraph | Notes | Facts | Folded | Charts | Cards
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,21 @@
-"""A page as GitHub-flavoured Markdown, without its charts."""
+"""A page as GitHub-flavoured Markdown, without its charts and pictures."""
 
 import re
 from collections.abc import Iterable, Iterator
 
-from calib.pages.blocks import Block, Cell, Facts, Folded, Notes, Page, Paragraph, Table
+from calib.pages.blocks import (
+    Block,
+    Card,
+    Cards,
+    Cell,
+    Facts,
+    Folded,
+    Notes,
+    Page,
+    Panel,
+    Paragraph,
+    Table,
+)
 from calib.text import printable
 
 # What starts markup anywhere, and what makes an emoji or a link of bare text.
@@ -35,6 +47,32 @@ def _lines(block: Block) -> Iterator[str]:
         case Folded(summary, table):
             yield from ("<details><summary>", "", _line(summary), "", "</summary>", "")
             yield from (*_lines(table), "", "</details>")
+        case Cards(cards):
+            yield "\n\n".join("\n".join(_card(card)) for card in cards)
+
+
+def _card(card: Card) -> Iterator[str]:
+    yield f"**{_text(card.title)}**: {_text(card.detail)}"
+    if card.quotation:
+        yield from ("", f"> {_line(card.quotation)}")
+    if told := [(panel.title, text) for panel in card.panels if (text := _panel(panel))]:
+        yield from ("", *(f"- {_text(title)}: {text}" for title, text in told))
+
+
+def _panel(panel: Panel) -> str:
+    outlines = panel.picture.outlines if panel.picture else ()
+    items = [_marked(outline.label, outline.marked) for outline in outlines]
+    for bar in panel.bars:
+        share = "" if bar.share is None else f" {bar.share:.1%}"
+        items.append(_marked(bar.label + share, bar.marked))
+    for line in panel.lines:
+        items.append(" ".join(filter(None, (_marked(span.text, span.marked) for span in line))))
+    return "; ".join(items)
+
+
+def _marked(text: str, is_marked: bool) -> str:
+    escaped = _text(text)
+    return f"**{escaped}**" if is_marked and escaped else escaped
 
 
 def _row(cells: Iterable[str]) -> str:
@@ -42,7 +80,7 @@ def _row(cells: Iterable[str]) -> str:
 
 
 def _cell(cell: Cell) -> str:
-    text = f"**{_text(cell.text)}**" if cell.tone == "bad" else _text(cell.text)
+    text = _marked(cell.text, cell.tone == "bad")
     return f"{text} ({_text(cell.detail)})" if cell.detail else text
 
 

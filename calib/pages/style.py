@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 INK, GREY, FAINT, RED = "#1c2430", "#667085", "#e6e9ee", "#c4302b"
+ALERT = "#ff1f4b"  # Bright enough to stand out on a photograph.
 # After Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e08a00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#5d4a9c")
 # Matplotlib's markers, each with the characters that show it filled and hollow.

@@ -5,20 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from calib.comparison import table
+from calib.comparison.gallery.records import Gallery
 from calib.comparison.gate import Gate
 from calib.comparison.layers.records import Evidence
-from calib.comparison.page import layers, results, tradeoff
+from calib.comparison.page import layers, results, samples, tradeoff
 from calib.comparison.records import Row, Setup
 from calib.pages.blocks import Facts, Page, Section
 from calib.text import counted
 
 
 def describe(
-    setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool | None, evidence: Evidence | None
+    setup: Setup,
+    gate: Gate,
+    rows: Sequence[Row],
+    passed: bool | None,
+    evidence: Evidence | None,
+    gallery: Gallery | None = None,
 ) -> Page:
     sections = [
         results.section(setup, gate, rows),
         *tradeoff.sections(setup, gate, rows),
+        *samples.sections(gallery),
         *layers.format_sections(rows),
         *layers.sections(evidence),
         *layers.float_sections(rows),
