@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 with mock.patch.dict(os.environ):  # The package sets variables that the other tests must not see.
+    from benchmarks import language
     from benchmarks.datasets import single_samples
     from benchmarks.score import comparable, worst_sqnr_db
     from benchmarks.scorecard import Row, Scorecard
@@ -57,3 +58,17 @@ def test_nothing_is_met_without_its_figures():
     assert set(verdicts({}).values()) == {"not run"}
     rows = {"nncf": Row(failed=True), "ort-min-max": Row(sqnr_db=1), "tvm": Row(sqnr_db=30)}
     assert verdicts(rows)["SQNR, TVM"] == "30.0 dB: not run"
+
+
+def test_a_language_model_is_held_to_each_peer_and_to_its_memory():
+    rows = {
+        "calib auto, tvm": language.Row(0.01, 0.89, 0.005, 80),
+        "calib w4, tvm": language.Row(0.1, 0.8, 0.1, 50),
+        "ort": language.Row(0.19, 0.7, 0.2, 50),
+        "nncf-all": language.Row(0.11, 0.8, 0.1, 50),
+    }
+    assert list(language.misses(rows, {"calib w4, tvm": 2.1}, 0.5)) == [
+        "calib auto, tvm keeps under 90% of next tokens",
+        "calib w4, tvm diverges over 0.5 times as much as ort",
+        "calib w4, tvm takes over twice the float weights plus 1 GB",
+    ]
