@@ -170,9 +170,10 @@ class _EncoderOf(torch.nn.Module):
         super().__init__()
         self._card, self._graph, self.main_input_name = card, graph, main_input(card.architecture)
 
-    def forward(self, *main: Any, **inputs: Any) -> ModelOutput:
+    def forward(self, *main: Any, **kwargs: Any) -> ModelOutput:
+        """generate passes the mask only if it finds a parameter with the name `kwargs`."""
         known = (self.main_input_name, "attention_mask")
-        return _encoded(self._card, self._graph, inputs | dict(zip(known, main)))  # noqa: B905
+        return _encoded(self._card, self._graph, kwargs | dict(zip(known, main)))  # noqa: B905
 
 
 def _encoded(card: Card, graph: Graph, inputs: dict[str, Any]) -> ModelOutput:
