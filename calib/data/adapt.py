@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from calib.data.fields import Fields, Key, label_array
+from calib.data.fields import Fields, Key
 from calib.data.loader import BatchedDataLoader, DataLoader
 from calib.data.sources import open_source, synthetic
 from calib.data.sources.base import DEFAULT_BATCH_SIZE, Request, Source, is_path
 from calib.data.sources.labels.ordered import LIST_SUFFIXES, check_file_order, read_labels
 from calib.data.sources.sampling import limited
+from calib.data.sources.survey import survey
 from calib.data.stream import BatchedStreamLoader, Stream, StreamLoader
+from calib.data.targets import label_array
 from calib.errors import DataError, OptionError, check_count
 from calib.signature import TensorSpec
 
@@ -36,7 +38,8 @@ def as_loader(
             other iterables hold batches.
         batch_size: Samples per batch: by default 8 for samples, and unchanged for batches.
         labels: The key or position of the labels in a batch, an array of all labels, a `.npy`
-            or text file of them, or a folder's label list or class list.
+            or text file of them, or a folder's label list, class list, COCO file, or folder of
+            YOLO files or masks.
         inputs: The keys or positions of the inputs in a batch, or `{input name: key}`.
         transform: Applied to each batch as the source gives it, before its fields are picked.
         limit: The most samples to draw: the first, or from a folder or a data set's own files, a
@@ -123,8 +126,12 @@ def is_label_file(labels: Any, data: Any) -> bool:
         return False
     file = Path(labels)
     if is_path(data) and Path(data).is_dir():
-        return bool(file.suffix) or file.is_file() or (data / file).is_file()
-    return file.suffix.lower() in (".npy", *LIST_SUFFIXES) or (bool(file.suffix) and file.is_file())
+        if file.is_dir() or (data / file).is_dir():  # Beside NumPy files, it is a key all the same.
+            return survey(Path(data)).kind.holds_images
+        return bool(file.suffix) or len(file.parts) > 1 or file.is_file() or (data / file).is_file()
+    return file.suffix.lower() in (".npy", ".json", *LIST_SUFFIXES) or (
+        bool(file.suffix) and file.is_file()
+    )
 
 
 def _named_keys(

@@ -13,7 +13,10 @@ _BATCH_SYMBOL = re.compile(r"n|b|bs|.*batch.*", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Batch:
-    """Inputs in the model's order. `samples` counts the real rows, without any padding."""
+    """Inputs in the model's order. `samples` counts the real rows, without any padding.
+
+    `labels` has a row for each sample, or an object each where they differ in shape, as boxes do.
+    """
 
     inputs: list[np.ndarray]
     labels: np.ndarray | None

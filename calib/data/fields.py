@@ -8,6 +8,7 @@ import numpy as np
 
 from calib.data.batch import Batch, count_samples
 from calib.data.conform import order_inputs
+from calib.data.targets import is_record, label_array
 from calib.data.tensors import is_tensor, to_array
 from calib.errors import DataError
 from calib.signature import TensorSpec
@@ -32,6 +33,8 @@ class Fields:
         """The batch in the model's order (its own, without `specs`), and the keys left unused."""
         if isinstance(raw, Batch):
             raw = raw.inputs if raw.labels is None else (raw.inputs, raw.labels)
+        if _is_unstacked(raw):
+            raw = (_stacked(raw[0]), raw[1])
         inputs, labels = self._split_labels(raw, specs, ends_with_labels)
         if self.inputs is not None:
             inputs = self._pick_inputs(inputs if _is_pair(raw) else raw, specs)
@@ -84,7 +87,7 @@ class Fields:
         ends_with_labels = ends_with_labels or hasattr(fields[0], "detach")
         if specs is not None:
             return last if last == len(specs) and (ends_with_labels or type(raw) is tuple) else None
-        is_labelled_tuple = type(raw) is tuple and to_array(fields[last], "A field").ndim <= 1
+        is_labelled_tuple = type(raw) is tuple and label_array(fields[last]).ndim <= 1
         return last if ends_with_labels or is_labelled_tuple else None
 
     def _pick_inputs(
@@ -115,6 +118,18 @@ def _is_pair(raw: Any) -> bool:
     )
 
 
+def _is_unstacked(raw: Any) -> bool:
+    """Whether this is `(images, targets)` with an item for each sample, as detectors are fed."""
+    if not _is_pair(raw) or isinstance(raw[0], Mapping) or not isinstance(raw[1], list | tuple):
+        return False
+    are_images = all(len(getattr(image, "shape", ())) == 3 for image in raw[0])
+    return are_images and len(raw[0]) == len(raw[1]) > 0 and all(map(is_record, raw[1]))
+
+
+def _stacked(images: Sequence[Any]) -> np.ndarray:
+    return to_array([to_array(image, "An image") for image in images], "A batch of images")
+
+
 def _fields(raw: Any) -> Mapping[Any, Any]:
     if _is_named(raw):
         return raw if isinstance(raw, Mapping) else raw._asdict()
@@ -142,16 +157,3 @@ def _batch(inputs: list[np.ndarray], labels: Any, specs: Sequence[TensorSpec] | 
             "Inputs and labels both hold their samples along axis 0."
         )
     return Batch(inputs, labels, samples)
-
-
-def label_array(labels: Any) -> np.ndarray:
-    """Labels as an array of numbers or text."""
-    array = to_array(labels, "The field of labels")
-    if array.dtype.hasobject:
-        array = to_array(array.tolist(), "The field of labels")
-    if array.dtype.hasobject:
-        raise DataError(
-            "Labels must be an array of numbers or text. "
-            "Convert them with `transform`, or leave them out by picking `inputs`."
-        )
-    return array

@@ -64,7 +64,8 @@ def image_folder(
 
     Args:
         path: A folder, a file, or a pattern of shards such as `records/validation-*`.
-        labels: A label list, a class list or a `.npy` file. By default, the data's own labels.
+        labels: A label list, a class list, a `.npy` file, a COCO file, or a folder of YOLO files
+            or of masks. By default, the data's own labels.
         label_offset: Added to every label: by default -1 for ImageNet's TFRecords, and else 0.
         batch_size: 8 by default.
         preprocess: The steps, or the name of a preset. By default ImageNet's; idx images are

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from calib.data.fields import LABEL_KEYS
+from calib.data.sources.base import Annotated
 from calib.data.stream import Stream
 from calib.errors import DataError
 from calib.signature import TensorSpec
@@ -55,7 +56,8 @@ def _first(stream: Stream) -> tuple[Any, Stream]:
             stream, source=replace(stream.source, batches=lambda: chain(head, batches))
         )
     # A transform may change its batch in place, and will get this one again.
-    raw = copy.deepcopy(head[0]) if stream.transforms else head[0]
+    raw = head[0].raw if isinstance(head[0], Annotated) else head[0]
+    raw = copy.deepcopy(raw) if stream.transforms else raw
     for transform in stream.transforms:
         raw = transform(raw)
     return raw, stream

@@ -31,6 +31,7 @@ class Recording:
         batched: Whether the data came from a `BatchedDataLoader`.
         batch_size: If so, its batch size.
         labelled: Whether the batches have labels.
+        preprocess: How the samples were made from images, if calib made them.
         shapes: For each input, the shapes that the model is fed, after `fit_batch`.
     """
 
@@ -41,6 +42,7 @@ class Recording:
         self.batch_size = stream.batch_size
         self.batched = stream.batch_size is not None
         self.labelled = False
+        self.preprocess = stream.source.preprocess
         self._stream = stream
         self._specs = list(specs)
         bounded = any((stream.limit, stream.source.num_batches, stream.source.num_samples))

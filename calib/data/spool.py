@@ -10,6 +10,7 @@ from typing import IO
 import numpy as np
 
 from calib.data.batch import Batch
+from calib.data.packing import pack, unpack
 from calib.errors import DataError, OptionError
 
 GIB = 2**30
@@ -32,7 +33,7 @@ class Spool:
         self._batches = 0
 
     def append(self, batch: Batch) -> None:
-        size = self._file.seek(0, os.SEEK_END) + sum(array.nbytes for array in _arrays(batch))
+        size = self._file.seek(0, os.SEEK_END) + sum(array.nbytes for array in batch.inputs)
         if size > self._max_bytes or self._batches == self._max_batches:
             raise DataError(
                 f"The data had not ended at the spool's cap, after {self._batches} batches and "
@@ -61,19 +62,23 @@ class Spool:
 
 def write_batch(file: IO[bytes], batch: Batch) -> None:
     """Equal batches give equal bytes."""
-    header = np.array([batch.samples, len(batch.inputs), batch.labels is not None])
-    for array in (header, *_arrays(batch)):
+    labels = _label_arrays(batch)
+    is_packed = batch.labels is not None and batch.labels.dtype.hasobject
+    header = np.array([batch.samples, len(batch.inputs), len(labels), is_packed])
+    for array in (header, *batch.inputs, *labels):
         np.save(file, array.astype(str) if array.dtype.hasobject else array, allow_pickle=False)
 
 
 def read_batch(file: IO[bytes]) -> Batch:
-    samples, inputs, labelled = np.load(file).tolist()
-    arrays = [np.load(file) for _ in range(inputs + labelled)]
-    return Batch(arrays[:inputs], arrays[-1] if labelled else None, samples)
+    samples, *counts, is_packed = np.load(file).tolist()
+    inputs, labels = ([np.load(file) for _ in range(count)] for count in counts)
+    return Batch(inputs, unpack(labels) if is_packed else next(iter(labels), None), samples)
 
 
-def _arrays(batch: Batch) -> list[np.ndarray]:
-    return [*batch.inputs] if batch.labels is None else [*batch.inputs, batch.labels]
+def _label_arrays(batch: Batch) -> list[np.ndarray]:
+    if batch.labels is None:
+        return []
+    return pack(batch.labels) if batch.labels.dtype.hasobject else [batch.labels]
 
 
 def _caps(bounded: bool) -> tuple[float, int | None]:

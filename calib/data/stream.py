@@ -12,7 +12,7 @@ from calib.data.batch import Batch
 from calib.data.fields import Fields
 from calib.data.loader import BatchedDataLoader, DataLoader
 from calib.data.rebatch import first_samples, rebatch
-from calib.data.sources.base import Source
+from calib.data.sources.base import Annotated, Source
 from calib.errors import CalibWarning, DataError
 from calib.signature import TensorSpec
 
@@ -68,12 +68,15 @@ class Stream:
 
     def _bound(self, specs: Sequence[TensorSpec] | None, quiet: bool) -> Iterator[Batch]:
         empty = True
-        for raw in self.source.batches():
+        for drawn in self.source.batches():
+            raw, labels = drawn if isinstance(drawn, Annotated) else (drawn, None)
             for transform in self.transforms:
                 raw = transform(raw)
             batch, unused = self.fields.bind(
                 raw, specs, ends_with_labels=self.source.ends_with_labels
             )
+            if labels is not None and batch.labels is None and len(labels) == batch.samples:
+                batch = replace(batch, labels=labels)
             if unused and empty and not quiet:
                 warnings.warn(
                     f"The model has no input for these keys, so they are unused: {unused}.",

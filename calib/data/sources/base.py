@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from calib.data.preprocess import Preprocess
 
 DEFAULT_BATCH_SIZE = 8
 
@@ -28,6 +30,13 @@ class Request:
     label_list: Path | None = None
 
 
+class Annotated(NamedTuple):
+    """A raw batch with the boxes or masks of its images, which a `transform` is not shown."""
+
+    raw: Any
+    labels: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """Raw batches, each an array or a list, tuple or dict of arrays, and what is known of them.
@@ -36,6 +45,7 @@ class Source:
         batches: Starts a pass over the data.
         labels: The labels of all samples, where those are kept apart from the batches.
         files: The file of each sample, where each has its own.
+        preprocess: How the samples were made from images, if calib made them.
         ends_with_labels: Whether, by its framework's custom, a batch may end with labels.
         repeatable: Whether every pass is cheap and the same, so that nothing needs spooling.
         shuffled: Whether the order of samples is known to be random.
@@ -50,6 +60,7 @@ class Source:
     num_samples: int | None = None
     labels: np.ndarray | None = None
     files: Sequence[Path] = ()
+    preprocess: Preprocess | None = None
     ends_with_labels: bool = False
     repeatable: bool = False
     shuffled: bool = False

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from calib.data.sources import numpy_files, numpy_folder, paddle
+from calib.data.sources.annotations.search import find_annotations, named_annotations
 from calib.data.sources.base import Request, Source, is_path
 from calib.data.sources.images import idx, tfrecords
 from calib.data.sources.images.collection import Images
 from calib.data.sources.images.pipeline import Pipeline
 from calib.data.sources.labels.folder import label_files, locate
-from calib.data.sources.labels.ordered import read_labels
+from calib.data.sources.labels.ordered import annotates, read_labels
 from calib.data.sources.survey import Found, Kind, survey
 from calib.errors import CalibWarning, DataError
 from calib.text import counted
@@ -49,13 +50,23 @@ def open_images(found: Found, labels: Path | None, label_offset: int | None = No
     elif found.kind is Kind.IDX:
         images = idx.open_images(_only(idx.without_packed_copies(found.files)), labels)
     elif found.kind is Kind.IMAGES and found.folder is not None:
-        images = Images.of_files(*label_files(found.folder, found.files, labels))
+        images = _labelled_images(found.folder, found.files, labels)
     else:
         raise DataError(
             f"{found.folder or found.files[0]} holds arrays, which are fed to the model as they "
             "are. Read them with as_loader."
         )
     return images.shifted(label_offset or 0)
+
+
+def _labelled_images(folder: Path, files: list[Path], labels: Path | None) -> Images:
+    if labels is None:
+        annotations = find_annotations(folder, files)
+    else:
+        annotations = named_annotations(labels, folder, files) if annotates(labels) else None
+    if annotations is None:
+        return Images.of_files(*label_files(folder, files, labels))
+    return replace(Images.of_files(annotations.files, None), annotate=annotations.read)
 
 
 def _set_apart(found: Found, labels: Path | None) -> tuple[Found, Path | None]:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from calib.data.fields import LABEL_KEYS
+from calib.data.targets import is_record, label_array, per_sample
 from calib.data.tensors import is_tensor, to_array
 from calib.errors import DataError
 
@@ -32,22 +34,37 @@ def _collate(samples: list[Any]) -> Any:
     if hasattr(first, "_asdict"):
         return _collate([sample._asdict() for sample in samples])
     if isinstance(first, Mapping):
-        return {key: _collate_field([sample[key] for sample in samples]) for key in first}
+        return {
+            key: _collate_field([sample[key] for sample in samples], key in LABEL_KEYS)
+            for key in first
+        }
     if isinstance(first, list | tuple):
-        return [_collate_field(list(field)) for field in zip(*samples, strict=True)]
+        fields = enumerate(zip(*samples, strict=True), 1)
+        return [_collate_field(list(field), 1 < number == len(first)) for number, field in fields]
     return _collate_field(samples)
 
 
-def _collate_field(values: list[Any]) -> Any:
+def _collate_field(values: list[Any], may_be_labels: bool = False) -> Any:
     first = values[0]
+    if any(map(_is_target, values)):
+        return per_sample(values)
     if isinstance(first, Mapping) or (
         isinstance(first, list | tuple) and any(is_tensor(item) for item in first)
     ):
         return _collate(values)
     arrays = [to_array(value, "A sample") for value in values]
     if len(shapes := {array.shape for array in arrays}) > 1:
+        if may_be_labels:  # Masks may each have the size of their own image.
+            return label_array(arrays)
         raise DataError(
             f"Samples of shapes {sorted(shapes)} cannot share a batch. "
             "Resize or pad them in the dataset, or use batch_size=1."
         )
     return np.stack(arrays)
+
+
+def _is_target(value: Any) -> bool:
+    """Whether this lists an image's objects, of which the next image has another number."""
+    if isinstance(value, Mapping):
+        return not {"boxes", "bbox", "image_id", "annotation"}.isdisjoint(value)
+    return is_record(value)

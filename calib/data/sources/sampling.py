@@ -1,7 +1,7 @@
 """Choose some of the samples, so that a set sorted by class still shows every class."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ def limited(source: Source, limit: int | None) -> Source:
     """A sample of `limit`, if the source can draw one. Others are left for the stream to cut."""
     if limit is None or not isinstance(source, SampledSource):
         return source
-    return source.sample(limit, source.labels)
+    return replace(source.sample(limit, source.labels), preprocess=source.preprocess)
 
 
 def spread(total: int, labels: np.ndarray | None, count: int, seed: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Images that can be fetched by position, wherever they are stored."""
 
 import io
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from calib.data.annotations import Annotate, with_offset
 from calib.data.pixels import MAX_PIXELS, check_size
 from calib.data.preprocess import Preprocess
 from calib.errors import DataError
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 # The contents decide the format, not the name. Pillow has others, one of which runs a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 MAX_FILE_BYTES = 2**30
+# What Pillow's decoders raise for a damaged file.
+DECODING_FAULTS = (DataError, OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +33,7 @@ class Images:
         name: What to call the image at a position in a message.
         preprocess: What suits these images when the user says nothing.
         files: The file of each image, where each has its own.
+        annotate: In place of `labels`, reads the boxes or the mask of the image at a position.
     """
 
     count: int
@@ -37,18 +42,21 @@ class Images:
     labels: np.ndarray | None
     preprocess: Preprocess = field(default_factory=Preprocess)
     files: Sequence[Path] = ()
+    annotate: Annotate | None = None
 
     @staticmethod
     def of_files(files: list[Path], labels: np.ndarray | None) -> "Images":
         return Images(
             len(files),
-            lambda row: _read(files[row]),
+            lambda row: read_file(files[row]),
             lambda row: str(files[row]),
             labels,
             files=files,
         )
 
     def shifted(self, offset: int) -> "Images":
+        if self.annotate and offset:
+            return replace(self, annotate=with_offset(self.annotate, offset))
         if self.labels is None or not offset:
             return self
         if (lowest := self.labels.min()) + offset < 0:
@@ -73,7 +81,7 @@ def open_image(stored: bytes | np.ndarray) -> "Image":
     return image
 
 
-def _read(path: Path) -> bytes:
+def read_file(path: Path) -> bytes:
     if not path.is_file():
         raise DataError("it is not a file, or is a link to a missing one.")
     if path.stat().st_size > MAX_FILE_BYTES:

@@ -1,6 +1,5 @@
 """Turn stored images into samples, on the fastest route that works."""
 
-import struct
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,15 +8,14 @@ from threading import Lock
 
 import numpy as np
 
+from calib.data.annotations import Framing
 from calib.data.preprocess import Preprocess
 from calib.data.sources.images import gpu
-from calib.data.sources.images.collection import Images, open_image
+from calib.data.sources.images.collection import DECODING_FAULTS, Images, open_image
 from calib.errors import CalibWarning, DataError, OptionError
 
 Seed = tuple[int, ...] | None  # Of the random crops; without one, crops are central.
 
-# What Pillow's decoders raise for a damaged file.
-_FAULTS = (DataError, OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
 _SNIFFED = 8
 
 
@@ -48,6 +46,11 @@ class Decoder:
         done = self._on_gpu(rows, seed) if self.route.name == "gpu" else {}
         return [done[row] if row in done else self._on_cpu(row, seed) for row in rows]
 
+    def framing(self, row: int, seed: Seed) -> Framing:
+        """How an image that was decoded with this seed was turned, cropped and resized."""
+        image, steps = open_image(self._images.fetch(row)), self._preprocess
+        return Framing.of(image, steps.upright, lambda size: steps.plan(size, _random(seed, row)))
+
     def why_unreadable(self) -> str | None:
         """The first fault, if not one of a few images from all over the set can be decoded."""
         faults = []
@@ -76,7 +79,7 @@ class Decoder:
     def _on_cpu(self, row: int, seed: Seed) -> np.ndarray | DataError:
         try:
             return self._preprocess.sample(open_image(self._images.fetch(row)), _random(seed, row))
-        except _FAULTS as error:
+        except DECODING_FAULTS as error:
             cause = str(getattr(error, "strerror", None) or error).rstrip(".")
             return DataError(f"Cannot read the image {self._images.name(row)}: {cause}.")
 
@@ -98,7 +101,7 @@ class Decoder:
                 warnings.warn(str(self.route), CalibWarning, stacklevel=2)
 
     def _job(self, row: int, seed: Seed) -> gpu.Job | None:
-        with suppress(*_FAULTS):  # The CPU will name the fault.
+        with suppress(*DECODING_FAULTS):  # The CPU will name the fault.
             return gpu.job(self._images.fetch(row), self._preprocess, _random(seed, row))
         return None
 

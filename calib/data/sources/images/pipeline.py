@@ -12,12 +12,13 @@ import numpy as np
 
 from calib.cpus import usable_cpus
 from calib.data.preprocess import Preprocess
-from calib.data.sources.base import Source
+from calib.data.sources.base import Annotated, Source
 from calib.data.sources.images.collection import Images
 from calib.data.sources.images.decoder import Decoder, Seed
 from calib.data.sources.images.prefetch import prefetched
 from calib.data.sources.samples import stack
 from calib.data.sources.sampling import SampledSource, indexed_source, spread
+from calib.data.targets import label_array
 from calib.errors import CalibWarning, DataError
 
 _IMAGES_PER_TASK = {"cpu": 4, "gpu": 32}
@@ -44,6 +45,7 @@ class Pipeline:
         workers: int | None = None,
     ) -> None:
         self.decoder = Decoder(images, preprocess, route)
+        self._preprocess = preprocess
         self.skipped: dict[str, str] = {}
         self._images, self._batch_size, self._workers = images, batch_size, workers
         self._training, self._seed, self._skip_corrupt = training, seed, skip_corrupt
@@ -52,10 +54,10 @@ class Pipeline:
     def source(self) -> Source:
         count, labels = self._images.count, self._images.labels
         if self._training or self._skip_corrupt:
-            return self._irregular_source(np.arange(count))
+            return replace(self._irregular_source(np.arange(count)), preprocess=self._preprocess)
         read = partial(self._batches, labels=None)
         source = indexed_source(read, count, labels, self._batch_size, seed=self._seed)
-        return replace(source, files=self._images.files)
+        return replace(source, files=self._images.files, preprocess=self._preprocess)
 
     def _irregular_source(self, rows: np.ndarray) -> Source:
         """Where images move or drop out, their labels have to travel in the batches."""
@@ -83,7 +85,17 @@ class Pipeline:
             kept, arrays = zip(*group, strict=True)
             names = [self._images.name(row) for row in kept]
             batch = stack(arrays, names, "Crop or letterbox them, or use batch_size=1.")
-            yield batch if labels is None else (batch, labels[list(kept)])
+            if self._images.annotate:
+                yield Annotated(batch, label_array([self._label(row, seed) for row in kept]))
+            else:
+                yield batch if labels is None else (batch, labels[list(kept)])
+
+    def _label(self, row: int, seed: Seed) -> Any:
+        assert self._images.annotate
+        try:
+            return self._images.annotate(row, self.decoder.framing(row, seed))
+        except DataError as error:
+            raise DataError(f"For the image {self._images.name(row)}, {error}") from None
 
     def _samples(self, rows: list[int], seed: Seed) -> Iterator[tuple[int, np.ndarray]]:
         # Threads are enough: Pillow and NumPy release the GIL while they work.

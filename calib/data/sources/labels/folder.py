@@ -7,7 +7,7 @@ import numpy as np
 
 from calib.data.sources.labels.classes import MAX_CHARACTERS, ClassList
 from calib.data.sources.labels.finder import Finder
-from calib.data.sources.labels.ordered import check_file_order, read_column, read_labels
+from calib.data.sources.labels.ordered import annotates, check_file_order, read_column, read_labels
 from calib.data.sources.labels.pairs import LabelList
 from calib.data.sources.labels.splits import refuse_splits
 from calib.data.sources.labels.table import SPACED, ListFile, names_a_sample, number
@@ -24,7 +24,7 @@ def label_files(folder: Path, files: list[Path], given: Path | None) -> Labelled
     path = given or _own_list(folder)
     if path is None:
         return files, _by_sorted_subfolder(folder, files)
-    if path.suffix.lower() == ".npy":
+    if path.suffix.lower() == ".npy" or annotates(path):
         return _in_file_order(files, read_labels(path, len(files)), path)
 
     listed, homes = ListFile(path), _homes(folder, files)
@@ -56,6 +56,15 @@ def label_files(folder: Path, files: list[Path], given: Path | None) -> Labelled
 def locate(given: Path, folder: Path) -> Path:
     """A label file may be named from the working folder, or from that of the samples."""
     return folder / given if not given.exists() and (folder / given).exists() else given
+
+
+def has_classes(folder: Path, files: list[Path]) -> bool:
+    """Whether the folder's own list or its subfolders give each sample a class."""
+    homes = set(_homes(folder, files))
+    if len(homes) > 1 and "" not in homes:
+        return True
+    path = _own_list(folder)
+    return path is not None and (path.suffix == ".npy" or not _only_names_classes(ListFile(path)))
 
 
 def _own_list(folder: Path) -> Path | None:

@@ -15,8 +15,18 @@ from calib.errors import DataError
 LIST_SUFFIXES = (".txt", ".csv", ".tsv")
 
 
+def annotates(path: Path) -> bool:
+    """Whether the path is that of boxes or masks: a COCO file, or a folder."""
+    return path.suffix.lower() == ".json" or path.is_dir()
+
+
 def read_labels(path: Path, count: int | None) -> np.ndarray:
     """A label for each of `count` samples, if their number is known."""
+    if annotates(path):
+        raise DataError(
+            f"{path} can label only a folder of images, whose boxes and masks follow the "
+            "preprocessing. Give it as `labels` together with that folder."
+        )
     if path.suffix.lower() == ".npy":
         stored = open_npy(path)
         _check_count(path, stored.shape[0] if stored.shape else 1, count)
