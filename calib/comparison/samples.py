@@ -21,6 +21,7 @@ from calib.data.batch import batch_dimension, can_regroup
 from calib.data.rebatch import fit_batch, rebatch
 from calib.errors import CalibWarning, OptionError
 from calib.graph import Model
+from calib.huggingface.names import PAST
 from calib.huggingface.steps import is_decoder
 from calib.signature import Shape, TensorSpec, range_around
 from calib.stats import TensorStatistics
@@ -112,7 +113,7 @@ class Samples:
     def warn_if_unlike(self, calibrated: Mapping[str, TensorStatistics]) -> None:
         """Warn of inputs on another scale than the calibration's: the preprocessing differs."""
         for name, (low, high) in self._extremes.items():
-            known = calibrated.get(name)
+            known = None if name.startswith(PAST) else calibrated.get(name)  # A cache is no data.
             if known is not None and _unlike((low, high), (known.low, known.high)):
                 warnings.warn(
                     f"the evaluation data does not look like the calibration data: input {name!r}"
