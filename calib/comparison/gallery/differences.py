@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 
-from calib.comparison.gallery.views import Box
+from calib.comparison.tasks.views import Box
 from calib.pages.blocks import Span
 
 _SAME_BOX_IOU = 0.5

@@ -4,76 +4,77 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from calib.comparison.gallery import pictures
-from calib.comparison.gallery.records import Answer, Sample
-from calib.comparison.gallery.views import Box, Change, View
+from calib.comparison.gallery.records import Sample, Side
+from calib.comparison.tasks.views import Answer, Box, View
 from calib.data import Batch
-from calib.data.batch import holds_samples
 from calib.data.preprocess import Preprocess
+from calib.huggingface.card import Card
 from calib.signature import TensorSpec
 
 _MOST_BOXES = 50
 _MOST_CHARACTERS = 2000
+_BLANK_SIZE, _BLANK_GREY = (300, 300), 235
 
 
 @dataclass(frozen=True)
 class Inputs:
     """Turns what a model was fed back into what a person can look at."""
 
-    specs: Sequence[TensorSpec] = ()
+    specs: Sequence[TensorSpec]
     preprocess: Preprocess | None = None
-    tokenizer: Any = None
+    card: Card | None = None
 
-    def of(self, batch: Batch, index: int) -> dict[str, np.ndarray]:
-        held = zip(self.specs, batch.inputs, holds_samples(batch, self.specs), strict=True)
-        return {spec.name: array[index] for spec, array, has_rows in held if has_rows}
-
-    def picture(self, sample: dict[str, np.ndarray]) -> np.ndarray | None:
-        found = (pictures.restored(array, self.preprocess) for array in sample.values())
+    def picture(self, batch: Batch, index: int) -> np.ndarray | None:
+        found = (pictures.restored(x[index], self.preprocess) for x in self._rows(batch).values())
         return next((each for each in found if each is not None), None)
 
-    def text(self, sample: dict[str, np.ndarray]) -> str | None:
-        if self.tokenizer is None or "input_ids" not in sample:
+    def text(self, batch: Batch, index: int) -> str | None:
+        ids = self._rows(batch).get("input_ids")
+        if ids is None or self.card is None or self.card.processor is None:
             return None
-        return _cut(self.tokenizer.decode(sample["input_ids"].tolist(), skip_special_tokens=True))
+        return str(self.card.tokenizer.decode(ids[index].tolist(), skip_special_tokens=True))
+
+    def _rows(self, batch: Batch) -> dict[str, np.ndarray]:
+        named = zip(self.specs, batch.inputs, strict=False)
+        return {spec.name: x for spec, x in named if x.ndim and len(x) >= batch.samples}
 
 
-def kept(number: int, change: Change, picture: np.ndarray | None, text: str | None) -> Sample:
-    before, after, truth = change.before, change.after, change.truth
+def kept(number: int, view: View, picture: np.ndarray | None, text: str | None) -> Sample:
+    before, after, truth = view.reference, view.quantized, view.truth
     masks = [x.mask for x in (before, after, truth) if x is not None and x.mask is not None]
     classes = pictures.commonest_classes(masks)
     changed = None
     if before.mask is not None and after.mask is not None:
         changed = pictures.change_overlay(before.mask, after.mask)
     if picture is None and (masks or before.boxes is not None):  # They need a canvas.
-        picture = np.full((*(masks[0].shape if masks else (300, 300)), 3), 235, np.uint8)
+        picture = np.full((*(masks[0].shape if masks else _BLANK_SIZE), 3), _BLANK_GREY, np.uint8)
     return Sample(
         number,
-        change.summary,
-        _answer(before, classes),
-        _answer(after, classes),
-        truth and _answer(truth, classes),
+        view.summary,
+        _side(before, classes),
+        _side(after, classes),
+        None if truth is None else _side(truth, classes),
         picture=None if picture is None else pictures.as_jpeg(picture),
-        text=text,
+        text=_cut(view.prompt or text),
         changed_pixels=changed,
-        mask_classes=[change.class_names.get(x, f"class {x}") for x in classes],
+        mask_classes=[view.class_names.get(x, f"class {x}") for x in classes],
     )
 
 
-def _answer(view: View, mask_classes: Sequence[int]) -> Answer:
+def _side(answer: Answer, mask_classes: Sequence[int]) -> Side:
     classes: dict[str, float | None] = {}
-    for name, share in view.ranking:  # Two classes may have one name, as ImageNet's cranes do.
+    for name, share in answer.classes or ():  # Two may have one name, as ImageNet's cranes do.
         classes[f"{name} (another)" if name in classes else str(name)] = _finite(share)
-    return Answer(
+    return Side(
         classes,
-        None if view.boxes is None else _surest(view.boxes),
-        None if view.mask is None else pictures.mask_overlay(view.mask, mask_classes),
-        None if view.text is None else _cut(view.text),
-        None if view.tokens is None else list(view.tokens),
+        None if answer.boxes is None else _surest(answer.boxes),
+        None if answer.mask is None else pictures.mask_overlay(answer.mask, mask_classes),
+        _cut(answer.text),
+        answer.tokens,
     )
 
 
@@ -81,8 +82,7 @@ def _surest(boxes: Sequence[Box]) -> list[Box]:
     """A ruined detector finds hundreds, some of them outside the picture."""
     found = []
     for box in sorted(boxes, key=lambda box: -(box.score or 0))[:_MOST_BOXES]:
-        corners = np.nan_to_num(np.array([box.left, box.top, box.right, box.bottom], float))
-        left, top, right, bottom = corners.clip(0, 1).round(4).tolist()
+        left, top, right, bottom = np.nan_to_num(np.float64(box[:4])).clip(0, 1).round(4).tolist()
         found.append(Box(left, top, right, bottom, str(box.label), _finite(box.score)))
     return found
 
@@ -91,5 +91,5 @@ def _finite(value: float | None) -> float | None:
     return float(value) if value is not None and np.isfinite(value) else None
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "…"
+def _cut(text: str | None) -> str | None:
+    return f"{text[:_MOST_CHARACTERS]}…" if text and len(text) > _MOST_CHARACTERS else text

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from calib.comparison.gallery.views import Box
+from calib.comparison.tasks.views import Box
 
 
 @dataclass(frozen=True)
-class Answer:
-    """A `View` in a form that JSON can hold."""
+class Side:
+    """An `Answer` in a form that JSON can hold."""
 
     classes: dict[str, float | None] = field(default_factory=dict)
     boxes: list[Box] | None = None
@@ -23,9 +23,9 @@ class Answer:
 class Sample:
     number: int  # From 1, in the order of evaluation.
     summary: str
-    before: Answer
-    after: Answer
-    truth: Answer | None = None
+    reference: Side
+    quantized: Side
+    truth: Side | None = None
     picture: str | None = None  # The model's input, as a JPEG in base64.
     text: str | None = None  # The model's input, decoded.
     changed_pixels: str | None = None  # Like a mask.
@@ -48,10 +48,10 @@ def restore(saved: dict[str, Any] | None) -> Gallery | None:
 
 
 def _sample(saved: dict[str, Any]) -> Sample:
-    answers = {side: _answer(saved[side]) for side in ("before", "after", "truth") if saved[side]}
-    return Sample(**saved | answers)
+    sides = {x: _side(saved[x]) for x in ("reference", "quantized", "truth") if saved[x]}
+    return Sample(**saved | sides)
 
 
-def _answer(saved: dict[str, Any]) -> Answer:
-    boxes = saved["boxes"] and [Box(**each) for each in saved["boxes"]]
-    return Answer(**saved | {"boxes": boxes})
+def _side(saved: dict[str, Any]) -> Side:
+    boxes = saved["boxes"] and [Box(*each) for each in saved["boxes"]]
+    return Side(**saved | {"boxes": boxes})

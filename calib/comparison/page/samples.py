@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from calib.comparison.gallery import differences
-from calib.comparison.gallery.records import Answer, Gallery, Sample
-from calib.comparison.gallery.views import Box
+from calib.comparison.gallery.records import Gallery, Sample, Side
+from calib.comparison.tasks.views import Box
 from calib.pages import style
 from calib.pages.blocks import (
     Bar,
@@ -31,7 +31,7 @@ def sections(gallery: Gallery | None) -> Iterator[Section]:
         yield Section(_TITLE, [Paragraph(f"There are none to show: {gallery.reason}.")])
         return
     introduction = f"Where {gallery.row} strays furthest from the float model, the worst first."
-    first = gallery.samples[0].before
+    first = gallery.samples[0].reference
     if first.boxes is not None:
         introduction += " A dashed red box is one that the other model did not find."
     elif first.tokens is not None:
@@ -42,14 +42,14 @@ def sections(gallery: Gallery | None) -> Iterator[Section]:
 
 
 def _card(sample: Sample) -> Card:
-    before, after, truth = sample.before, sample.after, sample.truth
+    before, after, truth = sample.reference, sample.quantized, sample.truth
     panels = [_panel("Float", before, after, sample), _panel("Quantized", after, before, sample)]
     detail = sample.summary
     if sample.changed_pixels and sample.picture:
         changed = Picture(sample.picture, "The pixels that changed class", sample.changed_pixels)
         panels.append(Panel("Changed", changed))
     if truth and truth.classes:
-        detail += f" · label: {', '.join(truth.classes)}"
+        detail = " · ".join(filter(None, [detail, f"label: {', '.join(truth.classes)}"]))
     elif truth and truth.tokens is None:
         panels.append(_panel("Label", truth, truth, sample))
     panels = [panel for panel in panels if panel.picture or panel.bars or panel.lines]
@@ -59,7 +59,7 @@ def _card(sample: Sample) -> Card:
     return Card(f"Sample {sample.number}", detail, sample.text or "", panels, keys)
 
 
-def _panel(title: str, answer: Answer, other: Answer, sample: Sample) -> Panel:
+def _panel(title: str, answer: Side, other: Side, sample: Sample) -> Panel:
     if answer.boxes is not None and sample.picture:
         outlines = _outlines(answer.boxes, other.boxes or [])
         return Panel(title, Picture(sample.picture, f"{title} boxes", outlines=outlines))

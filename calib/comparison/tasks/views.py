@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ class Answer:
     boxes: list[Box] | None = None
     mask: np.ndarray | None = None  # [height, width] classes over the input; negative for none.
     text: str | None = None
+    tokens: list[str] | None = None  # The next token at each position.
 
 
 @dataclass(frozen=True)
@@ -37,3 +39,5 @@ class View:
     quantized: Answer
     truth: Answer | None = None
     prompt: str | None = None  # The sample itself, if it is a text.
+    summary: str = ""  # What it lost, such as "IoU 0.62".
+    class_names: Mapping[int, str] = field(default_factory=dict)  # Of the masks.
