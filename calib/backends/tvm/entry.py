@@ -55,7 +55,7 @@ def _shape_check(usual: Sequence[TensorSpec], accepted: Accepted) -> tirx.PrimFu
     for spec, shape in zip(usual, accepted.shapes, strict=True):
         lengths = [free_axis("length") for _ in shape]
         program.parameter("input", lengths, spec.dtype.name)
-        given += zip(lengths, shape, spec.shape or (), strict=True)
+        given += zip(lengths, shape, map(int, spec.shape or ()), strict=True)
     values: dict[Axis, Size] = {}
     for length, wanted, _ in reversed(given):
         values.update({axis: length for axis in axes_in(wanted) if alone(axis) == wanted})
@@ -73,7 +73,7 @@ def _shape_check(usual: Sequence[TensorSpec], accepted: Accepted) -> tirx.PrimFu
     for volume in accepted.volumes:
         too_large = f"{REFUSAL} inputs for which each of its tensors has under 2**31 elements"
         program.require(actual(volume) <= _MOST_ELEMENTS, too_large)
-    tests = (expression(length) == int(expected) for length, _, expected in given)
+    tests = (expression(length) == expected for length, _, expected in given)
     return program.finish(functools.reduce(tirx.And, tests, tirx.const(True))).function
 
 

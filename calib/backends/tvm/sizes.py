@@ -230,8 +230,9 @@ def _divide(size: Size, divisor: Size) -> Any:
     if (common := math.gcd(count, *(n for x, n in rest.terms if x != _ONE))) > 1:
         return whole + rest // common // (count // common)
     for inner in factors_in(rest):
-        is_plain = isinstance(inner, Quotient) and isinstance(inner.right, int) and inner.right > 0
-        if is_plain and alone(inner).terms <= rest.terms:
+        if not isinstance(inner, Quotient) or not alone(inner).terms <= rest.terms:
+            continue
+        if isinstance(inner.right, int) and inner.right > 0:
             return whole + (inner.left + (rest - alone(inner)) * inner.right) // (
                 inner.right * count
             )

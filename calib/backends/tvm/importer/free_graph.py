@@ -140,8 +140,8 @@ class _FreeWalk(Walk):
         given = [None if x is None else self._known(x) for x in values]
         builder, output = self.converters.bb, node.outputs[0]
         if name == "Range":
-            bounds = (self._known(x).item() for x in inputs)
-            result = self.free.range(*bounds, dtype=_dtype(output).name)
+            start, stop, step = (self._known(x).item() for x in inputs)
+            result = self.free.range(start, stop, step, _dtype(output).name)
         elif name == "Resize":
             result = emit_resize(builder, node, self.expression(inputs[0]), *given[1:])
         else:
@@ -153,7 +153,9 @@ class _FreeWalk(Walk):
     def _agree(self, node: ir.Node) -> None:
         """Relax must see that sizes which have to be equal are."""
         inputs = inputs_of(node)
-        shapes = [shape_of(self.computed[x]) if x in self.computed else x.shape for x in inputs]
+        shapes: list[Any] = [
+            shape_of(self.computed[x]) if x in self.computed else x.shape for x in inputs
+        ]
         if None in shapes or not any(axes_in(*shape) for shape in shapes):
             return
         wanted = agreed_shapes(node, [tuple(shape) for shape in shapes], self.facts)

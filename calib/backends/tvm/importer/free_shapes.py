@@ -120,8 +120,10 @@ class FreeShapes:
         x = self.resized(x, list(map(self._facts.settled, had)))
         return relax.op.reshape(x, shape_expr(list(map(self._facts.settled, shape))))
 
-    def _slice(self, node: ir.Node, x: relax.Expr, *given: Any) -> relax.Expr:
-        starts, stops, axes, steps = (*given, None, None)[:4]
+    def _slice(
+        self, node: ir.Node, x: relax.Expr, starts: list[Size], stops: list[Size], *given: Any
+    ) -> relax.Expr:
+        axes, steps = (*given, None, None)[:2]
         shape = list(shape_of(x))
         firsts, strides = [0] * len(shape), [1] * len(shape)
         for index, axis in enumerate(axes or range(len(starts))):
