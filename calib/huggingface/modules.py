@@ -139,7 +139,9 @@ def _clips(card: Card, sizes: Sizes) -> Tensors:
     import torch
 
     extractor = card.feature_extractor
-    samples = min(extractor.sampling_rate // 4 * sizes.length, getattr(extractor, "n_samples", 1e9))
+    samples = min(
+        extractor.sampling_rate // 4 * sizes.length, getattr(extractor, "n_samples", sys.maxsize)
+    )
     clips = np.random.default_rng(0).normal(0, 0.1, (sizes.batch, samples)).astype(np.float32)
     return {name: torch.from_numpy(x) for name, x in features(extractor, list(clips)).items()}
 

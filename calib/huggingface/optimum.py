@@ -148,7 +148,8 @@ def _for_steps(model: ir.Model) -> ir.Model:
 
 def _reads_batch_size(node: ir.Node) -> bool:
     def is_first_size(reader: ir.Node) -> bool:
-        index = reader.inputs[-1] and ir.convenience.get_const_tensor(reader.inputs[-1])
+        last = reader.inputs[-1]
+        index = None if last is None else ir.convenience.get_const_tensor(last)
         return operator(reader) == "Gather" and index is not None and not index.numpy().any()
 
     return operator(node) == "Shape" and all(map(is_first_size, node.outputs[0].consumers()))
@@ -171,8 +172,10 @@ def _append_cross_keys(encoder: ir.Model, first_step: ir.Model) -> None:
     part.initializers.clear()
     part.remove(nodes)
     states[0].replace_all_uses_with(graph.outputs[0])
-    for each in (*nodes, *weights, *(v for node in nodes for v in node.outputs if v not in keys)):
-        each.name = f"cross/{each.name}"
+    for node in nodes:
+        node.name = f"cross/{node.name}"
+    for value in (*weights, *(v for node in nodes for v in node.outputs if v not in keys)):
+        value.name = f"cross/{value.name}"
     for value in weights:
         graph.register_initializer(value)
     graph.extend(nodes)

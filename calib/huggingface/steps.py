@@ -99,7 +99,8 @@ class Decoder:
     ) -> Iterator[tuple[Arrays, Arrays]]:
         """The inputs and outputs for each of the tokens in turn."""
         whole = self._completed(tokens, given)
-        start, outputs = whole["attention_mask"].shape[1] - tokens.shape[1], {}
+        start = whole["attention_mask"].shape[1] - tokens.shape[1]
+        outputs: Arrays = {}
         for at in range(tokens.shape[1]):
             step = whole | past_from(outputs)
             step["attention_mask"] = whole["attention_mask"][:, : start + at + 1]
