@@ -17,7 +17,7 @@ from calib.stats.padding import Padding, find_padding, may_be_padded
 
 _GOLDEN = 0.6180339887  # Its multiples fall in step with no pattern, such as prompt, step, prompt.
 _TOKENS_IN_A_RUN = 512
-_GLIMPSES, _GLIMPSED_TOKENS = 2, 32
+_GLIMPSES, _GLIMPSED_TOKENS, _GLIMPSED_PARTS = 2, 32, 3
 
 
 class Batches(Protocol):
@@ -66,8 +66,14 @@ class Sampler:
         singles = (next(first_samples([batch], 1, specs)) for batch in self._recording)
         chosen = heapq.nsmallest(_GLIMPSES, singles, key=oddness)
         feeds = [{x.name: y for x, y in zip(specs, each.inputs, strict=True)} for each in chosen]
+        graph, found = self._model.onnx.graph, dict[str, TensorStatistics]()
+        values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+        names = [value.name for value in values if value.name]
         with record(feeds, specs) as few:
-            return collect(self._model, few, Padding())
+            for part in range(_GLIMPSED_PARTS):  # All at once would be the peak of memory.
+                some = [*names[part::_GLIMPSED_PARTS], *(self.only or ())[-1:]]
+                found |= collect(self._model, few, Padding(), some)
+        return found
 
     @cached_property
     def padding(self) -> Padding:
