@@ -45,7 +45,7 @@ _PUBLIC = {
     "calib.interface.base": "Backend Program Runner",
     "calib.backends.quantized": "QuantizedModel quantize",
     "calib.backends.quantized_pretrained": "QuantizedPretrained",
-    "calib.comparison": "Report Row compare",
+    "calib.comparison": "Report Row compare task",
     "calib.analysis": "LayerSensitivity Sensitivity Tuning inspect tune",
     "calib.sweeps": "SweepResults sweep",
     "calib.errors": "BackendError BackendUnavailableError CalibError CalibWarning CalibrationError "

@@ -23,9 +23,11 @@ from calib.comparison import options
 from calib.comparison.bench import Bench
 from calib.comparison.layers.measure import measure
 from calib.comparison.limits import Limits
+from calib.comparison.own_metric import Metric
 from calib.comparison.records import Row
 from calib.comparison.samples import Samples, draw_samples
-from calib.comparison.scoring import Metric
+from calib.comparison.tasks import Task
+from calib.comparison.tasks.lookup import task_if_given
 from calib.cpus import usable_cpus
 from calib.errors import BackendError, check_count
 from calib.graph import Model, ModelSource
@@ -43,6 +45,7 @@ def tune(
     *,
     backend: str | Backend | None = None,
     plan: Plan | None = None,
+    task: str | Task | None = None,
     max_drop: float | None = None,
     metric: Metric | None = None,
     min_sqnr_db: float | None = None,
@@ -63,11 +66,12 @@ def tune(
         data: Anything that `as_loader` takes, with or without labels; not the calibration data.
         backend: The one that builds and runs every trial, as for `quantize`.
         plan: The plan to start from; by default the calibration's own.
-        max_drop: With `min_sqnr_db` and `metric`, the budget: it is the gate of `compare`. The
-            other options are those of `compare` too.
+        max_drop: With `task`, `min_sqnr_db` and `metric`, the budget: it is the gate of `compare`.
+            The other options are those of `compare` too.
     """
     threads = usable_cpus() if threads is None else threads
-    options.check_gate(max_drop, metric, min_sqnr_db)
+    task = task_if_given(task)
+    options.check_gate(max_drop, metric, min_sqnr_db, task)
     limits = Limits(max_drop, min_sqnr_db)
     options.check_timeout(timeout)
     check_count("threads", threads)
@@ -85,7 +89,9 @@ def tune(
         )
         searched, held_out = split(samples, resources)
         all_shapes = {**samples.free_shapes, **(shapes or {})}
-        bench = Bench(loaded, calibration, searched, all_shapes, int(threads), timeout, resources)
+        bench = Bench(
+            loaded, calibration, searched, all_shapes, int(threads), timeout, resources, task
+        )
         judge = _Judge(bench, chosen, scheme, target, metric, limits)
         found, _ = measure(loaded, calibration, searched, plan, chosen.label, DEFAULT_SAMPLES)
         rows: dict[str, Row] = {}
@@ -106,7 +112,7 @@ def tune(
         result = calibration.tuned_to(tuned or plan, loaded) if is_new else calibration
         verdict = None
         if tuned is not None:
-            unseen = replace(bench, samples=held_out)
+            unseen = replace(bench, samples=held_out, task=judge.task)
             verdict = _Judge(unseen, chosen, scheme, target, metric, limits)(result)
         tuned = tuned or plan
         return Tuning(
@@ -121,6 +127,7 @@ def tune(
             held_out_samples=held_out.count,
             trials=len(rows),
             sensitivity=found,
+            task=judge.task_name,
         )
 
 
@@ -139,6 +146,9 @@ class _Judge:
         self._bench, self._backend, self._scheme, self._target = bench, backend, scheme, target
         self._reference = bench.evaluate([], metric)
         self.gate = limits.gate(self._reference)
+        # The held-out half is judged by the same task, though it might be less evident there.
+        self.task = self._reference.task if self.gate.loss else bench.task
+        self.task_name = self._reference.task_name
 
     def __call__(self, calibration: Calibration) -> Row:
         with ExitStack() as resources:

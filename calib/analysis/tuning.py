@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from calib.calibration import Calibration
-from calib.comparison.figures import decibels, percent
+from calib.comparison.figures import decibels, measure, percent, title
 from calib.comparison.gate import ESTIMATE, Gate
 from calib.comparison.layers.records import LayerSensitivity, Sensitivity
 from calib.comparison.records import Row
@@ -30,6 +30,7 @@ class Tuning:
     held_out_samples: int
     trials: int
     sensitivity: Sensitivity = field(repr=False)
+    task: str | None = None  # The one that was given, or is evident.
 
     @property
     def passed(self) -> bool:
@@ -54,6 +55,8 @@ class Tuning:
         row = self.before
         simulated = ", simulated" if row.status == "simulated" else ""
         yield f"{self.sensitivity.model} on {row.backend}{simulated}, {row.scheme}"
+        if self.task:
+            yield f"Task      {self.task}"
         yield f"Budget    {self.gate.rule('accuracy', [row])}"
         yield (
             f"Samples   {self.searched_samples} to search on, {self.held_out_samples} held out; "
@@ -88,6 +91,8 @@ class Tuning:
         drop, _ = self.gate.drop_of(row)
         noun = "estimated drop" if self.gate.measure == ESTIMATE else "drop"
         figures = [] if drop is None else [f"{noun} {drop:.4f}"]
+        if self.gate.loss:
+            figures += [f"{title(name)} {measure(value)}" for name, value in row.metrics.items()]
         figures.append(f"SQNR {decibels(row.sqnr_db)} dB")
         if row.integer_share is not None:
             figures.append(f"{percent(row.integer_share)} of the weight multiply-adds in INT8")

@@ -1,5 +1,6 @@
 """`calib compare`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -53,22 +54,36 @@ _row_options = options.together(
 )
 gate_options = options.together(
     click.option(
+        "--task",
+        metavar="NAME",
+        help="What the model is for: classification, embedding, detection, segmentation, language, "
+        "transcription or regression.  [default: the evident one, or else SQNR judges]",
+    ),
+    click.option(
+        "--task-option",
+        "task_options",
+        multiple=True,
+        type=values.named_task_option,
+        metavar="NAME=VALUE",
+        help="An option of the task, as in pooling=first or decoder=MODULE:FUNCTION. Repeatable.",
+    ),
+    click.option(
         "--max-drop",
         type=float,
-        help="The most accuracy that INT8 may lose, as a fraction; estimated if there are no "
-        "labels.  [default: 0.01, within sampling error]",
+        help="The most that INT8 may lose by the task's measure, such as 0.01 for a point of "
+        "top-1.  [default: the task's own limit, within sampling error]",
     ),
     click.option(
         "--min-sqnr-db",
         type=float,
         help="The least SQNR that each float output must keep.  "
-        "[default: 15, unless labels or a metric judge the output]",
+        "[default: 15, unless the task or a metric judges the output]",
     ),
     click.option(
         "--metric",
         type=values.function,
         metavar="MODULE:FUNCTION",
-        help="Your own metric(outputs, labels); higher is better.  [default: top-1]",
+        help="Your own metric(outputs, labels); higher is better.  [default: the task's measure]",
     ),
     click.option(
         "--no-labels",
@@ -98,6 +113,13 @@ _timing_options = options.together(
 )
 
 
+def chosen_task(name: str | None, task_options: Iterable[tuple[str, Any]]) -> Any:
+    """What `--task` and `--task-option` ask for, if anything."""
+    if name is None and task_options:
+        raise OptionError("--task-option: only with --task")
+    return None if name is None else calib.task(name, **dict(task_options))
+
+
 @click.command()
 @options.model
 @_calibration_options
@@ -115,6 +137,13 @@ _timing_options = options.together(
     metavar="COUNT",
     help="Measure each layer's error on this many samples.  "
     f"[default: {_LAYER_SAMPLES} with --html, else 0]",
+)
+@click.option(
+    "--show-samples",
+    type=click.IntRange(min=0),
+    metavar="COUNT",
+    help="Put this many of the samples that suffered most into the report, which then holds your "
+    "data.  [default: 0]",
 )
 @options.quiet
 def compare(
@@ -137,6 +166,7 @@ def compare(
         raise OptionError("give either --calibration FILE or --calibration-data DATA")
     if calibration_path and (idle := options.given(calibration_limit=calibration_limit, **method)):
         raise OptionError(f"{options.flags(idle)}: only with --calibration-data")
+    settings["task"] = chosen_task(settings["task"], settings.pop("task_options"))
     models.check_data(model_path, reader, data, calibration_data)
     for name in settings["backends"]:
         calib.backend(name)  # A misspelt name should not cost a calibration.

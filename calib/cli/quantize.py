@@ -111,7 +111,8 @@ def _describe(quantized: Any) -> None:
     if isinstance(quantized, calib.QuantizedPretrained):
         for name, graph in quantized.graphs.items():
             say(f"{name}: {graph}")
-            say(graph.plan.summary())
+            if graph.plan is not None:
+                say(graph.plan.summary())
         return
     say(quantized)
     for node, reason in quantized.float_ops.items():

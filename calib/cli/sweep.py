@@ -22,6 +22,7 @@ from calib.cli.outputs import check_outputs, page_options, show
     "each to try.",
 )
 @options.floor
+@click.option("--task", metavar="NAME", help="The task to judge by, in place of the file's.")
 @click.option(
     "--store",
     type=options.PATH,
@@ -41,6 +42,7 @@ def sweep(
     path: Path,
     formats: tuple[str | dict[str, str], ...],
     floor_db: float | None,
+    task: str | None,
     store: Path | None,
     csv_path: Path | None,
     json_path: Path | None,
@@ -52,7 +54,7 @@ def sweep(
     """Try every combination of the settings in a file."""
     from calib.cli.sweep_file import read_sweep
 
-    arguments = read_sweep(path) | options.given(formats=formats, min_sqnr_db=floor_db)
+    arguments = read_sweep(path) | options.given(formats=formats, min_sqnr_db=floor_db, task=task)
     check_outputs(csv=csv_path, json=json_path, html=html_path, markdown=markdown_path)
     store = store or path.with_suffix(".trials")
     results = calib.sweep(**arguments, store=store, scheduler=scheduler, jobs=jobs)

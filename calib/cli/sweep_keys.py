@@ -24,6 +24,7 @@ _AXES: Kinds = {
 SWEEP_KEYS: Kinds = {
     **_AXES,
     **dict.fromkeys(["target", "metric"], (str,)),
+    "task": (str, dict),
     **dict.fromkeys(["use_labels", "timed"], (bool,)),
     **dict.fromkeys(["threads", "batch_size"], (int,)),
     **dict.fromkeys(["min_sqnr_db", "timeout"], (float, int)),
@@ -89,6 +90,11 @@ def _for_api(key: str, value: Any) -> Any:
         case "backends", dict():
             name = _checked("a backend's name", value.pop("name", None), (str,))
             return calib.backend(name, **value)
+        case "task", str():
+            return calib.task(value)
+        case "task", dict():
+            name = _checked("a task's name", value.pop("name", None), (str,))
+            return calib.task(name, **{x: values.task_option(x, y) for x, y in value.items()})
         case "metric", _:
             return values.function(value)
         case "calibration_data" | "data", _:

@@ -7,7 +7,7 @@ import click
 
 import calib
 from calib.cli import models, options
-from calib.cli.compare import evaluation_options, gate_options
+from calib.cli.compare import chosen_task, evaluation_options, gate_options
 from calib.cli.data import Reader, reading_options
 from calib.cli.outputs import check_outputs, show
 from calib.text import printable
@@ -43,6 +43,7 @@ def tune(
     **settings: Any,
 ) -> None:
     """Find the layers to keep in float on half of the data, and judge on the other half."""
+    settings["task"] = chosen_task(settings["task"], settings.pop("task_options"))
     models.check_data(model_path, reader, data)
     model = models.open_model(model_path)
     calibration = calib.Calibration.load(calibration_path)

@@ -1,5 +1,6 @@
 """Read the option values that click has no type for."""
 
+import json
 import pkgutil
 import re
 from collections.abc import Callable, Iterable
@@ -64,6 +65,23 @@ def function(text: str) -> Callable[..., float]:
     if not callable(found):
         raise click.BadParameter(f"expected MODULE:FUNCTION, but {text!r} is not a function")
     return found
+
+
+def task_option(name: str, value: object) -> object:
+    """A decoder is imported. Other values stay as they are."""
+    return function(value) if name.startswith("decode") and isinstance(value, str) else value
+
+
+def named_task_option(text: str) -> tuple[str, object]:
+    """`NAME=VALUE`, where the value is JSON, such as a number, or else plain text."""
+    name, equals, spelled = text.partition("=")
+    if not name or not equals:
+        raise click.BadParameter(f"expected NAME=VALUE, not {text!r}")
+    name = name.replace("-", "_")
+    try:
+        return name, json.loads(spelled)
+    except ValueError:
+        return name, task_option(name, spelled)
 
 
 def layer_formats(texts: Iterable[str]) -> dict[str, str]:

@@ -2,5 +2,6 @@
 
 from calib.comparison.report import Report, Row
 from calib.comparison.run import compare
+from calib.comparison.tasks.lookup import task
 
-__all__ = ["Report", "Row", "compare"]
+__all__ = ["Report", "Row", "compare", "task"]

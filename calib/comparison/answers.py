@@ -2,68 +2,66 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from calib.comparison import intervals
 from calib.comparison.classifier import Classifier, true_classes
-from calib.errors import BackendError
+from calib.comparison.tasks.base import Result
+from calib.comparison.tasks.steps import Step
 from calib.metrics import Agreement, TopK, answers
 
 
 class Answers:
     """Gathers the figures of one row's classifying output."""
 
-    def __init__(self, classifier: Classifier) -> None:
-        self._classifier = classifier
+    def __init__(self, classifier: Classifier, labelled: bool) -> None:
+        self._classifier, self._labelled = classifier, labelled
         self._agreement, self._top5 = Agreement(), TopK(5)
-        self._labelled = self._has_scores = False
+        self._has_scores = False
         self._right = 0
         self._lost = self._gained = 0  # Samples that only the reference, or only this, gets right.
         self._cost = self._squared_cost = 0.0
 
-    def update(
-        self,
-        outputs: list[np.ndarray],
-        reference: list[np.ndarray],
-        labels: np.ndarray | None,
-        samples: int,
-    ) -> None:
-        output, wanted = outputs[self._classifier.position], reference[self._classifier.position]
-        if output.shape != wanted.shape:
-            raise BackendError(
-                f"its output {self._classifier.name!r} has shape {list(output.shape)},"
-                f" and FP32's has {list(wanted.shape)}"
-            )
+    def update(self, step: Step) -> np.ndarray:
+        """The harm is the probability that moved to other classes, plus 1 for a changed answer."""
+        output, wanted = step.alike(self._classifier.position)
+        labels, samples = step.batch.labels, step.batch.samples
         output, wanted = output.reshape(samples, -1), wanted.reshape(samples, -1)
         self._agreement.update(output, wanted)
+        harms = (answers(output, samples) != answers(wanted, samples)).astype(float)
         if wanted.dtype.kind == "f":
-            self._add_cost(output, wanted)
-        if labels is not None:
+            chances = self._classifier.probabilities(wanted)
+            self._add_cost(output, chances)
+            harms += np.abs(self._classifier.probabilities(output) - chances).sum(axis=1) / 2
+        if self._labelled and labels is not None:
             self._add_hits(output, wanted, true_classes(labels, wanted, samples))
+        return harms
 
-    def figures(self) -> dict[str, Any]:
-        """By the names that `Scores` has for them."""
+    def result(self) -> Result:
         samples, agreed = self._agreement.samples, self._agreement.hits
-        found: dict[str, Any] = {"agreement": self._agreement.value, "top5": self._top5.value}
+        metrics = {"agreement": agreed / samples}
+        details: dict[str, object] = {**metrics, "top5": self._top5.value}
         if self._has_scores:
             interval = intervals.of_mean_share(self._cost, self._squared_cost, samples)
-            found |= {"estimated_drop": self._cost / samples, "estimated_drop_interval": interval}
+            details |= {"estimated_drop": self._cost / samples, "estimated_drop_interval": interval}
         if not self._labelled:
-            return found | {"drop_interval": intervals.of_share(samples - agreed, samples)}
-        return found | {
-            "accuracy": self._right / samples,
-            "accuracy_interval": intervals.of_share(self._right, samples),
-            "drop_interval": intervals.of_paired_drop(self._lost, self._gained, samples),
-        }
+            interval = intervals.of_share(samples - agreed, samples)
+            return Result(metrics, 1 - agreed / samples, interval, details=details)
+        accuracy = self._right / samples
+        top5 = {} if self._top5.value is None else {"top5": self._top5.value}
+        return Result(
+            {"top1": accuracy, **top5, **metrics},
+            (self._right + self._lost - self._gained) / samples - accuracy,
+            intervals.of_paired_drop(self._lost, self._gained, samples),
+            accuracy,
+            details | {"accuracy_interval": intervals.of_share(self._right, samples)},
+        )
 
-    def _add_cost(self, output: np.ndarray, wanted: np.ndarray) -> None:
+    def _add_cost(self, output: np.ndarray, chances: np.ndarray) -> None:
         """How much less likely the reference finds the picked class than its own choice.
 
         That is the accuracy that the change costs on average: next to nothing for a close call.
         """
-        chances = self._classifier.probabilities(wanted)
         costs = chances.max(axis=1) - chances[np.arange(len(output)), output.argmax(axis=1)]
         self._has_scores = True
         self._cost += float(costs.sum())
@@ -71,7 +69,6 @@ class Answers:
 
     def _add_hits(self, output: np.ndarray, wanted: np.ndarray, classes: np.ndarray) -> None:
         right, was_right = (answers(each, len(each)) == classes for each in (output, wanted))
-        self._labelled = True
         self._right += int(right.sum())
         self._lost += int((was_right & ~right).sum())
         self._gained += int((right & ~was_right).sum())

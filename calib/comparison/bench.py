@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +19,11 @@ from calib.calibration import Calibration
 from calib.calibration.native import NativeModel
 from calib.comparison import eager
 from calib.comparison.entry import Entry
+from calib.comparison.own_metric import Metric
 from calib.comparison.records import Row
-from calib.comparison.reference import Reference
+from calib.comparison.reference import Reference, Watch
 from calib.comparison.samples import Samples
-from calib.comparison.scoring import Metric
+from calib.comparison.tasks import Task
 from calib.comparison.timing import time_side_by_side
 from calib.data.spool import Spool
 from calib.errors import BackendError, BackendUnavailableError, CalibWarning
@@ -43,6 +44,8 @@ class Bench:
     threads: int
     timeout: float | None
     resources: ExitStack
+    task: Task | None = None
+    watcher: Callable[[str], Watch] | None = None  # For each quantized row, by its name.
 
     def __post_init__(self) -> None:
         name, self.reference_name = "onnxruntime", "ONNX Runtime"
@@ -103,22 +106,27 @@ class Bench:
         """Build and score every row, against `runner` if given. Rows stay open for timing."""
         spool = self.resources.enter_context(closing(Spool(bounded=True)))
         names = [spec.name for spec in self.model.outputs]
+        card, can_rerun = getattr(self.model, "card", None), runner is None
         try:
             runner = runner or self.open_reference()
-            reference = Reference(runner, self.samples, spool, names, metric)
+            reference = Reference(
+                runner, self.samples, spool, names, metric, self.task, card, can_rerun
+            )
         except BackendError as error:
             message = f"the FP32 reference failed on {self.reference_name}: {error}"
             raise BackendError(message) from error
         if self.samples.labelled and reference.scores.accuracy is None:
-            message = "the labels are unused: no output is a classifier's, so they need a metric"
-            warnings.warn(message, CalibWarning, stacklevel=3)
+            why = "they evidently fit no task, so give a task or a metric"
+            if reference.task_name:
+                why = f"the task {reference.task_name} takes none, so they need a metric"
+            warnings.warn(f"the labels are unused: {why}", CalibWarning, stacklevel=3)
 
         twin = next((each for each in entries if self._is_reference(each, runner)), None)
-        if twin is None:
-            runner.close()
-        else:
+        if twin is not None:
             twin.runner = runner
             twin.add_scores(reference.scores, reference.scores)
+        elif not reference.reruns:
+            runner.close()
         for entry in entries:
             if entry is not twin:
                 self._score(entry, reference)
@@ -138,7 +146,9 @@ class Bench:
             if entry.backend and entry.program:
                 entry.runner = self._open(entry.backend, entry.program, entry.name)
             if entry.runner:
-                entry.add_scores(reference.score(entry.runner, entry.name), reference.scores)
+                is_quantized = entry.row.precision == "int8"
+                watch = self.watcher(entry.name) if self.watcher and is_quantized else None
+                entry.add_scores(reference.score(entry.runner, entry.name, watch), reference.scores)
                 if entry.row.status == "simulated":  # Its speed would be the stand-in's.
                     entry.runner.close()
                     entry.runner = None

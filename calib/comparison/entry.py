@@ -62,10 +62,9 @@ class Entry:
                 self.row = replace(self.row, shares=plan.shares, formats=plan.formats)
 
     def add_scores(self, scores: Scores, reference: Scores) -> None:
-        drop = None if scores.agreement is None else 1 - scores.agreement
-        if scores.accuracy is not None and reference.accuracy is not None:
-            drop = reference.accuracy - scores.accuracy
-        self.row = replace(self.row, **vars(scores), drop=drop)
+        self.row = replace(self.row, **vars(scores))
+        if scores.drop is None and scores.accuracy is not None and reference.accuracy is not None:
+            self.row = replace(self.row, drop=reference.accuracy - scores.accuracy)
         # It is the reference, or computes the very same.
         if set(scores.output_sqnr_db.values()) == {EXACT_SQNR_DB}:
             self.row = replace(self.row, drop_interval=None, estimated_drop_interval=None)

@@ -7,6 +7,19 @@ from calib.comparison.records import EXACT_SQNR_DB
 
 DASH = "-"  # Nothing was measured.
 SHOWN = 8  # Names in a list, or lines of a table, before the rest are left out or folded away.
+_SPELLINGS = {"map": "mAP", "iou": "IoU", "miou": "mIoU", "map50": "mAP50", "map75": "mAP75"}
+_INITIALS = ("cer", "kl", "rms", "wer")
+
+
+def title(name: str) -> str:
+    """A figure's name as the field writes it: "recall@10" for `recall_at_10`."""
+    words = name.replace("_at_", "@").split("_")
+    return " ".join(x.upper() if x in _INITIALS else _SPELLINGS.get(x, x) for x in words)
+
+
+def measure(value: float | None) -> str:
+    """A task's figure, which may be a share, a perplexity or an error in any unit."""
+    return number(value, ".4f" if not value or 0.001 <= abs(value) < 1e4 else ".2e")
 
 
 def number(value: float | None, style: str, unit: str = "") -> str:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from calib.comparison.gate import ESTIMATE, Gate
+from calib.comparison.gate import Gate
 from calib.comparison.labels import ENOUGH_SAMPLES
 from calib.comparison.reference import Reference
+from calib.comparison.tasks.classification import MAX_DROP, ClassExaminer
 
-_MAX_DROP = 0.01
 _MIN_SQNR_DB = 15.0
 # The noise is then half as large as what varies. It is well under the plain limit, since much of a
 # sound model's output can be constant, as the logits of a thousand unlikely classes are.
@@ -27,29 +27,36 @@ class Limits:
     min_sqnr_db: float | None = None
 
     def gate(self, reference: Reference) -> Gate:
-        max_drop = _MAX_DROP if self.max_drop is None else float(self.max_drop)
-        if reference.has_metric and self.min_sqnr_db is None:
+        examiner, has_metric = reference.examiner, reference.has_metric
+        max_drop = MAX_DROP if self.max_drop is None else float(self.max_drop)
+        if has_metric and self.min_sqnr_db is None:
             return Gate("accuracy", max_drop, None)
         min_sqnr_db = _MIN_SQNR_DB if self.min_sqnr_db is None else float(self.min_sqnr_db)
         shows_variety = reference.samples >= ENOUGH_SAMPLES
-        return Gate(
-            self._measure(reference),
+        gate = Gate(
+            "accuracy" if has_metric else None,
             max_drop,
             min_sqnr_db,
             min_centred_sqnr_db=min(_MIN_CENTRED_SQNR_DB, min_sqnr_db) if shows_variety else None,
             max_changed=self._max_changed(reference),
-            exempt=reference.proven_outputs if self.min_sqnr_db is None else [],
-            allows_for_chance=self.max_drop is None and not reference.has_metric,
+            exempt=list(examiner.outputs) if examiner and self.min_sqnr_db is None else [],
+            allows_for_chance=self.max_drop is None and not has_metric,
         )
-
-    def _measure(self, reference: Reference) -> str | None:
-        if reference.scores.accuracy is not None:
-            return "accuracy"
-        # An embedding has the shape of class scores, but its largest value means nothing.
-        classifier = reference.classifier
-        if classifier and (classifier.decisive or self.max_drop is not None):
-            return ESTIMATE
-        return None
+        if examiner is None or has_metric:
+            return gate
+        criterion = examiner.criterion
+        if isinstance(examiner, ClassExaminer):
+            # Scores that are not evidently of classes are gated as such only if the user asks.
+            is_meant = reference.task_name is not None or self.max_drop is not None
+            return replace(gate, measure=criterion.figure) if is_meant else gate
+        return replace(
+            gate,
+            measure=criterion.figure,
+            max_drop=criterion.max_drop if self.max_drop is None else max_drop,
+            loss=criterion.loss,
+            ceiling=criterion.ceiling,
+            centred=gate.exempt if criterion.needs_centred_sqnr and shows_variety else [],
+        )
 
     def _max_changed(self, reference: Reference) -> float | None:
         scores = reference.scores

@@ -10,6 +10,7 @@ from numbers import Real
 
 from calib.backends.tvm.own_module import OwnModule, row
 from calib.comparison import eager
+from calib.comparison.tasks import Task
 from calib.data.batch import batch_dimension
 from calib.errors import BackendUnavailableError, CalibWarning, OptionError
 from calib.graph.relax import is_relax
@@ -58,12 +59,15 @@ def batch_size_of_modules(backends: Sequence[Backend], inputs: Sequence[TensorSp
     return next(filter(None, sizes), None) if isinstance(batch_dimension(inputs), str) else None
 
 
-def check_gate(max_drop: float | None, metric: object, min_sqnr_db: float | None) -> None:
+def check_gate(
+    max_drop: float | None, metric: object, min_sqnr_db: float | None, task: Task | None = None
+) -> None:
     if metric is not None and not callable(metric):
         raise OptionError(f"metric must be a function of (outputs, labels), not {metric!r}")
     if max_drop is not None and not (_is_finite(max_drop) and max_drop >= 0):
         raise OptionError(f"max_drop must be a number, 0 or more, not {max_drop!r}")
-    if metric is None and max_drop is not None and max_drop > 1:
+    is_fraction = metric is None and (task is None or task.name == "classification")
+    if is_fraction and max_drop is not None and max_drop > 1:
         raise OptionError(f"max_drop is a fraction, so one point is 0.01; it cannot be {max_drop}")
     if min_sqnr_db is not None and not _is_finite(min_sqnr_db):
         raise OptionError(f"min_sqnr_db must be a finite number, not {min_sqnr_db!r}")

@@ -26,10 +26,10 @@ class Row:
     passed: bool | None = None  # None where the gate does not apply.
     requested: bool = False  # Whether the backend was asked for by name.
 
-    accuracy: float | None = None  # Top-1, or the user's metric.
+    accuracy: float | None = None  # The task's figure against the labels, or the user's metric.
     accuracy_interval: list[float] | None = None  # Like the other intervals, 95%: [low, high].
     top5: float | None = None
-    drop: float | None = None
+    drop: float | None = None  # What the task loses; more is worse.
     drop_interval: list[float] | None = None
     agreement: float | None = None
     sqnr_db: float | None = None  # That of the worst float output.
@@ -49,6 +49,8 @@ class Row:
     float_ops: dict[str, str] = field(default_factory=dict)
     shares: dict[str, float] = field(default_factory=dict)  # Of the work, by format.
     formats: dict[str, str] = field(default_factory=dict)  # By layer.
+
+    metrics: dict[str, float] = field(default_factory=dict)  # The task's figures, or a metric's.
 
     # The accuracy that is lost if the reference's probabilities are right. It needs no labels.
     estimated_drop: float | None = None
@@ -89,3 +91,5 @@ class Setup:
     host: str | None = None  # Where every row ran.
     calibration_samples: int | None = None
     refinements: list[str] = field(default_factory=list)
+    task: str | None = None
+    task_choice: Literal["given", "evident", "not evident"] | None = None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeVar
 
+from calib.comparison.gallery.records import Gallery
+from calib.comparison.gallery.records import restore as restore_gallery
 from calib.comparison.gate import Gate
 from calib.comparison.layers.records import Distribution, Evidence, LayerSensitivity
 from calib.comparison.page import describe
@@ -29,6 +31,7 @@ class Report(Readable):
     gate: Gate
     rows: list[Row]
     evidence: Evidence | None = field(default=None, repr=False)  # See `layer_samples`.
+    gallery: Gallery | None = field(default=None, repr=False)  # See `show_samples`.
 
     @property
     def passed(self) -> bool | None:
@@ -57,12 +60,13 @@ class Report(Readable):
         try:
             rows = [_restore(Row, row) for row in saved["rows"]]
             setup, gate = _restore(Setup, saved["setup"]), _restore(Gate, saved["gate"])
-            return cls(setup, gate, rows, _restore_evidence(saved.get("evidence")))
+            evidence = _restore_evidence(saved.get("evidence"))
+            return cls(setup, gate, rows, evidence, restore_gallery(saved.get("gallery")))
         except (KeyError, TypeError) as error:
             raise CalibError(f"{path} is a damaged report: {error!r}") from error
 
     def _page(self) -> Page:
-        return describe(self.setup, self.gate, self.rows, self.passed, self.evidence)
+        return describe(self.setup, self.gate, self.rows, self.passed, self.evidence, self.gallery)
 
 
 def _restore_evidence(saved: dict[str, Any] | None) -> Evidence | None:

@@ -13,13 +13,16 @@ from calib.calibration import Calibration
 from calib.calibration.pretrained import calibrated_as_pretrained, calibrations_by_graph
 from calib.comparison import host, options
 from calib.comparison.bench import Bench
+from calib.comparison.gallery.collect import Collector
 from calib.comparison.joint import joined
 from calib.comparison.layers import evidence
 from calib.comparison.limits import Limits
+from calib.comparison.own_metric import Metric
 from calib.comparison.records import Setup
 from calib.comparison.report import Report
 from calib.comparison.samples import draw_samples
-from calib.comparison.scoring import Metric, metric_name
+from calib.comparison.tasks import Task
+from calib.comparison.tasks.lookup import task_if_given
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
 from calib.cpus import describe_cpu, usable_cpus
 from calib.errors import check_count
@@ -39,6 +42,7 @@ def compare(
     data: Any,
     *,
     backends: Sequence[str | Backend] | None = None,
+    task: str | Task | None = None,
     max_drop: float | None = None,
     metric: Metric | None = None,
     min_sqnr_db: float | None = None,
@@ -54,6 +58,7 @@ def compare(
     limit: int | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
     layer_samples: int = 0,
+    show_samples: int = 0,
     use_labels: bool = True,
     processor: Any = None,
 ) -> Report:
@@ -66,12 +71,15 @@ def compare(
             Hugging Face model, texts or audio clips.
         backends: Names, `backend(...)` objects, or `relax.row(...)` of a module of your own. By
             default, all that are installed.
-        max_drop: The most accuracy that INT8 may lose, which is estimated if there are no labels.
-            By default 0.01, with an allowance for sampling error.
-        metric: Replaces top-1. Called as `metric(outputs, labels)` once for each row, with all
-            samples; higher is better.
+        task: What the model is for, such as `"embedding"`, or `task(...)` with options. By
+            default it is chosen where it is evident, and otherwise SQNR judges the model.
+        max_drop: The most that INT8 may lose by the task's measure. By default the task's own
+            limit, such as 0.01 of top-1, with an allowance for sampling error.
+        metric: Is gated in place of the task's measure. Called as `metric(outputs, labels)` once
+            for each row, with all samples, and with `float_outputs` if it has that parameter. It
+            returns a number, or a dict of them of which the first is gated; higher is better.
         min_sqnr_db: The least SQNR that each float output must have in INT8. By default 15, unless
-            a metric judges the model or the labels show that the output classifies.
+            a metric or the task judges the output.
         precisions: Only these rows, such as `["int8"]`.
         scheme: As for `quantize`, and so are `target` and `shapes`.
         threads: For every row. By default, one for each usable CPU.
@@ -83,6 +91,8 @@ def compare(
         timeout: The seconds that a backend gets for a build, a batch or a round.
         layer_samples: Also measure each layer's error, on this many of the samples, for the
             report's page. 8 is enough; each costs one float run for each layer.
+        show_samples: Put this many of the samples that suffered most into the report, float beside
+            quantized. The report then holds some of your data.
         use_labels: `False` ignores labels that the data has, but the model does not predict.
         processor: As for `calibrate`.
     """
@@ -93,7 +103,8 @@ def compare(
         reports = {name: compare(model, each, data, **settings) for name, each in graphs.items()}
         return joined(reports, model.card.name)
     threads = usable_cpus() if threads is None else threads
-    options.check_gate(max_drop, metric, min_sqnr_db)
+    task = task_if_given(task)
+    options.check_gate(max_drop, metric, min_sqnr_db, task)
     options.check_timeout(timeout)
     check_count("threads", threads)
     check_count("batch_size", batch_size, optional=True)
@@ -101,6 +112,7 @@ def compare(
     check_count("iterations", iterations)
     check_count("repetitions", repetitions)
     check_count("layer_samples", layer_samples, least=0)
+    check_count("show_samples", show_samples, least=0)
     rounds = {"warmup": int(warmup), "iterations": int(iterations), "repetitions": int(repetitions)}
     chosen = options.choose_backends(backends)
     check_target(chosen, target)
@@ -113,7 +125,11 @@ def compare(
             draw_samples(data, loaded, calibration, limit, batch_size, shapes, use_labels)
         )
         all_shapes = {**samples.free_shapes, **(shapes or {})}
-        bench = Bench(loaded, calibration, samples, all_shapes, int(threads), timeout, resources)
+        bench = Bench(
+            loaded, calibration, samples, all_shapes, int(threads), timeout, resources, task
+        )
+        collector = Collector(show_samples, model=loaded, samples=samples) if show_samples else None
+        bench.watcher = collector.watcher if collector else None
         entries = bench.eager_entries() if "fp32" in wanted else []
         entries += [
             bench.enter(backend, precision, scheme, target, requested=backends is not None)
@@ -124,7 +140,6 @@ def compare(
         reference = bench.evaluate(entries, metric)
         bench.time(entries, rounds)
 
-        accuracy = reference.scores.accuracy
         gate = Limits(max_drop, min_sqnr_db).gate(reference)
         # Nobody asked for the eager row, so it has no say in the verdict.
         rows = [gate.judge(entry.row) if entry.backend else entry.row for entry in entries]
@@ -138,8 +153,6 @@ def compare(
         model=loaded.name,
         method=calibration.method,
         samples=samples.count,
-        metric=None if accuracy is None else metric_name(metric),
-        reference_accuracy=accuracy,
         threads=int(threads),
         batch_size=samples.batch_size,
         shapes=samples.timed_shapes,
@@ -150,5 +163,6 @@ def compare(
         calibration_samples=calibration.samples,
         refinements=list(calibration.refinements),
         **rounds,
+        **reference.facts,
     )
-    return Report(setup, gate, rows, found)
+    return Report(setup, gate, rows, found, collector.gallery(rows) if collector else None)

@@ -57,8 +57,9 @@ class Samples:
             self.padding = find_padding(model, recording, [spec.name for spec in specs])
         self.count = recording.num_samples
         self.labelled = recording.labelled and use_labels
+        self.preprocess = recording.preprocess
         self._recording = recording
-        self._specs = specs
+        self.specs = specs
         self.batch_size = _choose_batch_size(specs, batch_size, shapes)
         # Axis 0 may be the steps of a sequence that the model pools; those must stay together.
         self._regroup = batch_size is not None or recording.batched or not _pools(specs, outputs)
@@ -94,20 +95,20 @@ class Samples:
 
     def __iter__(self) -> Iterator[Batch]:
         batches = iter(self._recording)
-        for batch in rebatch(batches, self.batch_size, self._specs) if self._regroup else batches:
+        for batch in rebatch(batches, self.batch_size, self.specs) if self._regroup else batches:
             yield from fit_batch(
-                batch if self.labelled else replace(batch, labels=None), self._specs
+                batch if self.labelled else replace(batch, labels=None), self.specs
             )
 
     def in_smallest_batches(self) -> Samples:
         """The same samples, one at a time if the model allows it."""
         smallest = copy.copy(self)
-        smallest.batch_size = _choose_batch_size(self._specs, None, {})
+        smallest.batch_size = _choose_batch_size(self.specs, None, {})
         return smallest
 
     def without_padding(self, batch: Batch, outputs: list[np.ndarray]) -> list[np.ndarray]:
         """The outputs without the rows that only filled a fixed batch."""
-        rows = batch_dimension(self._specs)
+        rows = batch_dimension(self.specs)
         return [out[: batch.samples] if out.shape[:1] == (rows,) else out for out in outputs]
 
     def warn_if_unlike(self, calibrated: Mapping[str, TensorStatistics]) -> None:
@@ -124,7 +125,7 @@ class Samples:
                 )
 
     def _note_extremes(self, batch: Batch) -> None:
-        for spec, given in zip(self._specs, batch.inputs, strict=True):
+        for spec, given in zip(self.specs, batch.inputs, strict=True):
             array = self.padding.drop_from(batch, spec.name, given)
             if array.dtype.kind == "f" and (finite := array[np.isfinite(array)]).size:
                 low, high = self._extremes.get(spec.name, (math.inf, -math.inf))
@@ -133,8 +134,8 @@ class Samples:
 
     def _fill(self, batch: Batch) -> list[np.ndarray]:
         copies = [Batch(batch.inputs, None, batch.samples)] * self.batch_size
-        is_full = isinstance(batch_dimension(self._specs), int)
-        return (batch if is_full else next(rebatch(copies, self.batch_size, self._specs))).inputs
+        is_full = isinstance(batch_dimension(self.specs), int)
+        return (batch if is_full else next(rebatch(copies, self.batch_size, self.specs))).inputs
 
 
 @contextmanager

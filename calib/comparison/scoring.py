@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from calib.comparison.answers import Answers
-from calib.comparison.classifier import Classifier
+from calib.comparison.own_metric import Metric, OwnMetric
 from calib.comparison.records import bounded
-from calib.data import Batch
-from calib.errors import BackendError, OptionError
+from calib.comparison.tasks import Examiner, Step
+from calib.errors import BackendError
 from calib.metrics import CentredSqnr, Changes, Sqnr
-from calib.stats.padding import Padding
-
-Metric = Callable[[list[Any], Any], float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +27,8 @@ class Scores:
     accuracy_interval: list[float] | None = None
     top5: float | None = None
     agreement: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    drop: float | None = None
     drop_interval: list[float] | None = None
     estimated_drop: float | None = None
     estimated_drop_interval: list[float] | None = None
@@ -41,39 +38,25 @@ class Scorer:
     """Gathers the scores of one row. Only a user's metric makes it keep any outputs."""
 
     def __init__(
-        self,
-        output_names: Sequence[str],
-        classifier: Classifier | None,
-        metric: Metric | None,
-        padding: Padding | None = None,
+        self, measured: Mapping[int, str], examiner: Examiner | None, metric: Metric | None
     ) -> None:
-        self._padding = padding or Padding()
-        self._likenesses = [_Likeness(name) for name in output_names]
-        self._answers = Answers(classifier) if classifier else None
-        self._metric = metric
-        self._outputs: list[list[np.ndarray]] = []
-        self._labels: list[np.ndarray] = []
+        """`measured` has the names of the outputs that get an SQNR, by their position."""
+        self._likenesses = [_Likeness(position, name) for position, name in measured.items()]
+        self._tally = examiner.tally() if examiner else None
+        self._metric = OwnMetric(metric) if metric is not None else None
 
-    def update(self, batch: Batch, outputs: list[np.ndarray], reference: list[np.ndarray]) -> None:
-        if len(outputs) != len(reference):
+    def update(self, step: Step) -> np.ndarray | None:
+        """Add a batch. With a task, the harm to each of its samples comes back."""
+        if len(step.outputs) != len(step.reference):
             raise BackendError(
-                f"it gave {len(outputs)} outputs, and the model has {len(reference)}"
+                f"it gave {len(step.outputs)} outputs, and the model has {len(step.reference)}"
             )
-        if self._metric is not None:
-            self._outputs.append(outputs)
-            if batch.labels is not None:
-                self._labels.append(batch.labels)
-        outputs, reference = self._judged(batch, outputs), self._judged(batch, reference)
-        for likeness, output, wanted in zip(self._likenesses, outputs, reference, strict=True):
-            likeness.update(output, wanted, batch.samples)
-        if self._answers:
-            labels = batch.labels if self._metric is None else None
-            self._answers.update(outputs, reference, labels, batch.samples)
-
-    def _judged(self, batch: Batch, outputs: list[np.ndarray]) -> list[np.ndarray]:
-        """No range was made for padded tokens, so what comes out for them does not count."""
-        named = zip(self._likenesses, outputs, strict=True)
-        return [self._padding.blank(batch, each.name, output) for each, output in named]
+        if self._metric:
+            self._metric.update(step)
+        for likeness in self._likenesses:
+            # No range was made for padded tokens, so what comes out for them does not count.
+            likeness.update(*step.blanked(likeness.position), step.batch.samples)
+        return self._tally.update(step) if self._tally else None
 
     def scores(self) -> Scores:
         numeric = [each for each in self._likenesses if each.plain.values or each.reshaped]
@@ -82,9 +65,6 @@ class Scorer:
         # The numbers of classes are no signal, so they count only where there is nothing else.
         floats = [sqnr_db[x.name] for x in numeric if not x.changes.seen] or [*sqnr_db.values()]
         known = [value for value in floats if value is not None]
-        figures = self._answers.figures() if self._answers else {}
-        if self._metric is not None:  # It is one number, with no spread to go by.
-            figures |= {"accuracy": self._apply(self._metric), "drop_interval": None}
         return Scores(
             sqnr_db=min(known) if known and len(known) == len(floats) else None,
             output_sqnr_db=sqnr_db,
@@ -94,27 +74,27 @@ class Scorer:
                 for each in self._likenesses
                 if each.changes.seen and not each.reshaped
             },
-            **figures,
+            **self._figures(),
         )
 
-    def _apply(self, metric: Metric) -> float:
-        outputs = [_join(batches) for batches in zip(*self._outputs, strict=True)]
-        result = metric(outputs, _join(self._labels) if self._labels else None)
-        try:
-            value = float(result)
-        except (TypeError, ValueError):
-            kind = type(result).__name__
-            raise OptionError(f"the metric must return one number, not a {kind}") from None
-        if not math.isfinite(value):
-            raise BackendError(f"the metric gave {value} for its outputs")
-        return value
+    def _figures(self) -> dict[str, Any]:
+        figures: dict[str, Any] = {"metrics": {}}
+        if self._tally:
+            figures = dict(vars(self._tally.result()))
+            figures |= figures.pop("details")
+        if self._metric:  # It sees all samples at once, so there is no spread to go by.
+            own = self._metric.figures()
+            others = {name: x for name, x in figures["metrics"].items() if name not in own}
+            figures |= {"metrics": own | others, "accuracy": next(iter(own.values()))}
+            figures |= dict.fromkeys(["accuracy_interval", "drop", "drop_interval"])
+        return figures
 
 
 class _Likeness:
     """How close one output is to the reference's."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, position: int, name: str) -> None:
+        self.position, self.name = position, name
         self.plain, self.centred, self.changes = Sqnr(), CentredSqnr(), Changes()
         self.reshaped = False  # As a detector's is when it finds other boxes.
 
@@ -132,17 +112,3 @@ class _Likeness:
         if wanted.shape[:1] != (samples,):  # The output is of the batch as a whole.
             output, wanted = output[None], wanted[None]
         self.centred.update(output, wanted)
-
-
-def metric_name(metric: Metric | None) -> str:
-    if metric is None:
-        return "top-1"
-    name = getattr(metric, "__name__", "")
-    return name if name.isidentifier() else "metric"
-
-
-def _join(batches: Sequence[np.ndarray]) -> np.ndarray | list[np.ndarray]:
-    """One array of all samples, or the list of batches where their shapes do not allow that."""
-    if len({batch.shape[1:] for batch in batches}) > 1:
-        return list(batches)
-    return np.concatenate([np.atleast_1d(batch) for batch in batches])

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from calib.comparison.figures import DASH, decibels, number, significant, some, work
+from calib.comparison.figures import DASH, decibels, measure, number, significant, some, title, work
 from calib.comparison.gate import ESTIMATE, Gate
 from calib.comparison.records import Row, Setup, row_name
+from calib.comparison.tasks.lookup import TASK_NAMES
 from calib.formats.format import W8A8
 from calib.text import aligned, counted, printable
 
@@ -23,7 +24,7 @@ class Column(NamedTuple):
 
 def render(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool | None) -> str:
     blocks = [
-        [f"{title:<10}{text}" for title, text in facts(setup).items()],
+        [f"{heading:<10}{text}" for heading, text in facts(setup).items()],
         _table(list(columns(setup, gate, rows)), rows),
         [line for note in notes(gate, rows) for line in note.replace("\n", "\n    ").split("\n")],
         [": ".join(verdict(setup, gate, rows, passed))],
@@ -34,10 +35,12 @@ def render(setup: Setup, gate: Gate, rows: Sequence[Row], passed: bool | None) -
 def facts(setup: Setup) -> dict[str, str]:
     reference = f"against {setup.reference} FP32"
     if setup.reference_accuracy is not None:
-        reference += f" ({setup.metric} {setup.reference_accuracy:.4f})"
+        reference += f" ({title(setup.metric or '')} {setup.reference_accuracy:.4f})"
+    figures = "drop, agreement" if setup.task in (None, "classification") else "drop"
     return {
         "Model": f"{setup.model}, calibrated with {setup.method}",
-        "Accuracy": f"{counted(setup.samples, 'sample')}; drop, agreement and SQNR {reference}",
+        **({"Task": _task(setup)} if setup.task_choice else {}),
+        "Accuracy": f"{counted(setup.samples, 'sample')}; {figures} and SQNR {reference}",
         "Timing": f"{counted(setup.threads, 'thread')}, batch size {setup.batch_size},"
         f" {counted(setup.repetitions, 'round')} of {counted(setup.iterations, 'iteration')}"
         f" after {setup.warmup} of warm-up; speed-up over the same backend's FP32",
@@ -48,25 +51,18 @@ def facts(setup: Setup) -> dict[str, str]:
     }
 
 
+def _task(setup: Setup) -> str:
+    if setup.task is None:
+        return f"not evident; choose with task= or --task: {', '.join(sorted(TASK_NAMES))}"
+    evident = ", evident from the model and its data" if setup.task_choice == "evident" else ""
+    return setup.task + evident
+
+
 def columns(setup: Setup, gate: Gate, rows: Sequence[Row]) -> Iterator[Column]:
     yield Column("", "backend", lambda row: row.backend, left=True)
     yield Column("", "type", lambda row: row.precision, left=True)
     yield Column("", "scheme", lambda row: row.scheme or DASH, left=True)
-    yield Column(
-        "",
-        setup.metric or "top-1",
-        lambda row: number(row.accuracy, ".4f"),
-        interval=lambda row: _span(row.accuracy_interval, "{:.3f}".format),
-    )
-    if any(row.top5 is not None for row in rows):
-        yield Column("", "top-5", lambda row: number(row.top5, ".4f"))
-    yield Column(
-        "est." if gate.measure == ESTIMATE else "",
-        "drop",
-        lambda row: number(gate.drop_of(row)[0], ".4f"),
-        interval=lambda row: _span(gate.drop_of(row)[1], "{:.3f}".format),
-    )
-    yield Column("agree-", "ment", lambda row: number(row.agreement, ".4f"))
+    yield from _accuracy_columns(setup, gate, rows)
     yield Column("SQNR", "dB", lambda row: decibels(row.sqnr_db))
     yield Column("batch", "ms", lambda row: significant(row.latency_ms))
     yield Column("batch", "p95", lambda row: significant(row.latency_p95_ms))
@@ -82,6 +78,37 @@ def columns(setup: Setup, gate: Gate, rows: Sequence[Row]) -> Iterator[Column]:
     yield Column("speed", "-up", lambda row: number(row.speedup, ".2f", "x"))
     yield Column("size", "MB", lambda row: significant(row.size_bytes and row.size_bytes / 1e6))
     yield Column("", "gate", _outcome, left=True)
+
+
+def _accuracy_columns(setup: Setup, gate: Gate, rows: Sequence[Row]) -> Iterator[Column]:
+    if setup.task_choice == "not evident" and gate.measure is None:
+        return
+    classifies = setup.task in (None, "classification")
+    names = dict.fromkeys(name for row in rows for name in row.metrics)
+    if classifies:  # These figures are fields of the row, as they are in all stored reports.
+        names = {x: None for x in names if x not in (setup.metric, "top1", "top5", "agreement")}
+        yield Column(
+            "",
+            setup.metric or "top-1",
+            lambda row: number(row.accuracy, ".4f"),
+            interval=lambda row: _span(row.accuracy_interval, "{:.3f}".format),
+        )
+    if any(row.top5 is not None for row in rows):
+        yield Column("", "top-5", lambda row: number(row.top5, ".4f"))
+    yield from map(_metric_column, names)
+    yield Column(
+        "est." if gate.measure == ESTIMATE else "",
+        "drop",
+        lambda row: number(gate.drop_of(row)[0], ".4f"),
+        interval=lambda row: _span(gate.drop_of(row)[1], "{:.3f}".format),
+    )
+    if classifies:
+        yield Column("agree-", "ment", lambda row: number(row.agreement, ".4f"))
+
+
+def _metric_column(name: str) -> Column:
+    above, _, below = title(name).rpartition(" ")
+    return Column(above, below, lambda row: measure(row.metrics.get(name)))
 
 
 def _table(shown: Sequence[Column], rows: Sequence[Row]) -> list[str]:
@@ -104,7 +131,8 @@ def notes(gate: Gate, rows: Sequence[Row]) -> Iterator[str]:
         if row.passed and gate.exceeds_max_drop(row):
             yield (
                 f"{name} passes although its drop is over {gate.max_drop:g}: that is within"
-                " sampling error, and its outputs look sound. More samples would settle it"
+                f" sampling error{'' if gate.loss else ', and its outputs look sound'}."
+                " More samples would settle it"
             )
         if row.reason is not None:
             what = "misses the gate" if row.ran and row.passed is False else row.status

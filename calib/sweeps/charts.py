@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from calib.pages import style
 from calib.pages.blocks import Chart, Key
-from calib.sweeps.summary import Record, grouped, ran, values_of, varied_axes
+from calib.sweeps.summary import (
+    Record,
+    grouped,
+    ran,
+    task_figures,
+    value_of,
+    values_of,
+    varied_axes,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,8 +46,8 @@ class _Series(NamedTuple):
     def by_samples(self, figure: str) -> dict[int, list[float]]:
         found: dict[int, list[float]] = {}
         for trial in sorted(self.trials, key=lambda each: each["samples"]):
-            if trial.get(figure) is not None:
-                found.setdefault(trial["samples"], []).append(trial[figure])
+            if (value := value_of(trial, figure)) is not None:
+                found.setdefault(trial["samples"], []).append(value)
         return found
 
 
@@ -54,6 +62,8 @@ def charts(records: Sequence[Record]) -> Iterator[Chart]:
     names = {"sqnr_db": "SQNR in dB", "agreement": "agreement with FP32"}
     if values_of(trials, "accuracy"):
         names = {"sqnr_db": "SQNR in dB", "accuracy": [*values_of(trials, "metric"), "accuracy"][0]}
+    elif own := task_figures(trials):
+        names = dict([("sqnr_db", "SQNR in dB"), next(iter(own.items()))])
     names = {figure: name for figure, name in names.items() if values_of(trials, figure)}
     for figure, name in names.items():
         keys = [each.key for each in series if each.by_samples(figure)]

@@ -18,13 +18,14 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 import numpy as np
 
 from calib.calibrators import Calibrator
+from calib.comparison.tasks import Task
 from calib.refine import Refinement
 
 _PLAIN = (str, bytes, Number, np.generic, os.PathLike, type(None))
 
 
 def behaviour(*things: object) -> str:
-    """A digest of the code and the settings of calibrators, passes and metrics."""
+    """A digest of the code and the settings of calibrators, passes, metrics and tasks."""
     return hashlib.sha256(repr(list(_parts(things, {}))).encode()).hexdigest()
 
 
@@ -68,7 +69,7 @@ def _contents(thing: object) -> Iterator[object]:
                 for name, member in members
                 if not name.startswith("__") or isinstance(member, FunctionType)
             )
-        case _ if callable(thing) or isinstance(thing, Calibrator | Refinement):
+        case _ if callable(thing) or isinstance(thing, Calibrator | Refinement | Task):
             yield from (type(thing), getattr(thing, "__dict__", None))
 
 

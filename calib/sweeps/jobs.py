@@ -21,8 +21,9 @@ from calib.calibrators import Calibrator, MinMax
 from calib.comparison import host
 from calib.comparison.bench import Bench
 from calib.comparison.limits import Limits
+from calib.comparison.own_metric import Metric
 from calib.comparison.samples import Samples
-from calib.comparison.scoring import Metric, metric_name
+from calib.comparison.tasks import Task
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
 from calib.cpus import describe_cpu, usable_cpus
 from calib.data import Batch
@@ -50,6 +51,7 @@ class Options:
     batch_size: int | None
     timeout: float | None
     use_labels: bool
+    task: Task | None = None
 
 
 @dataclass(frozen=True)
@@ -161,19 +163,26 @@ class Evaluate(Job):
         samples.warn_if_unlike(calibration.statistics)
         threads, shapes = options.threads or usable_cpus(), samples.free_shapes
         with ExitStack() as resources:
-            bench = Bench(model, calibration, samples, shapes, threads, options.timeout, resources)
+            bench = Bench(
+                model,
+                calibration,
+                samples,
+                shapes,
+                threads,
+                options.timeout,
+                resources,
+                options.task,
+            )
             entry = bench.enter(self.backend, "int8", self.scheme, options.target, requested=True)
             reference = bench.evaluate([entry], options.metric, self._reference(shelf, bench))
             if options.timed and entry.runner:
                 with cores.alone():
                     bench.time([entry], ROUNDS)
-        accuracy = reference.scores.accuracy
         ranges = repr(sorted(calibration.ranges.items()))
         return {
             **vars(Limits().gate(reference).judge(entry.row)),
             "scheme": entry.row.scheme or self.scheme or self.backend.schemes[0],
-            "metric": None if accuracy is None else metric_name(options.metric),
-            "reference_accuracy": accuracy,
+            **reference.facts,
             "threads": threads,
             "batch_size": samples.batch_size,
             "ranges_digest": hashlib.sha256(ranges.encode()).hexdigest(),

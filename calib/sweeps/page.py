@@ -54,7 +54,7 @@ def _facts(records: Sequence[Record], fixed: dict[str, str]) -> Iterator[tuple[s
     yield from ((axis.capitalize(), value) for axis, value in fixed.items())
     if floors := dict.fromkeys(f"{floor} dB" for floor in values_of(records, "min_sqnr_db")):
         yield "Floor", ", ".join(floors)
-    for name in ("seed", "evaluation_samples", "metric", "threads", "batch_size"):
+    for name in ("seed", "evaluation_samples", "task", "metric", "threads", "batch_size"):
         if values := dict.fromkeys(map(str, values_of(records, name))):
             yield name.replace("_", " ").capitalize(), ", ".join(values)
 

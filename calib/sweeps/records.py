@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 import calib
-from calib.comparison.scoring import Metric
+from calib.comparison.own_metric import Metric
 from calib.interface.base import Backend
 from calib.sweeps.dispatch import Failure
 from calib.sweeps.grid import Trial
@@ -20,7 +20,7 @@ _OUTCOME = (
     *("status", "reason", "accuracy", "reference_accuracy", "top5", "drop", "agreement", "sqnr_db"),
     *("fps", "latency_ms", "latency_p95_ms", "integer_share", "size_bytes", "metric"),
     *("accuracy_interval", "drop_interval", "fps_interval"),
-    *("passed", "estimated_drop"),
+    *("passed", "estimated_drop", "task", "metrics"),
     *("scheme", "threads", "batch_size", "ranges_digest", "host", "worker", "cpu", "versions"),
 )
 
@@ -47,6 +47,7 @@ def settings(trial: Trial, subject: Subject, options: Options) -> Record:
         "timed": options.timed,
         "threads": options.threads,
         "batch_size": options.batch_size,
+        "task": options.task and options.task.name,
         "metric_function": _identity(options.metric),
         "evaluation_samples": subject.evaluation.samples,
         "model_fingerprint": subject.model.fingerprint,
@@ -61,7 +62,7 @@ def keys(
     chosen: Mapping[Trial, Record], subjects: Mapping[str, Subject], options: Options
 ) -> dict[Trial, Record]:
     """All that decides each trial's result, the machine aside."""
-    metric, installed = behaviour(options.metric), cache(_installation)
+    metric, installed = behaviour(options.metric, options.task), cache(_installation)
     code = cache(lambda method, recovery: behaviour(method.calibrator, recovery.passes))
     return {
         trial: {

@@ -22,9 +22,9 @@ FORMAT_VERSION = 1
 
 _REQUIRED = {*AXES, "status", "reason"} - {"formats"}  # Stored trials may predate that axis.
 _FIELD_TYPES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys((*AXES, "status", "reason", "host", "cpu"), (str,)),
+    **dict.fromkeys((*AXES, "status", "reason", "host", "cpu", "task"), (str,)),
     **dict.fromkeys(("samples", "seed", "accuracy", "drop", "sqnr_db", "fps"), (int, float)),
-    "versions": (dict,),
+    **dict.fromkeys(("versions", "metrics"), (dict,)),
 }
 
 
@@ -99,6 +99,8 @@ def _check_record(record: object, path: PathLike) -> None:
     for name, kind in _FIELD_TYPES.items():
         if (value := record.get(name)) is not None and not isinstance(value, kind):
             raise CalibError(f"{path} is a damaged sweep result: a trial's {name} is {value!r}")
+    if not all(isinstance(x, int | float) for x in (record.get("metrics") or {}).values()):
+        raise CalibError(f"{path} is a damaged sweep result: a trial's metrics are not all numbers")
 
 
 def _cell(value: Any) -> Any:

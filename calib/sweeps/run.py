@@ -9,7 +9,9 @@ from calib import progress
 from calib.backends.process.handle import DEFAULT_TIMEOUT
 from calib.calibrators import Calibrator
 from calib.comparison import options as checks
-from calib.comparison.scoring import Metric
+from calib.comparison.own_metric import Metric
+from calib.comparison.tasks import Task
+from calib.comparison.tasks.lookup import task_if_given
 from calib.errors import check_count
 from calib.files import PathLike
 from calib.interface.base import Backend
@@ -43,6 +45,7 @@ def sweep(
     min_sqnr_db: float | None = None,
     exclude: str | Iterable[str] = (),
     target: str | None = None,
+    task: str | Task | None = None,
     metric: Metric | None = None,
     limit: int | None = None,
     use_labels: bool = True,
@@ -71,8 +74,8 @@ def sweep(
         backends: Names or `backend(...)` objects.
         min_sqnr_db: The floor that calibration aims for, as for `calibrate`. It is not a gate.
         exclude: As for `calibrate`.
-        target: As for `compare`, and so are `metric`, `limit`, `use_labels`, `threads`,
-            `batch_size` and `timeout`.
+        target: As for `compare`, and so are `task`, `metric`, `limit`, `use_labels`,
+            `threads`, `batch_size` and `timeout`.
         timed: Whether to measure speed too.
         store: A folder that gets each trial as it ends. Trials that are there do not run again.
         executor: Runs the work. By default it all runs here, in turn.
@@ -88,7 +91,15 @@ def sweep(
     threads, batch_size = (None if n is None else int(n) for n in (threads, batch_size))
     timeout = None if timeout is None else float(timeout)
     options = Options(
-        excluded, target, metric, bool(timed), threads, batch_size, timeout, bool(use_labels)
+        excluded,
+        target,
+        metric,
+        bool(timed),
+        threads,
+        batch_size,
+        timeout,
+        bool(use_labels),
+        task_if_given(task),
     )
     grid = make_grid(
         models,

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+import calib
 from calib.comparison.entry import Entry
 from calib.comparison.limits import Limits
 from calib.comparison.records import Row
@@ -19,7 +20,7 @@ from tests.graphs import normal
 SPECS = [TensorSpec("index", np.dtype("int64"), ("N", 1))]
 
 
-def judged(wanted, got, labels=None, metric=None, **limits):
+def judged(wanted, got, labels=None, metric=None, task=None, **limits):
     """The verdict on outputs `got` of a float model that gives `wanted`; each is a dict by name."""
 
     def runner(outputs):
@@ -29,7 +30,9 @@ def judged(wanted, got, labels=None, metric=None, **limits):
     data = as_loader(indices, labels=labels, batch_size=50)
     with record(data, SPECS) as recording, closing(Spool(bounded=True)) as spool:
         samples = Samples(recording, SPECS, SPECS, 50, {})
-        reference = Reference(runner(wanted), samples, spool, list(wanted), metric)
+        reference = Reference(
+            runner(wanted), samples, spool, list(wanted), metric, task and calib.task(task)
+        )
         entry = Entry(Row("any", "int8"))
         entry.add_scores(reference.score(runner(got), "any"), reference.scores)
     return Limits(**limits).gate(reference).judge(entry.row)
@@ -180,7 +183,7 @@ def test_outputs_that_are_not_floats_are_checked(form, beside):
 @pytest.mark.parametrize(
     ("wanted", "got", "reason"),
     [
-        (normal(8, 3, 4), normal(8, 2, 4), "only a metric can judge it"),
+        (normal(8, 3, 4), normal(8, 2, 4), "give a task or a metric"),
         (normal(8, 0, 4), normal(8, 0, 4), "no values to compare"),
         (np.full((8, 2, 2), np.inf), normal(8, 2, 2), "no values to compare"),
     ],

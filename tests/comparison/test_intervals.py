@@ -5,6 +5,8 @@ from scipy import stats
 from calib.comparison import intervals
 from calib.comparison.classifier import Classifier
 from calib.comparison.scoring import Scorer
+from calib.comparison.tasks import Step
+from calib.comparison.tasks.classification import ClassExaminer
 from calib.data import Batch
 
 
@@ -37,7 +39,7 @@ def test_the_speed_s_interval_comes_from_the_rounds():
     ],
 )
 def test_scores_have_the_intervals_that_the_data_allows(labels, metric, accuracy, drop):
-    scorer = Scorer(["y"], classifier=Classifier(0, "y"), metric=metric)
+    scorer = Scorer({0: "y"}, ClassExaminer(Classifier(0, "y"), labels is not None), metric)
     reference, output = np.eye(2)[[0, 0, 0, 1, 1]], np.eye(2)[[0, 1, 1, 0, 1]]
-    scorer.update(Batch([], labels, 5), [output], [reference])
+    scorer.update(Step(Batch([], labels, 5), [output], [reference], ["y"]))
     assert (scorer.scores().accuracy_interval, scorer.scores().drop_interval) == (accuracy, drop)

@@ -37,7 +37,7 @@ def headlines(gate: Gate, rows: Sequence[Row]) -> Iterator[Cell]:
     if best.speedup is not None:
         yield Cell(f"{best.speedup:.2f}x", "its speed over the same backend's FP32")
     if (drop := gate.drop_of(best)[0]) is not None:
-        yield Cell(f"{drop:.4f}", f"its drop in {gate.measure}; the limit is {gate.max_drop:g}")
+        yield Cell(f"{drop:.4f}", f"its {gate.bounded}; the limit is {gate.max_drop:g}")
     if best.sqnr_db is not None:
         yield Cell(decibels(best.sqnr_db), "its SQNR in dB, for the worst output")
 

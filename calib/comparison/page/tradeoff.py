@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from calib.comparison.figures import title
 from calib.comparison.gate import Gate
 from calib.comparison.records import EXACT_SQNR_DB, Row, Setup, row_name
 from calib.pages import style
@@ -50,6 +51,9 @@ def _against_speed(setup: Setup, gate: Gate, marks: Sequence[_Mark]) -> Iterator
     caption = "Up and to the right is better. Whiskers are 95% intervals, where there are any."
     if gate.measure == "agreement":
         name, limit = "agreement with FP32", 1 - gate.max_drop
+    elif gate.loss:
+        name, limit = title(gate.measure or ""), None
+        caption = "Whiskers are 95% intervals, where there are any."
     elif gate.measure and setup.metric and setup.reference_accuracy is not None:
         name, limit = setup.metric, setup.reference_accuracy - gate.max_drop
     else:
@@ -61,6 +65,8 @@ def _against_speed(setup: Setup, gate: Gate, marks: Sequence[_Mark]) -> Iterator
 
 def _quality(row: Row, gate: Gate) -> tuple[float | None, list[float] | None]:
     """The best measure of accuracy that the data allowed, and its interval."""
+    if gate.loss:
+        return row.metrics.get(gate.measure or ""), None
     if gate.measure == "accuracy":
         return row.accuracy, row.accuracy_interval
     if gate.measure == "agreement":
@@ -118,7 +124,13 @@ def _drops(gate: Gate, marks: Sequence[_Mark]) -> Iterator[Chart]:
         )
     inches = style.HALF[0], max(style.HALF[1], 0.3 * len(shown))
     draw = partial(_draw_drops, marks=shown, gate=gate)
-    yield Chart(f"Drop in {gate.measure} from FP32", caption, draw, inches, [_LIMIT])
+    yield Chart(
+        f"Drop: {gate.loss}" if gate.loss else f"Drop in {gate.measure} from FP32",
+        caption,
+        draw,
+        inches,
+        [_LIMIT],
+    )
 
 
 def _draw_drops(figure: Figure, marks: Sequence[_Mark], gate: Gate) -> None:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -25,6 +25,9 @@ class Criterion:
     loss: str  # As the report states it, such as "1 - cosine" or "FP32 mAP - INT8 mAP".
     max_drop: float  # A larger loss passes only if this lies within its 95% interval.
     ceiling: float  # A larger loss fails, however few samples make the interval wide.
+    # Whether a large constant in the outputs could hide noise from the loss, as it does from a
+    # cosine. The outputs must then have the least centred SQNR too.
+    needs_centred_sqnr: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Result:
     drop: float | None  # The criterion's loss: more is worse. `None` fails the row.
     drop_interval: list[float] | None  # 95%, paired: both models saw the same samples.
     accuracy: float | None = None  # With labels, the criterion's figure.
+    details: dict[str, Any] = field(default_factory=dict)  # Further fields of the `Row`.
 
 
 class Tally(Protocol):
@@ -80,3 +84,7 @@ class Task(ABC):
     @abstractmethod
     def fit(self, run: FloatRun) -> Examiner:
         """Find the answers among the outputs, or raise `run.misfit(...)`."""
+
+    def ignores(self, output: str) -> bool:
+        """Whether nothing of this output is measured, as of a decoder's key-value cache."""
+        return False

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from calib.data import Batch
-from calib.errors import DataError
+from calib.errors import BackendError, DataError
 from calib.huggingface.card import Card
 from calib.signature import TensorSpec
 from calib.stats.padding import Padding
@@ -36,6 +36,16 @@ class Step:
             self.padding.blank(self.batch, name, self.reference[position]),
         )
 
+    def alike(self, position: int) -> tuple[np.ndarray, np.ndarray]:
+        """The same, for an output whose shape must not change. If it does, the row fails."""
+        got, wanted = self.blanked(position)
+        if got.shape != wanted.shape:
+            raise BackendError(
+                f"its output {self.names[position]!r} has shape {list(got.shape)},"
+                f" and FP32's has {list(wanted.shape)}"
+            )
+        return got, wanted
+
 
 @dataclass(frozen=True)
 class FloatRun:
@@ -57,13 +67,18 @@ class FloatRun:
 
     def misfit(self, task: str, needs: str) -> DataError:
         """The error for outputs or labels that a task cannot read. It shows both."""
+        return DataError(f"the task {task} needs {needs}. {self.shapes}")
+
+    @property
+    def shapes(self) -> str:
+        """A sentence on the outputs and the labels."""
         shapes = ", ".join(
             f"{name!r} {output.dtype} {list(output.shape)}"
             for name, output in zip(self.names, self.first.reference, strict=True)
         )
-        return DataError(
-            f"the task {task} needs {needs}. For a batch of {self.first.batch.samples}, the"
-            f" outputs are {shapes}, and {_describe(self.first.batch.labels)}"
+        return (
+            f"For a batch of {self.first.batch.samples}, the outputs are {shapes},"
+            f" and {_describe(self.first.batch.labels)}"
         )
 
 

@@ -1,0 +1,75 @@
+"""Finding a task: by its name, or from the model and its data."""
+
+from __future__ import annotations
+
+import pkgutil
+import warnings
+from dataclasses import fields, replace
+from typing import Any
+
+from calib.comparison.tasks.base import Examiner, Task
+from calib.comparison.tasks.classification import Classification
+from calib.comparison.tasks.steps import FloatRun
+from calib.errors import CalibWarning, OptionError
+
+# In the order in which they are asked whether they are evident: the most particular first.
+TASK_NAMES = (
+    *("detection", "segmentation", "language", "transcription"),
+    *("regression", "embedding", "classification"),
+)
+
+
+def task(name: str | Task, **options: Any) -> Task:
+    """A task with options, for `task=`: as in `task("embedding", pooling="first")`."""
+    if not isinstance(name, Task) and name not in TASK_NAMES:
+        raise OptionError(f"unknown task {name!r}; choose from {', '.join(sorted(TASK_NAMES))}")
+    plain: Any = name if isinstance(name, Task) else _kind(name)()
+    known = [each.name for each in fields(plain)]
+    for option in options.keys() - known:
+        remedy = f"its options are {', '.join(known)}" if known else "it takes none"
+        raise OptionError(f"the task {plain.name} has no option {option!r}; {remedy}")
+    return replace(plain, **options)
+
+
+def task_if_given(given: str | Task | None) -> Task | None:
+    return None if given is None else task(given)
+
+
+def choose(
+    given: Task | None, run: FloatRun, has_metric: bool
+) -> tuple[Task | None, Examiner | None]:
+    """The task that is given or evident, and its examiner.
+
+    With no task, scores that may be of classes still get an examiner, which tells their agreement.
+    """
+    if given:
+        return given, given.fit(run)
+    if not has_metric and (evident := _evident(run)):
+        try:
+            return evident, evident.fit(run)
+        except OptionError as error:  # Such as a scorer that is not installed.
+            message = f"SQNR judges this model, though its task is {evident.name}: {error}"
+            warnings.warn(message, CalibWarning, stacklevel=2)
+            return None, None
+    classification = Classification()
+    examiner = classification.find(run)
+    return (classification if examiner and examiner.is_evident else None), examiner
+
+
+def _evident(run: FloatRun) -> Task | None:
+    """Any but classification, which takes all the samples to tell."""
+    if stated := getattr(run.card, "task", None):
+        return task(stated)
+    built = [x for x in TASK_NAMES[:-1] if _is_built(x)]
+    return next((each for each in map(task, built) if each.is_evident(run)), None)
+
+
+def _is_built(name: str) -> bool:
+    try:
+        return bool(_kind(name))
+    except (ImportError, AttributeError):
+        return False
+
+
+def _kind(name: str) -> type[Task]:
+    return pkgutil.resolve_name(f"calib.comparison.tasks.{name}:{name.capitalize()}")
