@@ -8,6 +8,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -22,6 +23,7 @@ _FILE_KEYS = (
 )
 _TABLES = ("metadata", "manifest", "transcripts")
 _TABLE_SUFFIXES = (".csv", ".json", ".jsonl", ".tsv", ".txt")
+_MARKS = "\t|;,"  # Between cells.
 _MAX_MIB = 256
 
 
@@ -110,20 +112,46 @@ def _lines(file: Path) -> list[str]:
     return [line for line in re.split(r"\r\n?|\n", text) if line.strip()]
 
 
-def _entries(table: Path) -> Iterator[tuple[str, str]]:
+def _entries(table: Path) -> Iterable[tuple[str, str]]:
     """Each clip's name as the table spells it, and its text."""
-    lines, suffix = _lines(table), table.suffix.lower()
-    if suffix in (".json", ".jsonl"):
-        yield from (_entry(record, table) for record in _records(lines, table))
-        return
-    # That which follows a clip's name, since a text has commas of its own.
-    marks = "\t|" if suffix == ".txt" else "\t|;,"
+    lines = _lines(table)
+    if table.suffix.lower() in (".json", ".jsonl"):
+        return [_entry(record, table) for record in _records(lines, table)]
+    for number, line in enumerate(lines[:10]):  # A title may come before the header.
+        for mark in _MARKS:
+            keys = [_key(cell) for cell in line.split(mark)]
+            if set(keys) & set(_FILE_KEYS) and set(keys) & set(TEXT_KEYS):
+                return _under_header(keys, _rows(lines[number + 1 :], mark, table), mark, table)
+    return _without_header(lines, table)
+
+
+def _under_header(
+    keys: list[str], rows: list[list[str]], mark: str, table: Path
+) -> Iterator[tuple[str, str]]:
+    for row in rows:
+        if any(row[len(keys) :]) and keys[-1] not in TEXT_KEYS:
+            raise DataError(f"A row of {table} has more cells than its header: {row}.")
+        cells = [*row[: len(keys) - 1], _joined(row[len(keys) - 1 :], mark)]
+        yield _entry(dict(zip_longest(keys, cells, fillvalue="")), table)
+
+
+def _without_header(lines: list[str], table: Path) -> list[tuple[str, str]]:
+    """A text has commas of its own, so only the mark that follows a clip's name counts."""
+    marks = "\t|" if table.suffix.lower() == ".txt" else _MARKS
     firsts = [next((each for each in line if each in marks), "") for line in lines]
     mark = max(marks, key=firsts.count)
-    if 2 * firsts.count(mark) <= len(lines):  # LibriSpeech's and Kaldi's: a name, then the text.
-        yield from ((*line.split(None, 1), "")[:2] for line in lines)
-    else:
-        yield from _from_rows(_rows(lines, mark, table), mark, table)
+    if 2 * firsts.count(mark) <= len(lines):  # LibriSpeech's and Kaldi's have a space.
+        return [(name, "".join(text)) for name, *text in (line.split(None, 1) for line in lines)]
+    rows = _rows(lines, mark, table)
+    if mark == "|":  # LJ Speech's last column has the numbers spelt out.
+        return [(name, "".join(cells[-1:])) for name, *cells in rows]
+    widths = {len(list(filter(None, row))) for row in rows}
+    if len(widths) == 1 and max(widths) > 2:
+        raise DataError(
+            f"{table} has {max(widths)} columns, and starts with {rows[0]}. Name two of them "
+            "file_name and text, in its first row"
+        )
+    return [(name.strip(), _joined(cells, mark)) for name, *cells in rows]
 
 
 def _rows(lines: list[str], mark: str, table: Path) -> list[list[str]]:
@@ -139,25 +167,6 @@ def _rows(lines: list[str], mark: str, table: Path) -> list[list[str]]:
 def _unquoted(cell: str) -> str:
     is_quoted = re.fullmatch(r'"([^"]|"")*"', cell)
     return cell[1:-1].replace('""', '"') if is_quoted else cell
-
-
-def _from_rows(rows: list[list[str]], mark: str, table: Path) -> Iterator[tuple[str, str]]:
-    for number, header in enumerate(rows[:10]):  # A title may come first.
-        keys = [_key(cell) for cell in header]
-        if set(keys) & set(_FILE_KEYS) and set(keys) & set(TEXT_KEYS):
-            for row in rows[number + 1 :]:
-                if any(row[len(keys) :]) and keys[-1] not in TEXT_KEYS:
-                    raise DataError(f"A row of {table} has more cells than its header: {row}.")
-                cells = [*row[: len(keys) - 1], _joined(row[len(keys) - 1 :], mark)]
-                yield _entry(dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False)), table)
-            return
-    if mark != "|" and min(map(len, rows)) > 2 and len(set(map(len, rows))) == 1:
-        raise DataError(
-            f"{table} has {len(rows[0])} columns, and starts with {rows[0]}. Name two of them "
-            "file_name and text, in its first row"
-        )
-    for name, *cells in rows:  # LJ Speech's last column has the numbers spelt out.
-        yield name.strip(), _joined(cells[-1:] if mark == "|" else cells, mark)
 
 
 def _joined(cells: list[str], mark: str) -> str:
@@ -191,4 +200,4 @@ def _entry(record: Any, table: Path) -> tuple[str, str]:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    return re.sub(r"[\s-]+", "_", name.strip(' "\t').lower())

@@ -79,16 +79,17 @@ class NextTokens:
         return _Sums(self)
 
     def view(self, step: Step, sample: int) -> View:
-        tokens, real = (each[sample] for each in self.layout.positions(step))
-        before, after = (
-            Answer(text=" ".join(map(self._word, logits[sample].argmax(axis=-1)[real])))
-            for logits in self.logits(step)
-        )
-        if self._card is None or self._card.takes_audio:
-            return View(before, after, prompt=" ".join(map(self._word, tokens[real])))
-        text = step.batch.inputs[0][sample] if self._card.config.is_encoder_decoder else tokens
-        prompt = self._card.tokenizer.decode(text, skip_special_tokens=True)
-        return View(before, after, prompt=prompt)
+        positions = self.layout.positions(step)
+        real, targets = positions.real[sample], self.targets(step, positions)
+        before, after = (self._answer(x[sample].argmax(axis=-1)[real]) for x in self.logits(step))
+        truth = None if targets is None else self._answer(targets[sample][real])
+        prompt = None
+        if self._card and not self._card.takes_audio:
+            is_answer = self._card.config.is_encoder_decoder
+            text = step.batch.inputs[0][sample] if is_answer else positions.tokens[sample][real]
+            prompt = self._card.tokenizer.decode(text, skip_special_tokens=True)
+        summary = f"KL divergence {self.tally().update(step)[sample]:.3g}"
+        return View(before, after, truth, prompt, summary)
 
     def logits(self, step: Step) -> tuple[np.ndarray, np.ndarray]:
         """The float model's, and the row's."""
@@ -125,11 +126,9 @@ class NextTokens:
             raise run.misfit("language", "tokens that are not padding")
         return max(float(np.mean(certainties)), 0.0), float(np.mean(repeats))
 
-    def _word(self, token: int) -> str:
-        if self._card is None:
-            return str(token)
-        text = self._card.tokenizer.decode([token])
-        return text.strip() or repr(text)
+    def _answer(self, tokens: np.ndarray) -> Answer:
+        spell = self._card.tokenizer.decode if self._card else str
+        return Answer(tokens=[spell(token) if token >= 0 else "" for token in tokens.tolist()])
 
 
 class _Sums:

@@ -16,6 +16,7 @@ from calib.comparison.tasks.views import Answer, View
 from calib.comparison.tasks.word_errors import count_errors, jiwer, lacks_spaces, plain
 from calib.data import Batch
 from calib.errors import OptionError, check_count
+from calib.text import counted
 
 # Each is a limit and a ceiling. Where the float model errs, any noise changes which wrong word it
 # picks, so a sound model differs from it in more words than it loses.
@@ -118,7 +119,11 @@ class Transcripts:
 
     def view(self, step: Step, sample: int) -> View:
         before, after, truth = (Answer(text=x[sample]) if x else None for x in self._texts(step))
-        return View(before or Answer(), after or Answer(), truth)
+        heard, got, _ = self.normalised(step)
+        edits, length, _ = count_errors(heard[sample], got[sample], self.rate)
+        unit = "word" if self.rate == "wer" else "character"
+        summary = f"{counted(edits, 'change')} in {counted(length, unit)}"
+        return View(before or Answer(), after or Answer(), truth, summary=summary)
 
     def normalised(self, step: Step) -> list[list[str]]:
         return [[" ".join(self._normalize(x).split()) for x in each] for each in self._texts(step)]
