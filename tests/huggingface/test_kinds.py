@@ -58,9 +58,9 @@ def test_tensors_take_the_torch_route_which_says_that_it_drops_the_cache():
 def test_a_real_folder_of_optimums_is_found_by_its_name():
     name = "Xenova/all-MiniLM-L6-v2"
     texts = [f"The {a} {b} today." for a in ("train", "shop", "rain") for b in ("stops", "is late")]
-    quantized = calib.quantize(name, calib.calibrate(name, texts))
+    quantized = calib.quantize(name, calib.calibrate(name, texts, refine="none", formats="w8"))
     inputs = quantized.processor(
         ["A dog barks.", "Prices rose sharply today."], padding=True, return_tensors="pt"
     )
     with quantized.open() as model, tiny.in_float(calib.huggingface.load(name)) as reference:
-        assert sqnr(*(x(**inputs).last_hidden_state.numpy() for x in (reference, model))) > 20
+        assert sqnr(*(x(**inputs).last_hidden_state.numpy() for x in (reference, model))) > 25
