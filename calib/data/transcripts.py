@@ -55,8 +55,17 @@ def find_transcripts(clips: Sequence[Path], root: Path) -> list[str] | None:
     return None if missing else [found[clip] for clip in clips]
 
 
+def read_sentences(path: Path) -> list[str] | None:
+    """For clips that have no names, a transcript on each line. `None` if they are not sentences."""
+    lines = [line.strip() for line in _lines(path)] if path.suffix.lower() == ".txt" else []
+    sentences = [line for line in lines if re.search(r"^\D*[^\W\d] [^\W\d]\D*$", line)]
+    return lines if 2 * len(sentences) > len(lines) else None
+
+
 def _from_folder(folder: Path, clips: Sequence[Path], root: Path) -> dict[Path, str]:
-    found = _from_tables(filter(_is_table, sorted(folder.rglob("*"))), clips)
+    places = {folder / parent for clip in clips for parent in clip.relative_to(root).parents}
+    tables = (file for place in sorted(places) for file in sorted(place.glob("*")))
+    found = _from_tables(filter(_is_table, tables), clips)
     for clip in clips:
         twin = folder / clip.relative_to(root)
         for file in (twin.with_suffix(".txt"), twin.with_name(f"{twin.name}.txt")):
