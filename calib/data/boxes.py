@@ -31,7 +31,7 @@ class Objects:
     def __len__(self) -> int:
         return len(self.boxes)
 
-    def __getitem__(self, rows: np.ndarray) -> "Objects":
+    def only(self, rows: np.ndarray | slice) -> "Objects":
         return replace(
             self,
             boxes=self.boxes[rows],
@@ -42,7 +42,7 @@ class Objects:
 
     def with_area(self) -> "Objects":
         """Without the boxes that enclose nothing."""
-        return self[(self.boxes[:, 2:] > self.boxes[:, :2]).all(axis=1)]
+        return self.only((self.boxes[:, 2:] > self.boxes[:, :2]).all(axis=1))
 
 
 def from_centres(boxes: np.ndarray) -> np.ndarray:
