@@ -115,7 +115,9 @@ class Bench:
         except BackendError as error:
             message = f"the FP32 reference failed on {self.reference_name}: {error}"
             raise BackendError(message) from error
-        if self.samples.labelled and reference.scores.accuracy is None:
+        # These tasks use the labels even where they give no accuracy.
+        reads_texts = reference.task_name in ("language", "transcription")
+        if self.samples.labelled and reference.scores.accuracy is None and not reads_texts:
             why = "they evidently fit no task, so give a task or a metric"
             if reference.task_name:
                 why = f"the task {reference.task_name} takes none, so they need a metric"

@@ -149,8 +149,8 @@ def draw_samples(
     use_labels: bool = True,
 ) -> Iterator[Samples]:
     """Draw the user's evaluation data for a calibrated model."""
-    if isinstance(model, Model) and model.feeds:
-        data, limit = model.feeds(data, limit), None
+    if feeds := getattr(model, "feeds", None):
+        data, limit = feeds(data, limit), None
     elif isinstance(model, Model):
         data = refuse_feeding_defaults(model, data)
     with record(data, model.inputs, limit=limit) as recording:

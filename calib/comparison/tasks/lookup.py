@@ -10,7 +10,7 @@ from typing import Any
 from calib.comparison.tasks.base import Examiner, Task
 from calib.comparison.tasks.classification import Classification
 from calib.comparison.tasks.steps import FloatRun
-from calib.errors import CalibWarning, OptionError
+from calib.errors import CalibWarning, DataError, OptionError
 
 # In the order in which they are asked whether they are evident: the most particular first.
 TASK_NAMES = (
@@ -47,7 +47,9 @@ def choose(
     if not has_metric and (evident := _evident(run)):
         try:
             return evident, evident.fit(run)
-        except OptionError as error:  # Such as a scorer that is not installed.
+        except (OptionError, DataError) as error:  # Such as a scorer that is not installed.
+            if run.labelled and isinstance(error, DataError):
+                raise
             message = f"SQNR judges this model, though its task is {evident.name}: {error}"
             warnings.warn(message, CalibWarning, stacklevel=2)
             return None, None
