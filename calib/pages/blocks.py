@@ -133,6 +133,7 @@ class Card:
     detail: str
     quotation: str
     panels: Sequence[Panel]
+    picture: Picture | None = None
     keys: Sequence[Key] = ()
 
 

@@ -52,7 +52,7 @@ def _lines(block: Block) -> Iterator[str]:
 
 
 def _card(card: Card) -> Iterator[str]:
-    yield f"**{_text(card.title)}**: {_text(card.detail)}"
+    yield f"**{_text(card.title)}** {_text(card.detail)}".rstrip()
     if card.quotation:
         yield from ("", f"> {_line(card.quotation)}")
     if told := [(panel.title, text) for panel in card.panels if (text := _panel(panel))]:

@@ -2,8 +2,13 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 import calib
+from calib.comparison.gallery.keep import kept
+from calib.comparison.gallery.records import Gallery
 from calib.comparison.layers.records import Distribution, Evidence, LayerSensitivity
+from calib.comparison.tasks.views import Answer, Box, View
 from tests.comparison.test_report import CRASHED, FP32, GATE, INT8, SETUP
 
 HOSTILE = (
@@ -29,6 +34,26 @@ def report(name=HOSTILE, layers=3, gate=GATE):
     setup = replace(SETUP, model=name, metric=name, host=name, shapes={name: [1]})
     evidence = Evidence(name, "asymmetric", 8, found, [values])
     return calib.Report(setup, gate, [gate.judge(row) for row in rows], evidence)
+
+
+def gallery(name=HOSTILE, picture=None):
+    """A sample of each kind: classes, boxes, masks, words and tokens."""
+    picture = np.full((60, 80, 3), 128, np.uint8) if picture is None else picture
+    classes = [Answer(classes=[(a, 0.7), (b, 0.2)]) for a, b in ((name, "cat"), ("cat", name))]
+    dog, lost = Box(0.25, 0.5, 0.75, 1.0, "dog", 0.9), Box(0.7, -0.2, 1.3, 0.3, name, 0.6)
+    mask = np.zeros((30, 40), int)
+    mask[5:20, 5:20], mask[15:, 25:] = 1, 7
+    masks = [Answer(mask=np.roll(mask, shift, axis=1)) for shift in (0, 3, 1)]
+    words = [Answer(text=f"{verb} the {name} home") for verb in ("Take", "Bake", "take")]
+    tokens = [Answer(tokens=[" sat", " on", " the", last]) for last in (" mat", name, " rug")]
+    shown = [
+        (View(*classes, Answer(classes=[("cat", None)]), summary=name), picture),
+        (View(Answer(boxes=[dog, lost]), Answer(boxes=[dog])), picture),
+        (View(*masks, class_names={1: name}, summary="IoU 0.62"), picture),
+        (View(*words), None),
+        (View(*tokens, prompt=f"The cat sat on the rug {name}"), None),
+    ]
+    return Gallery(name, [kept(number, *each, None) for number, each in enumerate(shown, 1)])
 
 
 def sweep(name=HOSTILE):

@@ -1,6 +1,7 @@
 """The pages in a real browser."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -47,6 +48,32 @@ def test_a_page_stands_alone_and_fits_the_window(browser, result, name, tmp_path
         boxes = [chart.bounding_box() for chart in page.locator("svg").all()]
         assert len(boxes) == 4
         assert all(box["width"] > 250 and box["height"] > 100 for box in boxes)
+
+
+@pytest.mark.parametrize("name", [HOSTILE, LONG], ids=["markup", "long"])
+def test_samples_are_embedded_and_fit_the_window(browser, name, tmp_path):
+    replace(results.report("net"), gallery=results.gallery(name)).save(path := tmp_path / "r.html")
+    page, requests, complaints = browser.new_page(offline=True), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda complaint: complaints.append(complaint))
+    page.goto(path.as_uri())
+
+    assert (requests, complaints) == ([path.as_uri()], [])
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 11
+    assert page.locator("mark").all_text_contents()[:2] == ["Take", "Bake"]
+    detection = page.locator(".calib-card").nth(1)
+    assert detection.locator(".calib-outline.calib-marked").count() == 1
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        left, right = (image.bounding_box() for image in detection.locator("img").all())
+        assert left["width"] > 240
+        assert (left["y"] == right["y"]) == (width == 1280)  # Side by side where there is room.
+        dog = detection.locator(".calib-outline").first.bounding_box()
+        assert dog["x"] - left["x"] == pytest.approx(left["width"] / 4, abs=1)
+        assert dog["y"] - left["y"] == pytest.approx(left["height"] / 2, abs=1)
+        assert dog["width"] == pytest.approx(left["width"] / 2, abs=1)
 
 
 def test_a_notebook_around_the_view_looks_as_before(browser):

@@ -28,10 +28,10 @@ Watcher = Callable[[Step, np.ndarray | None, Examiner | None], None]
 class Collector:
     """Holds up to `most` samples for each row. Without a task, they are ranked by their SQNR."""
 
-    def __init__(self, most: int, *, model: Any, samples: Samples, data: Any = None) -> None:
+    def __init__(self, most: int, *, model: Any, samples: Samples) -> None:
         self._most = most
         card = getattr(model, "card", None)
-        self._inputs = Inputs(model.inputs, samples._recording.preprocess, card)
+        self._inputs = Inputs(model.inputs, samples.preprocess, card)
         self._worst: dict[str, list[tuple[float, Sample]]] = {}
         self._failure: str | None = None
 

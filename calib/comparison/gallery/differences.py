@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 
@@ -10,6 +9,7 @@ from calib.comparison.tasks.views import Box
 from calib.pages.blocks import Span
 
 _SAME_BOX_IOU = 0.5
+_PUNCTUATION = ".,;:!?\"'"
 _MOST_PLACES = 5
 _CONTEXT_TOKENS = 6
 
@@ -56,7 +56,7 @@ def unmatched(boxes: Sequence[Box], others: Sequence[Box]) -> list[bool]:
 
 def _plain(words: Sequence[str]) -> list[str]:
     """Case and punctuation are no word errors."""
-    return [re.sub(r"\W", "", word).casefold() or word for word in words]
+    return [word.strip(_PUNCTUATION).casefold() for word in words]
 
 
 def _overlap(one: Box, other: Box) -> float:

@@ -37,7 +37,7 @@ def sections(gallery: Gallery | None) -> Iterator[Section]:
     elif first.tokens is not None:
         introduction += " Marked: the next token, at the first places where the two disagree."
     elif first.text is not None:
-        introduction += " Marked: the words that the other model does not have."
+        introduction += " Marked: where the two differ."
     yield Section(_TITLE, [Paragraph(introduction), Cards(list(map(_card, gallery.samples)))])
 
 
@@ -53,10 +53,11 @@ def _card(sample: Sample) -> Card:
     elif truth and truth.tokens is None:
         panels.append(_panel("Label", truth, truth, sample))
     panels = [panel for panel in panels if panel.picture or panel.bars or panel.lines]
+    thumbnail = None
     if sample.picture and not any(panel.picture for panel in panels):
-        panels.insert(0, Panel("", Picture(sample.picture, "The model's input")))
+        thumbnail = Picture(sample.picture, "The model's input")
     keys = [Key(*pair, "■") for pair in zip(sample.mask_classes, style.COLOURS, strict=False)]
-    return Card(f"Sample {sample.number}", detail, sample.text or "", panels, keys)
+    return Card(f"Sample {sample.number}", detail, sample.text or "", panels, thumbnail, keys)
 
 
 def _panel(title: str, answer: Side, other: Side, sample: Sample) -> Panel:
