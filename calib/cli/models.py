@@ -1,5 +1,6 @@
 """A command's model, which may be Hugging Face's, and the data that goes with it."""
 
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,14 @@ def open_data(reader: Reader, source: str, model: Any, *, limit: int | None, **g
         return reader.open(source, model, limit=limit, **given)
     if Path(source).suffix in (".npy", ".npz"):
         return reader.open(source, next(iter(model.graphs.values())), limit=limit, **given)
+    is_evaluated, labels = "labels" in given, given.pop("labels", None)
     if idle := options.given(**given, inputs=reader.inputs):
         raise OptionError(f"{options.flags(idle)}: not for texts or clips")
-    return calib.huggingface.feeds.drawn(model.card, source, limit)
+    parts, card = calib.huggingface, model.card
+    if not is_evaluated:
+        return parts.feeds.drawn(card, source, limit)
+    labelled = parts.truth.with_truth(card, source, labels)
+    samples = list(islice(parts.samples.items_of(card, labelled), limit))
+    for _ in parts.samples.read_samples(card, samples, None):
+        pass  # A bad sample should not cost a calibration. Decoded clips are too large to keep.
+    return samples

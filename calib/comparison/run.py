@@ -10,14 +10,14 @@ from typing import Any
 from calib.backends.process.handle import DEFAULT_TIMEOUT
 from calib.backends.tvm.own_module import OwnModule
 from calib.calibration import Calibration
-from calib.calibration.pretrained import calibrated_as_pretrained, calibrations_by_graph
+from calib.calibration.pretrained import calibrated_as_pretrained
 from calib.comparison import host, options
 from calib.comparison.bench import Bench
 from calib.comparison.gallery.collect import Collector
-from calib.comparison.joint import joined
 from calib.comparison.layers import evidence
 from calib.comparison.limits import Limits
 from calib.comparison.own_metric import Metric
+from calib.comparison.pair import PairBench, as_whole
 from calib.comparison.records import Setup
 from calib.comparison.report import Report
 from calib.comparison.samples import draw_samples
@@ -25,15 +25,11 @@ from calib.comparison.tasks import Task
 from calib.comparison.tasks.lookup import task_if_given
 from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
 from calib.cpus import describe_cpu, usable_cpus
+from calib.data import as_loader
 from calib.errors import check_count
-from calib.huggingface.feeds import drawn
+from calib.huggingface.truth import with_truth
 from calib.interface.base import Backend
 from calib.interface.lookup import check_target
-
-_FOR_EACH_GRAPH = (
-    *("backends", "max_drop", "min_sqnr_db", "precisions", "scheme", "target", "threads"),
-    *("batch_size", "warmup", "iterations", "repetitions", "timeout"),
-)
 
 
 def compare(
@@ -43,6 +39,7 @@ def compare(
     *,
     backends: Sequence[str | Backend] | None = None,
     task: str | Task | None = None,
+    labels: Any = None,
     max_drop: float | None = None,
     metric: Metric | None = None,
     min_sqnr_db: float | None = None,
@@ -73,6 +70,8 @@ def compare(
             default, all that are installed.
         task: What the model is for, such as `"embedding"`, or `task(...)` with options. By
             default it is chosen where it is evident, and otherwise SQNR judges the model.
+        labels: Those that the data lacks, as `as_loader` takes them; for audio clips, a list of
+            transcripts, or their file or folder.
         max_drop: The most that INT8 may lose by the task's measure. By default the task's own
             limit, such as 0.01 of top-1, with an allowance for sampling error.
         metric: Is gated in place of the task's measure. Called as `metric(outputs, labels)` once
@@ -96,12 +95,6 @@ def compare(
         use_labels: `False` ignores labels that the data has, but the model does not predict.
         processor: As for `calibrate`.
     """
-    settings = {name: value for name, value in locals().items() if name in _FOR_EACH_GRAPH}
-    model = calibrated_as_pretrained(model, calibration, processor) or model
-    if len(graphs := calibrations_by_graph(calibration, metric=metric, shapes=shapes)) > 1:
-        data = drawn(model.card, data, limit)
-        reports = {name: compare(model, each, data, **settings) for name, each in graphs.items()}
-        return joined(reports, model.card.name)
     threads = usable_cpus() if threads is None else threads
     task = task_if_given(task)
     options.check_gate(max_drop, metric, min_sqnr_db, task)
@@ -117,7 +110,13 @@ def compare(
     chosen = options.choose_backends(backends)
     check_target(chosen, target)
     wanted = options.choose_precisions(precisions, chosen)
-    loaded = calibration.model_for(model)
+    pretrained = calibrated_as_pretrained(model, calibration, processor)
+    whole = as_whole(pretrained or model, calibration, task, shapes=shapes)
+    loaded = whole or calibration.model_for(pretrained or model)
+    if labels is not None and pretrained:
+        data = with_truth(pretrained.card, data, labels)
+    elif labels is not None:
+        data = as_loader(data, labels=labels)
     batch_size = batch_size or options.batch_size_of_modules(chosen, loaded.inputs)
 
     with ExitStack() as resources:
@@ -125,7 +124,7 @@ def compare(
             draw_samples(data, loaded, calibration, limit, batch_size, shapes, use_labels)
         )
         all_shapes = {**samples.free_shapes, **(shapes or {})}
-        bench = Bench(
+        bench = (PairBench if whole else Bench)(
             loaded, calibration, samples, all_shapes, int(threads), timeout, resources, task
         )
         collector = Collector(show_samples, model=loaded, samples=samples) if show_samples else None
@@ -144,7 +143,8 @@ def compare(
         # Nobody asked for the eager row, so it has no say in the verdict.
         rows = [gate.judge(entry.row) if entry.backend else entry.row for entry in entries]
         found = None
-        if layer_samples:  # calib knows the layers only of what it planned itself.
+        if layer_samples and not whole:
+            # calib knows the layers only of what it planned itself.
             planned = [each for each in chosen if not isinstance(each, OwnModule)]
             theirs = [row for row in rows if any(row.backend == each.label for each in planned)]
             found = evidence.gather(bench, theirs, planned, target, layer_samples)

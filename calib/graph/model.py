@@ -50,6 +50,7 @@ class Model:
     convention: Convention | None = field(default=None, repr=False)  # Of a Relax module.
     # Of a Hugging Face model's graph: makes batches of texts or clips, given the most to take.
     feeds: Callable[[Any, int | None], Any] | None = field(default=None, repr=False)
+    card: Any = field(default=None, repr=False)  # Of the same: its class and its tokenizer.
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:

@@ -38,6 +38,15 @@ class Answerer:
             self._model.generate(**tensors, **greedy, max_new_tokens=self._most)
         return np.concatenate(self._fed, axis=1)
 
+    def leading_to(self, answer: np.ndarray) -> np.ndarray:
+        """The tokens after which those of `answer` should come, one for one."""
+        import torch
+
+        if shift := getattr(self._model, "prepare_decoder_input_ids_from_labels", None):
+            return np.asarray(shift(labels=torch.from_numpy(answer)))
+        start = self._model.generation_config.decoder_start_token_id
+        return np.insert(answer[:, :-1], 0, start, axis=1)
+
     def _encode(self, _: list[np.ndarray]) -> list[np.ndarray]:
         return list(self._encoded.values())
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from calib.errors import DataError, ModelError, OptionError, how_to_install
 from calib.graph.storage import root_cause
+from calib.huggingface import names
 from calib.logs import silenced
 
 _NO_LIMIT = 10**6  # A tokenizer without a limit states one far beyond this.
@@ -23,6 +24,7 @@ class Card:
     max_tokens: int | None = None  # Where sentence-transformers would cut a text.
     prompt: str = ""  # What it puts before each text.
     takes_one_token: bool = False  # As some of Optimum's decoders do, even for a prompt.
+    graph: str = names.MODEL  # Where it describes just one half of an encoder-decoder.
 
     @property
     def takes_audio(self) -> bool:
@@ -35,6 +37,25 @@ class Card:
     @property
     def gives_text(self) -> bool:
         return self.generates or self.architecture.__name__.endswith("ForCTC")
+
+    @property
+    def fills_gaps(self) -> bool:
+        return self.architecture.__name__.endswith("ForMaskedLM")
+
+    @property
+    def task(self) -> str | None:
+        """What the model's class shows it to be for, by the names that `compare` takes."""
+        kind, problem = self.architecture.__name__, getattr(self.config, "problem_type", None)
+        if self.graph != names.MODEL:
+            return "language" if self.graph == names.DECODER else None
+        if self.gives_text or self.fills_gaps:
+            return "transcription" if self.takes_audio else "language"
+        if kind.endswith(("ForSequenceClassification", "ForAudioClassification")):
+            if problem == "multi_label_classification":
+                return None
+            is_amount = problem == "regression" or self.config.num_labels == 1
+            return "regression" if is_amount else "classification"
+        return "embedding" if self.max_tokens or kind.endswith("Model") else None
 
     @property
     def tokenizer(self) -> Any:

@@ -25,12 +25,15 @@ from calib.huggingface.steps import (
     is_decoder,
     past_from,
 )
+from calib.huggingface.truth import with_truth
 from calib.signature import TensorSpec
 
 _TEXTS_IN_A_BATCH = 8
 _TOKENS_IN_A_RUN = 256  # Of a decoder, whose logits take some 200 kB a token.
 _RUNS_FOR_A_STEP = 4  # A step costs nearly as much as a prompt, and shows only one token.
 _MOST_STEPS = 16
+_LOGITS_IN_A_RUN = 2**26  # When evaluating, where a text should stay whole if it can.
+NO_LABEL = -100  # As in torch and transformers.
 
 
 def drawn(card: Card, data: Any, limit: int | None) -> Any:
@@ -48,12 +51,15 @@ def feeds_for(
     limit: int | None = None,
     labelled: bool = True,
 ) -> Any:
-    """Batches for the graph of this name."""
+    """Batches for the graph of this name: `labelled` ones to evaluate on, or to calibrate on."""
     if _is_for_the_graph(card, data):
         return as_loader(data, limit=limit)
+    data = with_truth(card, data) if labelled and name == names.MODEL else data
     samples, model = read_samples(card, data, limit), graphs[name]
     if name == names.DECODER:
         return _after_encoder(card, graphs[names.ENCODER], model, samples)
+    if is_decoder(model.inputs) and labelled:
+        return _with_next_tokens(card, model, samples)
     if is_decoder(model.inputs):
         return _prompts_and_steps(card, model, [each["input_ids"] for each in samples])
     return padded_batches(card, model.inputs, samples, labelled and name == names.MODEL)
@@ -85,7 +91,7 @@ def padded_batches(
         inputs = feed(specs, batch)
         if labelled and any(LABELS in row for row in rows):
             if not all(LABELS in row for row in rows):
-                raise DataError("Only some of the samples have a whole number as their label.")
+                raise DataError("Only some of the samples have a label that the model could give.")
             inputs[LABELS] = np.array([row[LABELS] for row in rows])
         yield inputs
 
@@ -112,6 +118,20 @@ def _prompts_and_steps(card: Card, model: Model, texts: list[np.ndarray]) -> Ite
     yield from steps
 
 
+def _with_next_tokens(card: Card, model: Model, samples: Iterator[Arrays]) -> Iterator[Arrays]:
+    """The texts in their order. Each position's label is the token after it."""
+    vocabulary = card.config.get_text_config(decoder=True).vocab_size
+    most = max(_TOKENS_IN_A_RUN, _LOGITS_IN_A_RUN // vocabulary)
+    cache = [spec.name for spec in model.outputs if spec.name.startswith(names.PRESENT)]
+    with float_graph(model, cache) as graph:
+        decoder = Decoder(graph, card)
+        for tokens in (each["input_ids"] for each in samples):
+            labels = np.append(tokens[1:], NO_LABEL)[None]
+            for inputs in _runs(card, graph, decoder, tokens[None], {}, None, most):
+                own, labels = np.split(labels, [inputs["input_ids"].shape[1]], axis=1)
+                yield inputs | {LABELS: own}
+
+
 def _of_equal_lengths(texts: list[np.ndarray]) -> Iterator[np.ndarray]:
     """Batches that need no padding, from the shortest texts to the longest."""
     for length, equals in groupby(sorted(texts, key=len), key=len):
@@ -126,6 +146,7 @@ def _runs(
     tokens: np.ndarray,
     given: Arrays,
     steps: list[Arrays] | None,
+    most: int = _TOKENS_IN_A_RUN,
 ) -> Iterator[Arrays]:
     """The feeds for a prompt, in pieces if it is long. Its last token goes to `steps`, if given."""
     length = tokens.shape[1]
@@ -136,8 +157,8 @@ def _runs(
         )
         return
     end = length - 1 if steps is not None and length > 1 else length
-    for start in range(0, end, _TOKENS_IN_A_RUN):
-        stop = min(start + _TOKENS_IN_A_RUN, end)
+    for start in range(0, end, most):
+        stop = min(start + most, end)
         inputs = decoder.feed(tokens[:, start:stop], given)
         yield inputs
         if stop < length:

@@ -24,4 +24,5 @@ class Pretrained:
                 f"the calibration was made for another model: {self.card.name} has no graph "
                 f"{name!r}, but {' and '.join(map(repr, self.graphs))}. Calibrate it again"
             )
-        return replace(self.graphs[name], feeds=partial(feeds_for, self.card, self.graphs, name))
+        feeds = partial(feeds_for, self.card, self.graphs, name)
+        return replace(self.graphs[name], feeds=feeds, card=replace(self.card, graph=name))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from calib.data.tensors import to_array
+from calib.data.transcripts import TEXT_KEYS as TRANSCRIPT_KEYS
 from calib.errors import DataError, check_count
 from calib.huggingface import audio
 from calib.huggingface.card import Card, main_input
@@ -19,12 +20,13 @@ from calib.huggingface.text_files import TEXT_SUFFIXES, files_in, read_texts
 
 LABELS = "labels"
 _TEXT_KEYS = ("text", "sentence", "prompt", "messages")
+_ANSWER_KEYS = ("target", "text_target", "summary")
 
 
 def read_samples(card: Card, data: Any, limit: int | None) -> Iterator[Arrays]:
-    """Each sample's inputs, without a batch axis or padding, and with its class if it has one."""
+    """Each sample's inputs, without a batch axis or padding, and with its label if it has one."""
     check_count("limit", limit, optional=True)
-    noun, samples = "Clip" if card.takes_audio else "Text", _items(card, data)
+    noun, samples = "Clip" if card.takes_audio else "Text", items_of(card, data)
     encoded = (_encode(card, each, f"{noun} {number}") for number, each in enumerate(samples, 1))
     first = next(rows := islice(chain.from_iterable(encoded), limit), None)
     if first is None:
@@ -59,6 +61,8 @@ def _is_raw(item: Any) -> bool:
             key in item for key in (*_TEXT_KEYS, "audio", "array", "role")
         )
     if isinstance(item, tuple | list):
+        if len(item) == 2 and isinstance(item[1], str):  # A clip and its transcript, or two texts.
+            return _is_raw(item[0])
         is_clip = len(item) == 2 and any(isinstance(each, int) and each > 1000 for each in item)
         return any(isinstance(x, str | Mapping) and _is_raw(x) for x in item[:1]) or (
             is_clip and any(map(_is_raw, item))
@@ -67,7 +71,15 @@ def _is_raw(item: Any) -> bool:
     return bool(is_wave) or isinstance(item, str | os.PathLike)
 
 
-def _items(card: Card, data: Any) -> Iterable[Any]:
+def label_key(card: Card) -> str | None:
+    """Where a sample has its label. A language model's texts have none."""
+    if card.task == "language":
+        return _ANSWER_KEYS[0] if card.config.is_encoder_decoder else None
+    return TRANSCRIPT_KEYS[0] if card.task == "transcription" else "label"
+
+
+def items_of(card: Card, data: Any) -> Iterable[Any]:
+    """The samples as the user has them."""
     if isinstance(data, str | os.PathLike):
         if not card.takes_audio:
             return read_texts(Path(data))
@@ -83,11 +95,13 @@ def _items(card: Card, data: Any) -> Iterable[Any]:
 
 
 def _encode(card: Card, item: Any, what: str) -> list[Arrays]:
-    label: dict[str, Any] = {}
+    if card.takes_audio and isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], str):
+        item = {"audio": item[0], "text": item[1]}
+    label: Arrays = {}
     if isinstance(item, Mapping):
         if main_input(card.architecture) in item:
             return _rows(card, item, what)
-        label = _class(item.get("label", item.get(LABELS)))
+        label = _label(card, _given_label(card, item))
     if card.takes_audio:
         clip = item.get("audio", item) if isinstance(item, Mapping) else item
         what = f"The clip {clip}" if isinstance(clip, str | os.PathLike) else what
@@ -98,10 +112,21 @@ def _encode(card: Card, item: Any, what: str) -> list[Arrays]:
     return [_checked(card, row, what) | label] if row["input_ids"].size else []  # A blank line.
 
 
-def _class(label: Any) -> Arrays:
-    """A file may spell it "1" or 1.0. Data sets give -1 where they keep it secret."""
+def _given_label(card: Card, item: Mapping[str, Any]) -> Any:
+    others = {"text": (*TRANSCRIPT_KEYS, "label"), "target": _ANSWER_KEYS, "label": ("label",)}
+    keys = (*others[key], LABELS) if (key := label_key(card)) else ()
+    return next((item[each] for each in keys if each in item), None)
+
+
+def _label(card: Card, label: Any) -> Arrays:
+    """A file may spell a class "1" or 1.0. Data sets give -1 where they keep it secret."""
+    if card.gives_text:
+        return {LABELS: np.array(label)} if np.asarray(label).dtype.kind == "U" else {}
     with suppress(TypeError, ValueError):
-        if (number := float(label)).is_integer() and 0 <= number < 2**31:
+        number = float(label)
+        if card.task == "regression":
+            return {LABELS: np.array(number)}
+        if number.is_integer() and 0 <= number < 2**31:
             return {LABELS: np.array(int(number))}
     return {}
 
@@ -133,9 +158,9 @@ def _rows(card: Card, batch: Mapping[str, Any], what: str) -> list[Arrays]:
     rows = [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
     if not card.takes_audio:
         rows = [_checked(card, _unpadded(row), what) for row in rows]
-    classes = np.asarray(batch.get(LABELS, batch.get("label", ())))
-    if classes.dtype.kind in "iu" and classes.ndim < 2 and classes.size == len(rows):
-        return [row | {LABELS: x} for row, x in zip(rows, classes.reshape(-1), strict=True)]
+    labels = np.asarray(_given_label(card, batch))
+    if labels.ndim < 2 and labels.size == len(rows):
+        return [row | _label(card, x) for row, x in zip(rows, labels.flat, strict=True)]
     return rows
 
 

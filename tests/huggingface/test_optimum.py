@@ -66,12 +66,18 @@ def test_work_on_one_graph_asks_which(pretrained, calibration):
 
 
 @pytest.mark.slow
-def test_each_graph_has_its_rows_in_a_comparison(pretrained, calibration):
-    report = calib.compare(pretrained, calibration, tiny.texts(4, seed=1), backends=["onnxruntime"])
-    rows = [row for row in report.rows if row.precision == "int8"]
-    assert [row.backend.split()[0] for row in rows] == ["encoder_model", "decoder_model"]
-    assert "logits" in rows[1].output_sqnr_db
+def test_a_row_runs_both_graphs_on_the_true_answers(pretrained, calibration):
+    texts, answers = tiny.texts(2, seed=1), tiny.texts(2, seed=2)
+    quick = {"backends": ["onnxruntime"], "iterations": 1, "repetitions": 1}
+    report = calib.compare(pretrained, calibration, texts, labels=answers, **quick)
+    exact, row = report.rows
+    assert {layer.split("/")[0] for layer in row.formats} == {"encoder_model", "decoder_model"}
+    assert 0 < row.metrics["kl_divergence"] < 0.01
     assert report.passed
+    module = transformers.T5ForConditionalGeneration.from_pretrained(FOLDER / "torch")
+    inputs = tiny.tokenizer()(texts, text_target=answers, padding=True, return_tensors="pt")
+    inputs["labels"][inputs["labels"] == tiny.PAD] = -100
+    assert exact.metrics["perplexity"] == pytest.approx(module(**inputs).loss.exp().item(), 1e-3)
 
 
 def test_a_decoder_without_its_cache_is_refused(tmp_path):

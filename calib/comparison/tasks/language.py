@@ -6,16 +6,17 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from calib.comparison import intervals
 from calib.comparison.tasks.base import Criterion, Result, Task
 from calib.comparison.tasks.steps import FloatRun, Step
-from calib.comparison.tasks.tokens import NO_LABEL, Positions, TokenLayout, find_layout, following
+from calib.comparison.tasks.tokens import Positions, TokenLayout, find_layout, following
 from calib.comparison.tasks.views import Answer, View
 from calib.errors import BackendError, check_count
+from calib.huggingface.feeds import NO_LABEL
 from calib.huggingface.names import PRESENT
 
 # In nats for a token. A divergence of 0.1 raises the perplexity by about a tenth.
@@ -75,6 +76,10 @@ class NextTokens:
         fills_gaps = run.card.fills_gaps if run.card else repeats > _REPEATS_OF_A_MASKED_MODEL
         self.targets = _choose_targets(run, layout, fills_gaps)
 
+    @property
+    def _tokenizer(self) -> Any:
+        return self._card.tokenizer if self._card and self._card.processor else None
+
     def tally(self) -> _Sums:
         return _Sums(self)
 
@@ -84,10 +89,10 @@ class NextTokens:
         before, after = (self._answer(x[sample].argmax(axis=-1)[real]) for x in self.logits(step))
         truth = None if targets is None else self._answer(targets[sample][real])
         prompt = None
-        if self._card and not self._card.takes_audio:
+        if self._card and self._tokenizer and not self._card.takes_audio:
             is_answer = self._card.config.is_encoder_decoder
             text = step.batch.inputs[0][sample] if is_answer else positions.tokens[sample][real]
-            prompt = self._card.tokenizer.decode(text, skip_special_tokens=True)
+            prompt = self._tokenizer.decode(text, skip_special_tokens=True)
         summary = f"KL divergence {self.tally().update(step)[sample]:.3g}"
         return View(before, after, truth, prompt, summary)
 
@@ -127,7 +132,7 @@ class NextTokens:
         return max(float(np.mean(certainties)), 0.0), float(np.mean(repeats))
 
     def _answer(self, tokens: np.ndarray) -> Answer:
-        spell = self._card.tokenizer.decode if self._card else str
+        spell = self._tokenizer.decode if self._tokenizer else str
         return Answer(tokens=[spell(token) if token >= 0 else "" for token in tokens.tolist()])
 
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calib.comparison.tasks.steps import FloatRun, Step
-
-NO_LABEL = -100  # As in torch and transformers.
+from calib.huggingface.feeds import NO_LABEL
 
 
 class Positions(NamedTuple):

@@ -87,6 +87,11 @@ class Transcription(Task):
         for at, output in enumerate(run.first.reference):
             if output.dtype.kind in "OU" and output.size == run.first.batch.samples:
                 return lambda outputs, _: list(map(str, outputs[at].flat)), [run.names[at]]  # noqa: B023
+        if run.card and run.card.config.is_encoder_decoder:
+            raise OptionError(
+                f"{run.card.name} transcribes only with both of its graphs, as compare runs them. "
+                "For its decoder alone, as tune takes it, the task is language"
+            )
         greedy = ctc.greedy(run, self.vocabulary, self.blank)
         return greedy, [run.names[greedy.scores]]
 
