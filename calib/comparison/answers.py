@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from calib.comparison import intervals
@@ -14,8 +16,10 @@ from calib.metrics import Agreement, TopK, answers
 class Answers:
     """Gathers the figures of one row's classifying output."""
 
-    def __init__(self, classifier: Classifier, labelled: bool) -> None:
-        self._classifier, self._labelled = classifier, labelled
+    def __init__(
+        self, classifier: Classifier, labelled: bool, read: Callable[[Step], Step] | None
+    ) -> None:
+        self._classifier, self._labelled, self._read = classifier, labelled, read
         self._agreement, self._top5 = Agreement(), TopK(5)
         self._has_scores = False
         self._right = 0
@@ -24,6 +28,7 @@ class Answers:
 
     def update(self, step: Step) -> np.ndarray:
         """The harm is the probability that moved to other classes, plus 1 for a changed answer."""
+        step = self._read(step) if self._read else step
         output, wanted = step.alike(self._classifier.position)
         labels, samples = step.batch.labels, step.batch.samples
         output, wanted = output.reshape(samples, -1), wanted.reshape(samples, -1)

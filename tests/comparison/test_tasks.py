@@ -70,6 +70,20 @@ def test_a_classifier_has_its_figures_by_name_too():
     assert row.metrics == {"top1": row.accuracy, "top5": row.top5, "agreement": 1}
 
 
+@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: 1 / (1 + np.exp(-x))], ids=["logit", "p"])
+def test_one_score_for_each_sample_tells_two_classes_apart(form, labelled):
+    logits = 3 * VALUES[:, :1]
+
+    def row(got):
+        labels = (logits[:, 0] > 0).astype(int) if labelled else None
+        return judged({"y": form(logits)}, {"y": form(got)}, labels, task="classification")
+
+    assert row(logits + 0.02).passed
+    assert row(logits + 3).passed is False
+    assert row(logits + 3).agreement == np.mean((logits > 0) == (logits > -3))
+
+
 def test_a_metric_gets_the_float_outputs_and_its_first_figure_is_gated():
     def closeness(outputs, float_outputs):
         error = np.abs(outputs[0] - float_outputs[0]).mean()

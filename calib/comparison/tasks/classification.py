@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from calib.comparison.answers import Answers
 from calib.comparison.classifier import Classifier, find_classifier, true_classes
 from calib.comparison.gate import ESTIMATE
 from calib.comparison.tasks.base import Criterion, Task
+from calib.comparison.tasks.binary import two_class_reader
 from calib.comparison.tasks.steps import FloatRun, Step
 from calib.comparison.tasks.views import Answer, View
 from calib.errors import DataError
@@ -32,7 +33,10 @@ class Classification(Task):
     def fit(self, run: FloatRun) -> ClassExaminer:
         if examiner := self.find(run):
             return examiner
-        raise run.misfit(self.name, "an output with a row of two or more scores for each sample")
+        read = two_class_reader(run)
+        if read and (examiner := self.find(replace(run, steps=lambda: map(read, run)))):
+            return replace(examiner, read=read)
+        raise run.misfit(self.name, "an output with one score, or a row of them, for each sample")
 
     def find(self, run: FloatRun) -> ClassExaminer | None:
         """`None` if no output can be a classifier's. Labels that fit none of them are refused."""
@@ -50,6 +54,7 @@ class ClassExaminer:
     classifier: Classifier
     labelled: bool
     class_names: Mapping[int, str] = field(default_factory=dict)
+    read: Callable[[Step], Step] | None = None  # Gives the output a score for each class.
 
     @property
     def is_evident(self) -> bool:
@@ -68,9 +73,10 @@ class ClassExaminer:
         return [self.classifier.name] if self.classifier.proven else []
 
     def tally(self) -> Answers:
-        return Answers(self.classifier, self.labelled)
+        return Answers(self.classifier, self.labelled, self.read)
 
     def view(self, step: Step, sample: int) -> View:
+        step = self.read(step) if self.read else step
         samples, labels = step.batch.samples, step.batch.labels
         got, wanted = (x.reshape(samples, -1) for x in step.blanked(self.classifier.position))
         truth = None
