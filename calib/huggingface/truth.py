@@ -19,10 +19,10 @@ _ENDED = object()
 def with_truth(card: Card, data: Any, labels: Any = None) -> Any:
     """The data, with a label in each sample. Transcripts that lie among clips need no naming."""
     is_file = isinstance(labels, str | os.PathLike)
-    if card.task == "transcription" and (is_file or labels is None):
-        if clips := _clip_files(card, data):
-            labels = _transcripts(clips, data, labels)
-            return clips if labels is None else list(_paired(card, clips, labels))
+    goes_by_name = card.task == "transcription" and (is_file or labels is None)
+    if goes_by_name and (clips := _clip_files(card, data)):
+        labels = _transcripts(clips, data, labels)
+        return clips if labels is None else list(_paired(card, clips, labels))
     if labels is None:
         return data
     if (key := label_key(card)) is None:
