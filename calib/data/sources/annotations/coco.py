@@ -23,7 +23,7 @@ def read_coco(path: Path, folder: Path, files: list[Path]) -> Annotations:
     content = _load(path)
     try:
         images = _listed(content["images"], Finder(folder, files), path)
-        categories = {_whole(x["id"]): str(x.get("name", x["id"])) for x in content["categories"]}
+        categories = {_whole(x["id"]): str(x.get("name") or x["id"]) for x in content["categories"]}
         by_image = defaultdict(list)
         for annotation in content["annotations"]:
             by_image[str(annotation["image_id"])].append(annotation)

@@ -83,14 +83,14 @@ def _in_file_order(files: list[Path], labels: np.ndarray, path: Path) -> Labelle
     return files, labels
 
 
-def _listed(labels: dict[Path, int], files: list[Path], path: Path) -> Labelled:
+def _listed(labels: dict[Path, float], files: list[Path], path: Path) -> Labelled:
     note_inputs(labels)  # A list may name files outside the folder.
     if unlisted := [file for file in files if file not in labels]:
         _warn(
             f"{path} does not list {counted(len(unlisted), 'file')}, such as {unlisted[0]}. "
             "Such files are left out."
         )
-    return list(labels), np.array(list(labels.values()), np.int64)
+    return list(labels), np.array(list(labels.values()))
 
 
 def _only_names_classes(listed: ListFile) -> bool:

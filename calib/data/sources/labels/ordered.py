@@ -10,6 +10,7 @@ import numpy as np
 from calib.data.sources.labels.columns import Columns, Numbers, is_pandas_header
 from calib.data.sources.labels.table import DELIMITED, SPACED, ListFile, Row, Split, number
 from calib.data.sources.numpy_files import open_npy
+from calib.data.transcripts import read_sentences
 from calib.errors import DataError
 
 LIST_SUFFIXES = (".txt", ".csv", ".tsv")
@@ -31,6 +32,9 @@ def read_labels(path: Path, count: int | None) -> np.ndarray:
         stored = open_npy(path)
         _check_count(path, stored.shape[0] if stored.shape else 1, count)
         return np.atleast_1d(stored[...])
+    if sentences := read_sentences(path):  # Transcripts.
+        _check_count(path, len(sentences), count)
+        return np.array(sentences)
     if (labels := read_column(ListFile(path), count)) is None:
         raise DataError(f"{path} holds no labels. It needs a number for each sample, one a line.")
     return labels
@@ -119,7 +123,7 @@ def _refuse_shuffled(listed: ListFile, entries: list[Row], column: int) -> None:
 
 
 def _numbers(listed: ListFile, entries: list[Row], column: int) -> np.ndarray:
-    """Whole numbers are classes. Others are targets for a metric of the user's."""
+    """Whole numbers are classes. Others are targets for regression."""
     cells, values = Numbers(listed, column), []
     for row in entries:
         if (value := number(cells.cell(row))) is None:

@@ -39,7 +39,7 @@ class LabelList:
         with_suffix = [row for row in self._head if names_a_sample(listed.text(row))]
         self._has_suffixes = 2 * len(with_suffix) >= len(self._head)
 
-    def read(self) -> dict[Path, int] | None:
+    def read(self) -> dict[Path, float] | None:
         """Each listed file and its class, in the list's order. `None` if it names no files."""
         start = next((i for i, row in enumerate(self._head) if self._naming_columns(row)), None)
         if start is None:
@@ -55,10 +55,11 @@ class LabelList:
 
         numbers = Numbers(self._listed, labels)
         classes = None if columns.mostly(number, labels) else self._named_classes(columns, labels)
-        found: dict[Path, int] = {}
+        read = number if _are_amounts(columns.values(labels)) else class_index
+        found: dict[Path, float] = {}
         for row in self._entries(columns):
             file, cell = self._file(row, names), numbers.cell(row)
-            label = class_index(cell) if classes is None else classes.get(cell)
+            label = read(cell) if classes is None else classes.get(cell)
             if label is None:
                 raise self._listed.error(row, f"{_EXPECTED}, but the class is {cell!r}")
             if found.setdefault(file, label) != label:
@@ -166,6 +167,12 @@ class LabelList:
 
     def _is_comment(self, row: Row) -> bool:
         return self._listed.is_comment(row) and not self._finder.exactly(row.cells[0])
+
+
+def _are_amounts(cells: list[str]) -> bool:
+    """Many fractions are targets for regression. One among whole numbers is a mistake."""
+    fractions = sum(not (number(cell) or 0.0).is_integer() for cell in cells)
+    return fractions >= max(2, len(cells) / 4)
 
 
 def _name_length(path: str) -> int:

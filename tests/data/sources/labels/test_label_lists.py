@@ -124,3 +124,12 @@ def test_a_folder_of_arrays_takes_a_list_too(tmp_path):
         np.save(tmp_path / f"{name}.npy", np.zeros(2))
     (tmp_path / "Labels.CSV").write_text("id,label\nb,7\na,3")
     assert all_labels(as_loader(tmp_path)) == [7, 3]
+
+
+def test_fractions_are_targets_for_regression(tmp_path):
+    save_images(tmp_path, "a.png", "b.png", "c.png")
+    assert read(tmp_path, "file,age\nb.png,3.7\na.png,-0.4\nc.png,2") == [
+        (1, 3.7),
+        (0, -0.4),
+        (2, 2),
+    ]
