@@ -33,6 +33,8 @@ def read_transcripts(source: Path, clips: Sequence[Path], root: Path) -> list[st
         found = _from_tables([source], clips)
     else:
         found = _from_folder(source, clips, root)
+    if not any(found.values()):  # Some clips may be silent, but not all.
+        found = {}
     if missing := [clip for clip in clips if clip not in found]:
         raise DataError(
             f"{source} has no transcript for {len(missing)} of the {len(clips)} clips, such as "
@@ -164,18 +166,15 @@ def _without_header(lines: list[str], table: Path) -> list[tuple[str, str]]:
 
 
 def _rows(lines: list[str], mark: str, table: Path) -> list[list[str]]:
-    if mark in "\t|":  # Common Voice and LJ Speech leave quotation marks open.
-        return [[_unquoted(cell.strip()) for cell in line.split(mark)] for line in lines]
+    ended, is_plain = [f"{line}\n" for line in lines], mark in "\t|"
     try:
-        rows = csv.reader((f"{line}\n" for line in lines), delimiter=mark, skipinitialspace=True)
-        return [row for row in rows if row]
+        rows = list(csv.reader(ended, delimiter=mark, skipinitialspace=True, strict=is_plain))
+        if not is_plain or not any("\n" in x and mark in x for row in rows for x in row):
+            return rows
     except csv.Error as error:
-        raise DataError(f"{table} is not a table: {error}") from error
-
-
-def _unquoted(cell: str) -> str:
-    is_quoted = re.fullmatch(r'"([^"]|"")*"', cell)
-    return cell[1:-1].replace('""', '"') if is_quoted else cell
+        if not is_plain:
+            raise DataError(f"{table} is not a table: {error}") from error
+    return [line.split(mark) for line in lines]  # Common Voice leaves quotation marks open.
 
 
 def _joined(cells: list[str], mark: str) -> str:

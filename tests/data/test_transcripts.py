@@ -15,6 +15,7 @@ FORMS = {
     "lj speech": {"metadata.csv": 'a-1|"Hi|Hello, world\na-2|7|007\n'},
     "common voice": {"metadata.tsv": 'who\tpath\tsentence\n"x\ta-1.wav\tHello, world\ny\ta-2\t007'},
     "tsv": {"transcripts.tsv": "C:\\clips\\a-1.wav\tHello, world\nclips/a-2.wav\t007\n"},
+    "two lines": {"metadata.tsv": 'a-1\t"Hello,\nworld"\na-2\t007\n'},
     "json": {"metadata.json": '{"a-1.wav": "Hello, world",\n"a-2": "007"}'},
     "jsonl": {
         "manifest.jsonl": '{"audio_filepath": "/x/a-1.wav", "text": "Hello, world"}\n'
