@@ -21,7 +21,7 @@ _ROUNDINGS = {"roundings": INT8_WEIGHTS, "paired_roundings": PAIRED_WEIGHTS} | {
 
 
 def describe(adjustments: Adjustments) -> dict[str, Any]:
-    """Their entries in the manifest."""
+    """The manifest entries that describe the adjustments."""
     entries: dict[str, Any] = {
         "rescalings": [_describe(each) for each in adjustments.rescalings],
         "clips": list(adjustments.clip_gains),
@@ -33,7 +33,7 @@ def describe(adjustments: Adjustments) -> dict[str, Any]:
 
 
 def arrays(adjustments: Adjustments) -> Iterator[tuple[str, np.ndarray]]:
-    """Their members of the archive, by name."""
+    """The arrays that the adjustments add to the archive, each with its path there."""
     for index, rescaling in enumerate(adjustments.rescalings):
         yield f"rescalings/{index}/factors", rescaling.factors
     for index, gains in enumerate(adjustments.clip_gains.values()):
@@ -91,7 +91,7 @@ def _describe(rescaling: Rescaling) -> dict[str, Any]:
 
 
 def _packed(rounding: Rounding) -> dict[str, np.ndarray]:
-    """Two 4-bit weights share a byte, the first in its low half."""
+    """A rounding's arrays, with 4-bit weights packed two to a byte, low half first."""
     arrays = {name: values for name, values in vars(rounding).items() if values is not None}
     if rounding.scales is not None:
         integers = arrays.pop("integers")

@@ -1,4 +1,4 @@
-"""Setting samples aside, so that the quantized model is judged on data that did not shape it."""
+"""Holding samples out, so that the quantized model is judged on data it was not fitted to."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,14 +17,14 @@ _FEWEST_SAMPLES = 8  # With fewer, all are needed to calibrate.
 _MOST_ASIDE = 64
 _ONE_IN = 4
 _MOST_TOKENS, _ONE_TOKEN_IN = 1024, 6  # Each token is judged, so a few texts are enough.
-# Among fewer values, it is mere chance whether one that was set aside is far the largest.
+# In a smaller tensor, a held-out sample may hold the largest value by mere chance.
 _FEWEST_VALUES = 2048
 
 
 class Split:
-    """A recording without about a quarter of its samples, which `aside` gives.
+    """A recording minus its held-out samples, about a quarter, which `aside` gives.
 
-    Whole batches are set aside, spread over the data. If there are few, part of each one is.
+    Whole batches are held out, spread over the data. If there are few, part of each one is.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Split:
                 yield self._cut(batch)[0] if self.cuts_batches else batch
 
     def aside(self) -> Iterator[Batch]:
-        """The samples to judge on: those set aside, or all if none could be."""
+        """The samples to judge on: those held out, or all if there were too few to hold any out."""
         whole = (x for n, x in enumerate(self._recording) if n in self.batches_aside)
         parts = (self._cut(batch)[1] for batch in self._recording)
         batches = parts if self.cuts_batches else whole if self.has_aside else self._recording
@@ -70,7 +70,7 @@ class Split:
 
 
 def _among_tokens(recording: Recording) -> list[int]:
-    """Batches from all over the data, but not the short ones: a step has only one token."""
+    """The batches to hold out for a language model: evenly spread, skipping short decoding steps."""
     sizes = np.array([count_tokens(batch) for batch in recording])
     total, usual = sizes.sum(), np.average(sizes, weights=sizes)
     count = max(round(min(total / _ONE_TOKEN_IN, _MOST_TOKENS) / usual), 1)
@@ -79,9 +79,10 @@ def _among_tokens(recording: Recording) -> list[int]:
 
 
 def unseen_bounds(workspace: Workspace, split: Split) -> dict[str, Range]:
-    """How far each range would reach without the samples that were set aside.
+    """The extremes of each tensor without the held-out samples.
 
-    Ranges come from every sample, so those samples would never be clipped, as later data is.
+    Ranges come from every sample, so held-out ones would never be clipped, as new data is.
+    Narrowing the ranges to these bounds makes the check realistic.
     """
     extremes: dict[str, Any] = {}
     if split.cuts_batches:
@@ -105,7 +106,7 @@ def _measured_tensors(workspace: Workspace) -> list[str]:
 
 
 def _follows_data(workspace: Workspace, name: str) -> bool:
-    """A range that reaches beyond all the data, as `Global` gives, owes nothing to any sample."""
+    """Whether the tensor's range came from its data, unlike a wider one from `Global`."""
     (low, high), tensor = workspace.ranges[name], workspace.statistics[name]
     is_within = max(-low, high) <= 1.001 * max(-tensor.low, tensor.high)
     return is_within and tensor.size >= _FEWEST_VALUES

@@ -1,4 +1,4 @@
-"""Checking each built-in backend's plan on data, and making it finer until it reaches the floor."""
+"""Choosing formats: run each backend's plan, and raise precision until it meets the target."""
 
 from __future__ import annotations
 
@@ -26,23 +26,27 @@ from calib.plan.noise import Noise, as_noise, predicted_noise
 from calib.plan.plan import Plan
 
 _REFERENCE = "onnxruntime"
-_RESPELT = (_REFERENCE, "tvm")  # TVM's spelling rounds the hidden state of an LSTM.
+# TVM's rewrite matters to accuracy: it quantizes an LSTM's hidden state.
+_RESPELT = (_REFERENCE, "tvm")
 _MOST_RETURNS = 4
-_CAUTION = 1.25  # After a trial that fails, the next one aims this much lower than it would.
-_TIGHT = 0.7  # Of the noise allowed. A plan that passes with less is tried once with fewer moves.
-_HOPELESS = 4  # A plan that is predicted to have so many times the noise allowed is not even tried.
-# A trial ends early once the verdict is plain: after so many samples, so far from the floor.
+_CAUTION = 1.25  # After a failed trial, the next aims for this many times less noise.
+_TIGHT = 0.7  # A plan that passes with under this share of the allowed noise gets one faster try.
+_HOPELESS = 4  # A plan predicted to have this many times the allowed noise is not even tried.
+# (samples, dB): a trial ends after this many samples if it is this far from the SQNR target.
 _EARLY_ENDS = ((8, 4.0), (16, 2.0))
-# The figure that is reported wants more, and yet more if each sample gives only a few values.
+# The SQNR that users are told needs at least this many samples and output values.
 _ENOUGH_SAMPLES, _ENOUGH_VALUES = 32, 4096
-# A language model is judged on each token, so it is those that count.
+# The same limits for a language model, in tokens instead of samples.
 _EARLY_TOKENS, _ENOUGH_TOKENS = ((128, 4.0), (256, 2.0)), 512
 
 
 def choose_formats(
     calibration: Calibration, model: Model, goal: Goal, split: Split, unseen: Mapping[str, Range]
 ) -> Findings:
-    """`unseen` bounds each tensor as the samples that were not set aside do."""
+    """Find, for each built-in backend, the fastest formats that meet the goal.
+
+    `unseen` has each tensor's extremes without the held-out samples.
+    """
     plans = _default_plans(calibration, model)
     floats = replace(model, onnx=graphs.rescaled(calibration, model))
     keeps_tokens = goal.keeps_tokens and has_free_layers(plans[0][1])
@@ -57,7 +61,7 @@ def choose_formats(
             is_hopeless = predicted_noise(plan, noise) > _HOPELESS * as_noise(goal.floor_db)
             if not moves or (not is_hopeless and trials.passes(backend, plan)):
                 continue
-            # Giving up INT8 attention is the first move anyway, and needs no layer to be measured.
+            # Float attention is always the first move, so try it before measuring any layer.
             simpler = search.apply(plan, moves[:1])
             if plan.decisions.attentions and not is_hopeless and trials.passes(backend, simpler):
                 plans[index] = backend, simpler
@@ -91,7 +95,7 @@ def _excess(plan: Plan, score: Score, noise: Noise) -> float:
 
 
 def _default_plans(calibration: Calibration, model: Model) -> list[tuple[Backend, Plan]]:
-    """Those of the backends that have the formats that were asked for, ONNX Runtime's first."""
+    """The default plan of each backend that has the requested formats, ONNX Runtime's first."""
     plans, refusals = [], []
     for backend in map(lookup.backend, lookup.BACKEND_NAMES):
         try:
@@ -110,7 +114,10 @@ def _default_plans(calibration: Calibration, model: Model) -> list[tuple[Backend
 def _finer(
     plan: Plan, backend: Backend, noise: Noise, allowed: float, excess: float, trials: _Trials
 ) -> Plan:
-    """`excess` is how many times its predicted noise the last backend's mix turned out to have."""
+    """The fastest plan that trials find within the `allowed` noise.
+
+    `excess` is the ratio of measured to predicted noise on the previous backend.
+    """
     moves = moves_for(trials.goal, plan, noise)
     guess = search.predicted_count(plan, noise, moves, allowed / excess)
     with progress.task(f"Choosing formats for {backend.name}") as task:
@@ -125,7 +132,10 @@ def _finer(
 def _finer_by_prediction(
     plan: Plan, backend: Backend, noise: Noise, allowed: float, excess: float, trials: _Trials
 ) -> Plan:
-    """The same in fewer trials, which are dear for a language model. Each corrects `excess`."""
+    """Like `_finer`, but trusting predictions more, as a language model is slow to run.
+
+    Each trial corrects `excess`, the ratio of measured to predicted noise.
+    """
     moves = moves_for(trials.goal, plan, noise)
     failing, enough = 0, len(moves)
     with progress.task(f"Choosing formats for {backend.name}") as task:
@@ -148,10 +158,11 @@ def _finer_by_prediction(
 def _allowed_noise(
     plan: Plan, backend: Backend, moves: Sequence[search.Move], trials: _Trials
 ) -> float | None:
-    """What a search may leave, or `None` if there is nothing to gain from one."""
+    """The noise that a search should aim for, or `None` if searching would gain nothing."""
     allowed, finest = as_noise(trials.goal.floor_db + MARGIN_DB), search.apply(plan, moves)
     if not finest.is_float and not trials.passes(backend, finest):
-        # What was asked for misses the floor by itself. That is no reason to give up the rest.
+        # The formats that the user named miss the target on their own. Allow for their noise,
+        # instead of making every other layer float.
         allowed += trials.noise(backend, finest)
         if trials.noise(backend, plan) <= allowed:
             return None
@@ -173,14 +184,14 @@ def _warn_if_missed(plan: Plan, sqnr_db: float | None, floor_db: float) -> None:
 
 @dataclass
 class _Trials:
-    """Runs plans on the samples that were set aside. Plans that compute alike run once."""
+    """Runs plans on the held-out samples. Plans that compute the same thing run once."""
 
     calibration: Calibration
     model: Model
     judge: Judge
     goal: Goal
     unseen: Mapping[str, Range]
-    reported: Backend  # The one whose figure users are told.
+    reported: Backend  # The backend whose SQNR users are told.
     _scores: dict[str, Score] = field(default_factory=dict)
 
     def passes(self, backend: Backend, plan: Plan) -> bool:
@@ -206,7 +217,7 @@ class _Trials:
         return {**layers, **measure_tables(self.judge, every)}
 
     def narrowed(self, plan: Plan) -> Plan:
-        """The plan with no range that only the samples set aside have made wider."""
+        """The plan with its ranges as they would be without the held-out samples."""
 
         def narrow(ranges: Mapping[str, Range]) -> dict[str, Range]:
             bounds = ((name, ends, self.unseen.get(name, ends)) for name, ends in ranges.items())
@@ -217,7 +228,7 @@ class _Trials:
         return replace(plan, outline=outline)
 
     def _run(self, backend: Backend, plan: Plan, score: Score) -> None:
-        """ONNX Runtime runs its own file as it would for a user, and simulates the others'."""
+        """Run a plan on ONNX Runtime: as deployed for that backend, simulated for any other."""
         narrowed, watched = self.narrowed(plan), self.judge.tensors
         graph = graphs.quantized_graph(self.calibration, self.model, narrowed, watched)
         is_own = backend.name == _REFERENCE
@@ -227,7 +238,8 @@ class _Trials:
             for piece in self.judge:
                 try:
                     score.add(piece, session(piece.inputs))
-                except ModelError:  # Other picks made shapes that the rest of the model refuses.
+                # Quantization changed a data-dependent shape, and a later node failed.
+                except ModelError:
                     score.add(piece, [0 * each for each in piece.wanted])
                 if self._is_settled(score, backend is self.reported):
                     return

@@ -97,7 +97,7 @@ def _calibrate_native(
 def load_and_record(
     source: ModelSource, data: Any, limit: int | None
 ) -> Iterator[tuple[Model, Recording]]:
-    """The model, and the data drawn for it. On that data, normalising has not changed it."""
+    """Load the model and record its data, checking that simplifying the model changed nothing."""
     if not torch_export.is_module(source):
         model, stream = feed_named_defaults(load_model(source), open_stream(data, limit=limit))
         with Recording(stream, model.inputs) as recording:

@@ -17,11 +17,12 @@ from calib.graph.identity import fingerprint
 from calib.graph.normalise import plain_form
 from calib.graph.rules import as_layer
 
-_CHECKED_SAMPLES = 2  # One would hide a batch size that was taken for a constant.
+# A single sample would hide a batch size that was wrongly folded into a constant.
+_CHECKED_SAMPLES = 2
 
 
 def check_normalising(model: Model, recording: Recording) -> None:
-    """Refuse a model that normalising changed in a way that made-up inputs did not show."""
+    """Refuse a model whose results simplification changed, where synthetic inputs missed it."""
     names = [spec.name for spec in model.inputs]
     whole = next(iter(recording))  # For a model that does not run on a part of a batch.
     batches = [*first_samples([whole], _CHECKED_SAMPLES, model.inputs), whole]
@@ -36,7 +37,7 @@ def check_normalising(model: Model, recording: Recording) -> None:
 
 
 def check_trace(model: Model, examples: torch_export.Examples) -> None:
-    """Refuse a module whose export would have been another, had the examples held other values."""
+    """Refuse a traced module whose graph depends on the values of the example inputs."""
     if not torch_export.was_traced(model.source):
         return
     specs = [spec for spec, _ in model.exported_inputs]
@@ -56,7 +57,7 @@ def check_trace(model: Model, examples: torch_export.Examples) -> None:
 
 
 def warn_of_dead_tensors(model: Model, ranges: Mapping[str, Range]) -> None:
-    """Masks and the like are often all zero; what enters a layer should not be."""
+    """Warn if a layer's input was always zero. Other tensors, such as masks, may well be."""
     read = {name_of(layer.input) for layer in map(as_layer, model.onnx.graph) if layer}
     if dead := [name for name in unmeasured_tensors(model.onnx.graph, ranges) if name in read]:
         more = f" and {len(dead) - 3} more" if dead[3:] else ""

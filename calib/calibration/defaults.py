@@ -10,7 +10,7 @@ from calib.graph import Model
 
 
 def feed_named_defaults(model: Model, stream: Stream) -> tuple[Model, Stream]:
-    """The model with every such input that the data names, and the data from its start."""
+    """Make inputs of the defaults that the data names. Returns the model and the rewound data."""
     if not model.fixed_inputs:
         return model, stream
     named, stream = peek_names(stream, model.fixed_inputs)
@@ -18,7 +18,7 @@ def feed_named_defaults(model: Model, stream: Stream) -> tuple[Model, Stream]:
 
 
 def refuse_feeding_defaults(model: Model, data: Any) -> Any:
-    """The data from its start, unless it has values for an input that is a constant by now."""
+    """Refuse data for an input that was folded into a constant. Returns the rewound data."""
     if not model.fixed_inputs:
         return data
     named, stream = peek_names(open_stream(data), model.fixed_inputs)

@@ -1,4 +1,4 @@
-"""Finding that a model is the one that a calibration was made for."""
+"""Checking that a model is the one that a calibration was made for."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def model_for(calibration: Calibration, source: ModelSource) -> Model | NativeMo
         and source.module is not None
         and model.fingerprint != calibration.fingerprint
     ):
-        model = _exported_again(calibration, source.module)  # As version 1 would have.
+        model = _exported_again(calibration, source.module)  # Export as version 1 did.
     model = model.with_inputs(spec.name for spec in calibration.inputs)
     _check_inputs(calibration, model)
     model = _with_node_names(calibration, model)
@@ -73,7 +73,7 @@ def _has_fingerprint(model: Model | NativeModel, fingerprint: str) -> bool:
 
 
 def _check_inputs(calibration: Calibration, model: Model) -> None:
-    """The batch size may differ, and any size may be free, but the samples must be the same."""
+    """Refuse other inputs than those calibrated, allowing any batch size and dynamic axes."""
     specs = {spec.name: spec for spec in model.inputs}
     for old in calibration.inputs:
         if (new := specs.get(old.name)) is None:
@@ -92,7 +92,10 @@ def _sizes_agree(old: TensorSpec, new: TensorSpec) -> bool:
 
 
 def _with_node_names(calibration: Calibration, model: Model) -> Model:
-    """Exclusions and adjustments are kept by the names of nodes, which a file may change freely."""
+    """The model with the node names that the calibration knows.
+
+    Exclusions and adjustments refer to nodes by name, and a file may have renamed them.
+    """
     outputs = node_outputs(model)
     names = {output: name for name, output in calibration.node_outputs.items()}
     if outputs == calibration.node_outputs or set(outputs.values()) != set(names):

@@ -1,4 +1,4 @@
-"""From a model and data that is drawn already to a `Calibration`."""
+"""From a model and recorded data to a `Calibration`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -35,7 +35,7 @@ def calibrate_recording(
     measurements: Measurements | None = None,
     goal: Goal | None = None,
 ) -> Calibration:
-    """`calibrate`, on data that is drawn already. What is in `measurements` is not run again."""
+    """`calibrate` for recorded data. Statistics already in `measurements` are reused."""
     excluded = select_nodes(model.onnx.graph, exclude)
     methods = calibrators_by_tensor(model.onnx.graph, overrides or {})
     placements = [lookup.backend(name).placement(None) for name in lookup.BACKEND_NAMES]
@@ -74,7 +74,7 @@ def calibrate_recording(
 
 
 def _fitted_to(goal: Goal, model: Model, overrides: Mapping[str, Calibrator]) -> Goal:
-    """A pattern that matches nothing is refused here, and not after all the work."""
+    """Complete the goal for this model, refusing early any pattern that matches no layer."""
     operators = _operators(model)
     for pattern, _ in goal.formats:
         select(pattern, operators, "layer")
@@ -86,14 +86,15 @@ def _fitted_to(goal: Goal, model: Model, overrides: Mapping[str, Calibrator]) ->
 
 
 def _operators(model: Model) -> dict[str, str]:
-    """Those of the nodes that take a format, by name."""
+    """The operator type of each layer and embedding table, by node name."""
     return {name_of(x): x.op_type for x in model.onnx.graph if as_any_layer(x) or as_table(x)}
 
 
 def _rangeless(goal: Goal, model: Model, excluded: Iterable[str]) -> dict[str, LayerFormat]:
-    """The dense layers that are to have 4 bits or, in a language model, no fixed input range.
+    """The formats of the dense layers that need no calibrated input range.
 
-    If there are any, the float ones count among them.
+    Those are the 4-bit layers and, in a language model, the `w8` and dynamic ones. If there are
+    any, float dense layers are listed too.
     """
     operators, asked = _operators(model), dict.fromkeys(goal.pinned, W8A8.name)
     for pattern, name in goal.formats:

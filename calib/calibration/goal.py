@@ -22,13 +22,13 @@ DEFAULT_FLOOR_DB = 18.0
 
 @dataclass(frozen=True)
 class Goal:
-    """Formats by pattern, of which later ones win, and the SQNR that free layers must reach."""
+    """The formats that the user named, by pattern, and the SQNR target. Later patterns win."""
 
     formats: tuple[tuple[str, str], ...] = ()
     min_sqnr_db: float | None = None
-    # The layers whose input has a range that the user fixed. Only a floor that is given moves them.
+    # Layers whose input range the user fixed. They stay `w8a8` unless `min_sqnr_db` is given.
     pinned: tuple[str, ...] = ()
-    # The model gives logits for a vocabulary, so its free layers start from dynamic scales.
+    # Whether the model predicts tokens, in which case layers default to dynamic scales.
     language: bool = False
 
     @property
@@ -37,7 +37,7 @@ class Goal:
 
     @property
     def keeps_tokens(self) -> bool:
-        """Whether the next token's probabilities are judged too, as they are without a floor."""
+        """Whether next-token probabilities are judged too: yes, unless the user set an SQNR."""
         return self.language and self.min_sqnr_db is None
 
     @property
@@ -52,7 +52,7 @@ def purpose(floor_db: float) -> str:
 def as_goal(
     formats: Formats | None, min_sqnr_db: float | None, passes: Sequence[object]
 ) -> Goal | None:
-    """`None` stands for the textbook method, which measures nothing and chooses nothing."""
+    """Validate the options. `None` means plain INT8, where nothing is measured or chosen."""
     if formats is None and min_sqnr_db is None and not passes:
         return None
     named = {"*": formats} if isinstance(formats, str) else {} if formats is None else formats
@@ -72,7 +72,10 @@ def as_goal(
 
 
 def passes_for(goal: Goal | None, passes: Sequence[Refinement], model: Model) -> list[Refinement]:
-    """A scale for each channel of a depthwise input belongs to `w8a8`, whatever the refinement."""
+    """The passes to run, with `DepthwiseScales` added if the model has depthwise layers.
+
+    Per-channel scales for depthwise inputs count as part of `w8a8`, whatever `refine` says.
+    """
     layers = map(as_layer, model.onnx.graph)
     if goal is None or any(isinstance(each, DepthwiseScales) for each in passes):
         return list(passes)
@@ -84,7 +87,7 @@ class Mix:
     """The formats that a search settled on for one backend and scheme."""
 
     choices: Mapping[str, Choice]
-    # Of the plan that was measured. Without one, the choices hold for every target.
+    # The signature of the plan that was measured. If `None`, the choices hold for every target.
     signature: str | None = None
     sqnr_db: float | None = None
     shares: Mapping[str, float] = field(default_factory=dict)
@@ -98,9 +101,9 @@ def mix_key(backend: str, scheme: str) -> str:
 class Findings:
     """What running the quantized model showed."""
 
-    # The first is the one that `Calibration.sqnr_db` speaks of.
+    # By `mix_key`. `Calibration.sqnr_db` reports the first.
     mixes: Mapping[str, Mix] = field(default_factory=dict)
-    samples: int = 0  # That the first was measured on.
-    optimistic: bool = False  # They were too few to set any aside.
-    noise: Noise = field(default_factory=dict)  # Measured only if some plan missed the floor.
-    excess: float = 1.0  # How many times its predicted noise a mix turned out to have, at most.
+    samples: int = 0  # How many the first mix was measured on.
+    optimistic: bool = False  # Whether there were too few samples to hold any out.
+    noise: Noise = field(default_factory=dict)  # Measured only if some plan missed the target.
+    excess: float = 1.0  # The largest ratio of measured to predicted noise.

@@ -40,7 +40,7 @@ def quantized_graph(
 
 
 def float_nodes(plan: Plan) -> set[str]:
-    """Those that a runtime must not quantize by itself: what was kept float, and `w8` layers."""
+    """The nodes that a runtime must not quantize on its own: float ones and `w8` layers."""
     return {
         *kept_float(plan),
         *(name for name, x in plan.layers.items() if x.weights and not x.input),
@@ -55,7 +55,10 @@ def rescaled(calibration: Calibration, model: Model) -> ir.Model:
 
 
 def with_plain_clips(calibration: Calibration, model: Model) -> ir.Model:
-    """The same before any Clip has a bound for each channel, which most lose once rounded."""
+    """A rescaled copy of the model, whose Clips still have their scalar bounds.
+
+    Quantization makes most per-channel bounds unnecessary, so those are added after it.
+    """
     copy = model.onnx.clone()
     calibration.adjustments.rescale(copy.graph)
     return copy

@@ -35,7 +35,7 @@ class JointCalibration(Calibration):
 
     @property
     def sqnr_db(self) -> float | None:
-        """That of the worse graph."""
+        """The SQNR of the worst graph."""
         measured = (each.sqnr_db for each in self.graphs.values() if each.sqnr_db is not None)
         return min(measured, default=None)
 
@@ -66,7 +66,7 @@ class JointCalibration(Calibration):
 
 
 def read(path: PathLike) -> JointCalibration | None:
-    """`None` for any other file, whose own reader says what is wrong with it."""
+    """Read a joint calibration. Any other file gives `None`, and is left to `file.read`."""
     try:
         with open_archive(path) as archive:
             if _LISTING not in archive.namelist():

@@ -22,19 +22,21 @@ from calib.graph.session import Session
 from calib.metrics import Sqnr
 from calib.stats.padding import Padding, find_padding, may_be_padded
 
-LIMIT_DB = 200.0  # Stands for no error at all, and its negative for no signal.
-# In nats. Even where many tokens are nearly as likely, more than nine in ten then stay the first.
+# The SQNR reported when there is no error at all, or negated when there is no signal.
+LIMIT_DB = 200.0
+# The KL divergence allowed, in nats. Over nine in ten top tokens then stay the same, even where
+# many are almost equally likely.
 MOST_DIVERGENCE = 0.007
-_PIECE = 2  # Samples in a run. Measuring layers holds every tensor of one run.
-_MOST_BYTES = 2**30  # Of the float model's outputs, which are kept for all trials.
-_MASKED = -1e4  # Models write this or less over the scores that they rule out.
-_MOST_COLOURS = 4  # A convolution with no more channels than this gives a picture, not classes.
-_MOST_ROWS = 2000  # That are matched with each other, where their order is free.
+_PIECE = 2  # Samples per run. It is small because measuring layers keeps every tensor of a run.
+_MOST_BYTES = 2**30  # The limit on the float outputs that are stored for all trials.
+_MASKED = -1e4  # Scores at or below this have been masked out by the model.
+_MOST_COLOURS = 4  # A convolution with this many outputs or fewer gives an image, not class scores.
+_MOST_ROWS = 2000  # The limit on rows to pair up, for outputs whose order may change.
 _NOTHING = np.zeros(0, np.float32)
 
 
 class Piece(NamedTuple):
-    """A few samples, and what the float model makes of them."""
+    """A few samples, with the float model's outputs for them."""
 
     inputs: list[np.ndarray]
     samples: int
@@ -42,7 +44,7 @@ class Piece(NamedTuple):
 
 
 class Judge:
-    """Keeps the samples to judge on, on disk. The float model runs on each when it is needed."""
+    """Holds the samples to judge on, and their float outputs, computed on demand and kept on disk."""
 
     def __init__(self, floats: Model, batches: Iterable[Batch], keeps_tokens: bool = False) -> None:
         self.floats, self.keeps_tokens, specs = floats, keeps_tokens, floats.inputs
@@ -50,7 +52,8 @@ class Judge:
         self.tensors = [each.tensor for each in self.witnesses]
         rest = iter(batches)
         self._first = next(rest)
-        # Finding the padding takes a dozen runs, so for a language model it waits for a reason.
+        # Finding the padding takes a dozen runs. A language model is slow, so it waits until a
+        # batch looks padded.
         self.is_language = any(each.of_tokens for each in self.witnesses)
         self._padding: Padding | None = None
         if not self.is_language:
@@ -83,9 +86,9 @@ class Judge:
             self._session = None
 
     def run_ahead(self, source: Model, tokens: int) -> None:
-        """Run the float model on about so many tokens, and then take it out of memory for good.
+        """Run the float model on about `tokens` tokens now, then free it and use no more samples.
 
-        The `source` gives the same outputs, and its weights are in memory already.
+        `source` is run if possible: it gives the same outputs, and is in memory already.
         """
         if {spec.name for spec in source.outputs}.issuperset(self.tensors):
             self._exact = source
@@ -119,7 +122,7 @@ class Judge:
 
 
 class Score:
-    """The SQNR of the worst witness so far. Logits are also judged with their mean taken out."""
+    """The SQNR so far of the worst tensor judged. Logits are also judged without their mean."""
 
     def __init__(self, judge: Judge) -> None:
         self._witnesses, self._keeps_tokens = judge.witnesses, judge.keeps_tokens
@@ -149,12 +152,12 @@ class Score:
 
     @property
     def values(self) -> int:
-        """How many the least of the witnesses has had."""
+        """The fewest values seen so far in any tensor that is judged."""
         return min((each.values for each in self._ratios.values()), default=0)
 
     @property
     def sqnr_db(self) -> float | None:
-        """An output that is always zero has no signal to lose, and is left out."""
+        """The worst SQNR so far. An output that is always zero has no signal, and is left out."""
         known = [x.value for x in self._ratios.values() if x.signal and x.value is not None]
         return min(max(min(known), -LIMIT_DB), LIMIT_DB) if known else None
 
@@ -164,10 +167,10 @@ class Score:
 
     @property
     def merit_db(self) -> float | None:
-        """What must reach the floor: the SQNR, or less where the next tokens have changed.
+        """The figure that must reach the target: the SQNR, or less if next tokens have changed.
 
-        Divergence grows as the power of the errors does, so it has the same scale. It is at the
-        default floor where it is as large as is allowed.
+        KL divergence grows with the error's power, so it is converted to decibels too, with
+        `MOST_DIVERGENCE` at the default target.
         """
         worst = max((each.divergence for each in self._next_tokens.values()), default=0)
         if self.sqnr_db is None or not self._keeps_tokens or not worst:
@@ -191,7 +194,7 @@ def _mean(x: np.ndarray, counted: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _matched(got: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row of the float model's, beside the nearest row of the quantized model's."""
+    """Pair each float row with the nearest quantized row. Returns (quantized, float)."""
     width = wanted.shape[-1] if wanted.ndim > 1 else 1
     rows = wanted.reshape(-1, width)[:_MOST_ROWS]
     if not got.size or (got.ndim > 1 and got.shape[-1] != width):

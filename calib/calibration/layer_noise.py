@@ -1,7 +1,8 @@
-"""Measuring what each layer adds to the worst output, in each format.
+"""Measuring how much noise each layer adds to the worst output, in each format.
 
-A layer's own error is cheap to find for all layers at once. How much of it reaches the output takes
-a run of the model for each, so that is measured for `w8a8` and taken to hold for the other formats.
+The error at a layer's own output is cheap to find for all layers at once. Finding how much of it
+reaches the model's output takes one run per layer, so that is measured for `w8a8` and assumed to
+hold for the other formats.
 """
 
 from __future__ import annotations
@@ -34,15 +35,18 @@ from calib.refine.adjustments import Adjustments
 from calib.stats.padding import Padding
 
 _MOST_PIECES = 4
-# The runs of one sample that may be spent: so many for each sample of the calibration, or as many
-# as do this many multiply-adds, which takes a few seconds.
+# The budget in single-sample runs: this many per calibration sample, or as many as fit in this many
+# multiply-adds (a few seconds), whichever is more.
 _RUNS_PER_SAMPLE, _FREE_WORK = 4, 1e11
 
-_Source = tuple[str, str]  # A layer, and `w8a8` or `ROUNDED_OUTPUT`.
+_Source = tuple[str, str]  # A source of noise: a layer's name, and `w8a8` or `ROUNDED_OUTPUT`.
 
 
 def measure_noise(judge: Judge, plan: Plan, adjustments: Adjustments, samples: int) -> Noise:
-    """`plan` has every format, as `probes.EVERY_FORMAT` gives. `samples` sets the time to spend."""
+    """Each layer's noise in each format, within a time budget that grows with `samples`.
+
+    `plan` must offer every format, as one made with `probes.EVERY_FORMAT` does.
+    """
     floats = judge.floats.onnx
     places = _places(floats, plan)
     runs = max(
@@ -57,7 +61,8 @@ def measure_noise(judge: Judge, plan: Plan, adjustments: Adjustments, samples: i
         return measure_on_text(judge, plan, adjustments, layers)
     affordable = runs / first.samples / len(places)
     pieces = list(islice(judge, min(max(int(affordable), 1), _MOST_PIECES)))
-    # Where even one piece is too dear, neighbours are disturbed together and share the blame.
+    # If the budget does not allow a run per layer, neighbouring layers are perturbed together, and
+    # the noise is divided among them.
     sources, size = list(places), math.ceil(1 / affordable)
     groups = [sources[start : start + size] for start in range(0, len(sources), size)]
 
@@ -138,13 +143,13 @@ def _errors(
     padding: Padding,
     plan: Plan,
 ) -> Iterator[tuple[dict[str, np.ndarray], dict[str, np.ndarray]]]:
-    """For each piece: the error of each layer on its float input, and the float tensors."""
+    """For each piece: each layer's error when it is given exact inputs, and the float tensors."""
     twinned, twins = probes.with_twins(floats, plan, adjustments)
     names = list(dict.fromkeys([*places.values(), *(twin.result for twin in twins.values())]))
     with Session(twinned, names, literal=True) as session:
         for piece in pieces:
             tensors = dict(zip(names, session(piece.inputs), strict=True))
-            for name in set(places.values()):  # Errors are zero where a tensor is not finite.
+            for name in set(places.values()):  # Padding is blanked, so that it adds no error.
                 batch = Batch(piece.inputs, None, piece.samples)
                 tensors[name] = padding.blank(batch, name, tensors[name])
             errors = {

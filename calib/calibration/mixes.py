@@ -10,16 +10,21 @@ from calib.plan.decisions import Choice, obstacle_to
 from calib.plan.noise import Noise, as_noise
 from calib.plan.plan import Plan
 
-# A search aims this far above the floor: it stops at a mix that happens to suit its samples.
+# A search aims this far above the target, since it stops at whatever mix suits its own samples.
 MARGIN_DB = 1.0
-_FLOAT_STEP = 4  # A decoding step waits for its weights, and float ones are four times the bytes.
+# Decoding is bound by memory, and float weights are four times the bytes of 8-bit ones.
+_FLOAT_STEP = 4
 
 
 def with_chosen_formats(plan: Plan, goal: Goal | None, findings: Findings) -> Plan:
-    """The mix that was verified, if this is the plan that was; else one from the layers' noise."""
+    """The plan with the user's formats, and calib's choices for the other layers.
+
+    If `calibrate` verified this very plan, its choices are reused. Otherwise they are predicted
+    from the noise measured for each layer.
+    """
     plan = _with_named_formats(plan, goal) if goal else plan
     mix = findings.mixes.get(mix_key(plan.backend, plan.scheme))
-    if mix is None:  # Another backend may have been measured on the very same numbers.
+    if mix is None:  # Another backend's plan may compute exactly the same thing.
         mix = next((x for x in findings.mixes.values() if x.signature == plan.signature), None)
     if mix is not None:
         if mix.signature is None:
@@ -66,7 +71,7 @@ def gave_up(plan: Plan) -> bool:
 
 
 def _with_named_formats(plan: Plan, goal: Goal) -> Plan:
-    """What was excluded stays float, whatever the patterns say."""
+    """The plan with the formats that the user named. Excluded nodes stay float regardless."""
     pinned = Choice(W8A8.name, "the range of its input was fixed by an override", True)
     named = replace(plan, choices=dict.fromkeys(goal.pinned, pinned))
     for pattern, format in goal.formats:

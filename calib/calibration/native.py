@@ -19,7 +19,7 @@ class NativeModel(ABC):
 
     name: str
     backend: ClassVar[str]
-    suffix: ClassVar[str]  # By which the backend tells its own files from ONNX.
+    suffix: ClassVar[str]  # The file suffix, by which the backend tells its own files from ONNX.
     fingerprint: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -45,7 +45,7 @@ class NativeModel(ABC):
     def write_int8(
         self, path: Path, ranges: Mapping[str, Range], target: str | None
     ) -> dict[str, str]:
-        """Write it quantized, and return the layers that stayed float, each with the reason."""
+        """Write the quantized model. Returns the layers that stayed float, with the reasons."""
 
 
 def as_native(source: Any) -> NativeModel | None:

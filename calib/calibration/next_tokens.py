@@ -11,12 +11,15 @@ import numpy as np
 from calib.metrics import Sqnr
 from calib.stats.masks import MASKED
 
-_VALUES_AT_ONCE = 2**18  # They stay in the cache, which a whole text's logits are far too many for.
+_VALUES_AT_ONCE = 2**18  # Logits are processed in chunks of this size, which fit the CPU cache.
 
 
 @dataclass
 class NextTokens:
-    """Sums over all tokens so far. Those whose logits are all ruled out are padding."""
+    """Running totals over tokens.
+
+    A token whose logits are all masked is padding, and is skipped.
+    """
 
     plain: Sqnr = field(default_factory=Sqnr)
     centred: Sqnr = field(default_factory=Sqnr)
@@ -25,7 +28,7 @@ class NextTokens:
 
     @property
     def divergence(self) -> float:
-        """The mean for a token, in nats. Perplexity grows by about that share."""
+        """The mean KL divergence per token, in nats. Perplexity grows by about that fraction."""
         return max(self._divergence, 0) / max(self.tokens, 1)
 
     def add(self, got: np.ndarray, wanted: np.ndarray) -> None:
@@ -57,7 +60,7 @@ def _count(ratio: Sqnr, error: np.ndarray, exact: np.ndarray) -> None:
 
 
 def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The probabilities, and the logarithm of what they were divided by."""
+    """Each row's softmax and log-sum-exp."""
     top = logits.max(axis=1, keepdims=True)
     powers = np.exp(logits - top)
     total = powers.sum(axis=1, keepdims=True)

@@ -23,7 +23,8 @@ def calibrators_by_tensor(
     chosen: dict[ir.Value, Calibrator] = {}
     for pattern, override in overrides.items():
         chosen |= dict.fromkeys(select_tensors(graph, pattern), _calibrator(pattern, override))
-    # A tensor that is only pooled or reshaped is rounded on the grid of the result.
+    # A tensor that is only pooled or reshaped shares the result's scale, so the override must reach
+    # the result too.
     for node in graph:
         if role(node) in (Role.MOVE, Role.SELECT):
             source = node.inputs[0]

@@ -37,7 +37,7 @@ def plan_for(
     target: str | None,
     given: Plan | None = None,
 ) -> Plan:
-    """The calibration's own plan, or the given one if it was made for all of this."""
+    """The calibration's plan for a backend, or `given` after checking that it fits."""
     if given is not None:
         _check_plan(given, calibration, backend, scheme, target)
         return given
@@ -50,7 +50,8 @@ def plan_for(
     placement = _fitted(placement_of(backend, target), calibration.adjustments)
     plan = plan_on(calibration, model, placement)
     exclusions = {name: Choice(FLOAT.name, x, True) for name, x in calibration.exclusions.items()}
-    if not calibration.node_outputs:  # Version 1 describes a model whose recurrences are float.
+    # A version 1 file was calibrated with recurrent layers in float.
+    if not calibration.node_outputs:
         steps, old = plan.outline.steps, Choice(FLOAT.name, "calibrate again to quantize it", True)
         exclusions |= {x: old for x in plan.outline.layers if steps[x].operator in RECURRENT}
     plan = replace(plan, backend=backend.name, scheme=scheme, target=target, choices=exclusions)
@@ -58,7 +59,7 @@ def plan_for(
 
 
 def plan_on(calibration: Calibration, model: Model, placement: Placement) -> Plan:
-    """The plan of some kernel rows, in which nothing is chosen yet."""
+    """The default plan for a placement, before any format is chosen."""
     graph = with_plain_clips(calibration, model).graph
     sizes, ranges = _sizes(calibration, graph), usable_ranges(calibration, graph)
     return Plan(
@@ -98,7 +99,7 @@ def require_integer_layers(plan: Plan, model: Model) -> None:
 def _check_plan(
     plan: Plan, calibration: Calibration, backend: Backend, scheme: str | None, target: str | None
 ) -> None:
-    """Refuse a plan that was made for anything else."""
+    """Refuse a plan that was made for another calibration, backend, scheme or target."""
     asked = {"backend": backend.name, "scheme": scheme, "target": backend.own_target(target)}
     for setting, value in asked.items():
         if value not in (None, planned := getattr(plan, setting)):
@@ -114,12 +115,16 @@ def _check_plan(
 
 
 def _kernels(placement: Placement) -> list[Kernel]:
-    """A plugin may make its conditions anew each time, and functions do not compare."""
+    """The rows without their `where` functions, which may be new objects on every call."""
     return [replace(row, where=None) for row in placement.rows]
 
 
 def placement_of(backend: Backend, target: str | None) -> Placement:
-    """This runs in the parent, where a plugin's fault must still cost only its own rows."""
+    """The backend's placement.
+
+    A plugin's exception becomes a `BackendError`, so that it fails only its own rows of a
+    comparison.
+    """
     try:
         placement = backend.placement(target)
     except CalibError:
@@ -132,7 +137,7 @@ def placement_of(backend: Backend, target: str | None) -> Placement:
 
 
 def _sizes(calibration: Calibration, graph: ir.Graph) -> dict[str, float]:
-    """The values in each tensor, for one sample."""
+    """The number of values in each tensor, for one sample."""
     samples = max(calibration.samples, 1)
     sizes = {name: tensor.size / samples for name, tensor in calibration.statistics.items()}
     for node in graph:  # The nodes that refinement added have no statistics of their own.
@@ -148,7 +153,11 @@ def _identity(calibration: Calibration) -> str:
 
 
 def _fitted(placement: Placement, adjustments: Adjustments) -> Placement:
-    """A version 1 file was refined for whole weights alone, which only uint8 keeps on any CPU."""
+    """The placement to use with these adjustments.
+
+    A version 1 file holds only full-range refined weights, not pair-limited ones. They are stored
+    as uint8, which cannot overflow on a CPU without VNNI.
+    """
     unsigned = INT8_WEIGHTS.unsigned()
     if not adjustments.lacks_paired or all(x.weights != unsigned for x in placement.rows):
         return placement

@@ -35,9 +35,9 @@ class Settings(NamedTuple):
 
 
 def as_pretrained(source: ModelSource, data: Any, processor: Any) -> tuple[Pretrained | None, Any]:
-    """The model, if it is to be taken whole, and the data from its start.
+    """The Hugging Face model, or `None` if the source is not one, and the rewound data.
 
-    A transformers module that comes with tensors alone is a torch module like any other.
+    A transformers module that is given tensors, not texts or clips, counts as a plain torch module.
     """
     is_whole = sources.is_named(source)
     if sources.is_module(source):
@@ -54,7 +54,7 @@ def as_pretrained(source: ModelSource, data: Any, processor: Any) -> tuple[Pretr
 def calibrated_as_pretrained(
     source: ModelSource, calibration: Calibration, processor: Any
 ) -> Pretrained | None:
-    """The model, if it was taken whole for this calibration."""
+    """The Hugging Face model, if the calibration was made for one as a whole, else `None`."""
     if calibration.graph and (sources.is_named(source) or sources.is_module(source)):
         return sources.load(source, processor)
     if processor is not None:
@@ -74,7 +74,7 @@ def calibrations_by_graph(calibration: Calibration, **for_one: object) -> dict[s
 def calibrate_graphs(
     model: Pretrained, data: Any, limit: int | None, settings: Settings
 ) -> Calibration:
-    data = drawn(model.card, data, limit)  # Once, and a bad sample is refused before any work.
+    data = drawn(model.card, data, limit)  # Read once, so that a bad sample is refused early.
     graphs = {}
     for name, (calibrator, passes, exclude, overrides, goal) in _shared_out(
         model, settings
@@ -95,7 +95,10 @@ def calibrate_graphs(
 
 
 def _shared_out(model: Pretrained, settings: Settings) -> dict[str, Settings]:
-    """A pattern goes to the graphs that it matches. If it matches none, each will refuse it."""
+    """Each graph's settings, with only the patterns that match it.
+
+    A pattern that matches no graph is given to all, which then refuse it.
+    """
     *_, exclude, overrides, goal = settings
     exclude = [exclude] if isinstance(exclude, str) else list(exclude)
 
@@ -121,7 +124,10 @@ def _shared_out(model: Pretrained, settings: Settings) -> dict[str, Settings]:
 def _shapes_for_generating(
     seen: Mapping[str, ShapeRange], context: int | None
 ) -> dict[str, ShapeRange]:
-    """Each input's own commonest shape would not fit the others'. The usual run is one step."""
+    """A consistent (min, opt, max) for a decoder's inputs, where opt is one decoding step.
+
+    Each input's own commonest shape would not fit those of the others.
+    """
     cache = next(x for name, x in seen.items() if name.startswith(names.PAST) and x.min[2] == 0)
     batch, length = seen["input_ids"].max
     past = max(cache.max[2], 1)

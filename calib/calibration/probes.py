@@ -25,7 +25,7 @@ from calib.plan.sites import Site
 from calib.refine.adjustments import Adjustments
 
 NO_ERROR = np.zeros((), np.float32)
-# The rows of an imagined backend that has every layer in every format.
+# The placement of an imaginary backend that runs every layer in every format.
 EVERY_FORMAT = Placement(
     layers=frozenset(),
     bridges=frozenset(),
@@ -40,7 +40,7 @@ EVERY_FORMAT = Placement(
 
 @dataclass(frozen=True)
 class Twin:
-    """Where a layer's quantized result is found, and how its input is rounded."""
+    """The output name and input encoding of a layer's quantized copy."""
 
     result: str
     input: Encoding | None
@@ -84,7 +84,7 @@ def with_error_inputs(source: ir.Model, layers: Sequence[str]) -> ir.Model:
 
 
 def with_errors_at(source: ir.Model, tensors: Sequence[str]) -> ir.Model:
-    """The same for tensors. The sum takes each one's name."""
+    """A copy with one more input for each tensor, added to it. The sum takes the tensor's name."""
     model = source.clone()
     editor = Editor(model.graph)
     values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)

@@ -30,7 +30,7 @@ from calib.signature import ShapeRange, TensorSpec
 from calib.stats import TensorStatistics
 from calib.text import counted
 
-# Keys in an adjusted model's metadata: which calibration adjusted it, and what it then computed.
+# Metadata keys of an adjusted model: its calibration's stamp, and its fingerprint when it was made.
 _STAMP, _STAMPED_MODEL = "calib.adjusted", "calib.adjusted.fingerprint"
 
 
@@ -43,27 +43,27 @@ class Calibration:
     refinements: tuple[str, ...] = ()
     adjustments: Adjustments = field(default_factory=Adjustments, repr=False)
     ranges: Mapping[str, Range] = field(repr=False)  # For each float tensor of the adjusted model.
-    statistics: Mapping[str, TensorStatistics] = field(repr=False)  # Of the model as it came.
-    # For the inputs of layers, which formats finer than `w8a8` do not clip.
+    statistics: Mapping[str, TensorStatistics] = field(repr=False)  # Before rescaling.
+    # The unclipped range of each layer's input, for formats with more precision than `w8a8`.
     extremes: Mapping[str, Range] = field(default_factory=dict, repr=False)
     overridden: tuple[str, ...] = field(default=(), repr=False)  # Ranges that the user chose.
-    excluded: tuple[str, ...] = field(repr=False)  # Nodes that are kept in float,
-    exclusion_reasons: Mapping[str, str] = field(default_factory=dict, repr=False)  # and why.
-    # Tensors that get no scale where a backend is handed scales, and places them by itself.
+    excluded: tuple[str, ...] = field(repr=False)  # Nodes that are kept in float.
+    exclusion_reasons: Mapping[str, str] = field(default_factory=dict, repr=False)  # By node name.
+    # Tensors to leave without a scale, for backends that place quantization on their own.
     float_only: tuple[str, ...] = field(default=(), repr=False)
     fingerprint: str = field(repr=False)
     inputs: tuple[TensorSpec, ...] = field(repr=False)
     shapes: Mapping[str, ShapeRange] = field(repr=False)  # What each input was fed.
-    # Each node's first output, by which it is found again in a file that names its nodes otherwise.
+    # Each node's first output, which identifies the node if a file renames it.
     node_outputs: Mapping[str, str] = field(default_factory=dict, repr=False)
-    exported_inputs: tuple[ExportedInput, ...] = field(default=(), repr=False)  # Of a module.
+    exported_inputs: tuple[ExportedInput, ...] = field(default=(), repr=False)  # For torch modules.
     graph: str = field(default="", repr=False)  # Which graph of a Hugging Face model it is for.
     goal: Goal | None = field(default=None, repr=False)
     findings: Findings = field(default_factory=Findings, repr=False)
 
     @property
     def sqnr_db(self) -> float | None:
-        """The worst output's SQNR with ONNX Runtime's plan, on the samples that were set aside.
+        """The worst output's SQNR with ONNX Runtime's plan, on the held-out samples.
 
         It is TVM's for a format that only TVM has, and `None` if nothing was measured.
         """
@@ -76,7 +76,7 @@ class Calibration:
 
     @property
     def stamp(self) -> str:
-        """Tells the model, as this calibration rescales it, from any other."""
+        """A hash that identifies the model as this calibration rescales it."""
         digest = hashlib.sha256(self.fingerprint.encode())
         for rescaling in self.adjustments.rescalings:
             digest.update(rescaling.factors.tobytes())
@@ -107,16 +107,16 @@ class Calibration:
         return planning.plan_for(self, self.onnx_model(model), chosen, scheme, target)
 
     def following(self, plan: Plan, model: Model) -> Calibration:
-        """The calibration that excludes what the plan keeps float, and chooses nothing itself."""
+        """A calibration that excludes the plan's float nodes, and chooses no formats itself."""
         return self._excluding(kept_float(plan)).with_float_only(model)
 
     def tuned_to(self, plan: Plan, model: Model) -> Calibration:
-        """The calibration whose plan for that backend and scheme this is.
+        """A calibration that gives this plan for the plan's backend and scheme.
 
         What the plan was told to keep float is excluded on every backend.
         """
         reasons = {name: x for name, x in kept_float(plan).items() if plan.choices[name].asked}
-        # With other exclusions, no plan is the one that was measured any more.
+        # If the exclusions changed, the SQNRs measured earlier no longer apply.
         mixes = dict(self.findings.mixes) if reasons == self.exclusions else self._unmeasured_mixes
         mixes[mix_key(plan.backend, plan.scheme)] = Mix(plan.choices, shares=plan.shares)
         findings = replace(self.findings, mixes=mixes)
@@ -124,9 +124,10 @@ class Calibration:
         return tuned.with_float_only(model)
 
     def in_8_bits(self) -> Calibration:
-        """For tools that take one 8-bit scale for each tensor: what needs more is excluded.
+        """A calibration for tools that take only one 8-bit scale per tensor.
 
-        That is what TensorRT's plan keeps float, whose symmetric scales ask the most.
+        Layers that need more precision are excluded. They are those that TensorRT's plan keeps
+        float, since its symmetric scales are the coarsest.
         """
         for pattern, format in self.goal.formats if self.goal else ():
             if format not in (AUTO, W8A8.name, FLOAT.name):
@@ -137,7 +138,7 @@ class Calibration:
         return self._excluding(self._float_in_8_bits | self.exclusions)
 
     def with_float_only(self, model: Model) -> Calibration:
-        """The calibration with `float_only` found anew."""
+        """The calibration with `float_only` recomputed."""
         nodes = {*self.excluded, *self._float_in_8_bits}
         return replace(self, float_only=float_only_tensors(model.onnx.graph, self.ranges, nodes))
 
@@ -160,7 +161,7 @@ class Calibration:
     def scales(self, model: ModelSource, scheme: str = "asymmetric") -> dict[str, Any]:
         """The scales and zero-points of activations and weights, as plain data for `json.dump`.
 
-        They fit `adjusted(model, rounded=True)`, and not the model as it came.
+        They fit `adjusted(model, rounded=True)`, not the original model.
         """
         return describe_scales(self.in_8_bits(), self.adjusted(model, rounded=True), scheme)
 
@@ -204,14 +205,14 @@ class Calibration:
         return fit.model_for(self, source)
 
     def onnx_model(self, source: ModelSource) -> Model:
-        """The same, for work that needs an ONNX graph."""
+        """Like `model_for`, but refuses a model that has no ONNX graph."""
         model = self.model_for(source)
         if isinstance(model, NativeModel):
             raise OptionError(f"{model.name} has no ONNX graph to plan, adjust, inspect or tune")
         return model
 
     def save(self, path: PathLike) -> None:
-        """Write the calibration. An earlier file is replaced only by a whole one."""
+        """Write the calibration. An existing file is replaced only once the new one is complete."""
         file.write(self, path)
 
     @classmethod

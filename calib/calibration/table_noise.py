@@ -16,7 +16,10 @@ _MOST_PIECES = 2
 
 
 def measure_tables(judge: Judge, plan: Plan) -> Noise:
-    """Each row has its own scales, so rounding the rows that are looked up is enough."""
+    """Each table's noise in each format.
+
+    Every row has its own scales, so only the rows that are looked up need quantizing.
+    """
     names = [name for name, table in plan.outline.tables.items() if not table.flaw]
     pieces = list(islice(judge, _MOST_PIECES)) if names else []
     if not pieces:

@@ -1,7 +1,7 @@
-"""Measuring what each dense layer of a language model adds to its logits, on one short text.
+"""Measuring the noise that each dense layer of a language model adds, on one short text.
 
-There are too many layers for a run each. Those that play the same part in neighbouring blocks are
-disturbed together, with their errors in `w8a8-dynamic`, and share the blame.
+There are too many layers for a run each. So layers with the same role in neighbouring blocks get
+their `w8a8-dynamic` errors together, and the resulting noise is divided among them.
 """
 
 import math
@@ -27,16 +27,16 @@ from calib.plan.plan import Plan
 from calib.refine.adjustments import Adjustments
 
 _USUAL_TOKENS = 32
-_MOST_RUNS, _MOST_WORK = 32, 3e11  # multiply-adds
-_COMPARED_OUTPUTS = 256  # Enough to tell how the errors of two formats compare.
+_MOST_RUNS, _MOST_WORK = 32, 3e11  # The budget, in runs and in multiply-adds.
+_COMPARED_OUTPUTS = 256  # Output channels. This many are enough to compare two formats' errors.
 _MEASURED = W8A8_DYNAMIC.name
 
 
 class _Errors(NamedTuple):
-    """Of one layer on its float input."""
+    """One layer's quantization errors, when it is given exact inputs."""
 
     measured: np.ndarray
-    shares: dict[str, float]  # By format: for the mean token, the error's share of its power.
+    shares: dict[str, float]  # By format: error power over signal power, averaged over tokens.
 
 
 def measure_on_text(
@@ -65,7 +65,7 @@ def measure_on_text(
 
 
 def _groups(layers: Sequence[Layer], runs: float) -> list[list[str]]:
-    """Layers play the same part if they have one shape, and but for its numbers one name."""
+    """Group the layers that have the same shape, and the same name apart from its digits."""
     parts: dict[object, list[str]] = {}
     for layer in layers:
         name = name_of(layer.node)
