@@ -13,7 +13,7 @@ def block_extremes(weights: np.ndarray, axis: int, size: int) -> tuple[np.ndarra
 
 
 def spread(scales: np.ndarray, axis: int, size: int, length: int) -> np.ndarray:
-    """Each weight's scale, where `length` weights lie along the axis."""
+    """Repeat each block's scale for each of its weights, `length` in all along the axis."""
     return scales.take(np.arange(length) // size, axis)
 
 

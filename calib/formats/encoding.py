@@ -1,4 +1,4 @@
-"""A format with its scales: the one place where numbers are rounded and restored."""
+"""A format with its scales: the one place where numbers are quantized and dequantized."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from calib.formats.pairs import smallest_paired_scales
 
 # The product of two scales must still be a normal float32.
 _SMALLEST_SCALE = 2.0**-60
-_ROWS_AT_ONCE = 256  # So that rounding a large matrix makes no float copy. All blocks divide it.
+_ROWS_AT_ONCE = 256  # Large matrices are quantized in slices, which every block size divides.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Encoding:
 
     @staticmethod
     def covering(format: Format, low: float, high: float) -> Encoding:
-        """The encoding that has one scale, and reaches from `low` to `high`."""
+        """The per-tensor encoding whose range covers `low`, `high` and zero."""
         low, high = min(low, 0.0), max(high, 0.0)
         if low == high:
             high = 1.0  # Any scale holds a tensor of zeros; an ordinary one keeps biases precise.
@@ -48,7 +48,7 @@ class Encoding:
 
     @staticmethod
     def of_weights(format: Format, weights: np.ndarray, axis: int) -> Encoding:
-        """The finest encoding that holds all these weights, whose outputs lie along `axis`."""
+        """The encoding with the smallest scales that clip no weight. Outputs lie along `axis`."""
         if format.block_size:
             return Encoding._of_blocks(format, weights, 1 - axis, format.block_size)
         others = tuple(each for each in range(weights.ndim) if each != axis)
@@ -64,7 +64,7 @@ class Encoding:
 
     @staticmethod
     def _of_blocks(format: Format, matrix: np.ndarray, axis: int, size: int) -> Encoding:
-        """There is one level more below zero, so each block's largest weight is put there."""
+        """Block scales. If they may be negative, each block's largest weight maps to -8, not 7."""
         (low, high), (least, most) = block_extremes(matrix, axis, size), format.levels
         if format.positive_scales:
             steps = np.maximum(low / least, high / most)
@@ -96,7 +96,7 @@ class Encoding:
         return values / self._scales_for(values)
 
     def round(self, values: np.ndarray) -> np.ndarray:
-        """The nearest levels. Halves go to the even neighbour, as in ONNX."""
+        """Quantize to the nearest levels. Ties go to the even neighbour, as in ONNX."""
         steps = np.asarray(self.in_steps(values))
         if self.format.is_integer:
             np.rint(steps, out=steps)
@@ -104,14 +104,14 @@ class Encoding:
         return steps.clip(*self.format.levels, out=steps).astype(self.dtype)
 
     def restore(self, integers: np.ndarray) -> np.ndarray:
-        """The float32 values that the integers stand for."""
+        """Dequantize: the float32 values that the integers stand for."""
         values = integers.astype(np.float32)
         values -= self.zero_point
         values *= self._scales_for(integers)
         return values
 
     def _of_rows(self, rows: slice) -> Encoding:
-        """Of part of a matrix, which starts and stops between blocks."""
+        """The encoding of some rows of a matrix. The slice must not cut through a block."""
         size = self.format.block_size
         if self.axis != 0 and not size:
             return self
@@ -144,7 +144,7 @@ class Stored(NamedTuple):
 
     @staticmethod
     def nearest(encoding: Encoding, weights: np.ndarray) -> Stored:
-        """Plain rounding. An encoding in blocks that has no scales yet gets them here."""
+        """Round weights to nearest. A block encoding that has no scales yet gets them here."""
         if encoding.scale is None and encoding.axis is not None:
             encoding = Encoding.of_weights(encoding.format, weights, 1 - encoding.axis)
         if weights.ndim != 2:

@@ -62,11 +62,11 @@ class Format:
         return (sum(self.levels) + 1) // 2
 
     def signed(self) -> Format:
-        """The same levels, counted from below zero."""
+        """The signed version of this format."""
         return replace(self, dtype=self.dtype.removeprefix("u"))
 
     def unsigned(self) -> Format:
-        """The same levels, counted from zero."""
+        """The unsigned version of this format."""
         return replace(self, dtype=f"u{self.signed().dtype}")
 
     def under(self, scheme: str) -> Format:
@@ -92,7 +92,7 @@ class LayerFormat:
     name: str
     weights: Format | None = field(repr=False)
     input: Format | None = field(repr=False)
-    on_request: bool = field(default=False, repr=False)  # No search chooses it.
+    on_request: bool = field(default=False, repr=False)  # Whether `"auto"` never chooses it.
 
     def __str__(self) -> str:
         return self.name
@@ -116,7 +116,7 @@ def _in_blocks(name: str, input: Format | None) -> dict[int, LayerFormat]:
 
 W4A8_BY_SIZE, W4_BY_SIZE = _in_blocks("w4a8", W8A8_DYNAMIC.input), _in_blocks("w4", None)
 W4A8, W4 = W4A8_BY_SIZE[DEFAULT_BLOCK_SIZE], W4_BY_SIZE[DEFAULT_BLOCK_SIZE]
-# Those among which "auto" chooses, and all that a user may name.
+# The formats among which "auto" chooses, and then all that a user may name.
 LAYER_FORMATS = {each.name: each for each in (W8A8, W8A8_DYNAMIC, W8A16, W8, FLOAT)}
 NAMED_FORMATS = LAYER_FORMATS | {
     each.name: each for each in (*W4A8_BY_SIZE.values(), *W4_BY_SIZE.values(), FP8)
@@ -124,7 +124,7 @@ NAMED_FORMATS = LAYER_FORMATS | {
 
 
 def usual_name(name: str) -> str:
-    """`w4:32` is called `w4`. A block size that no format has is an error."""
+    """The canonical name of a format, such as `w4` for `w4:32`. A bad block size is an error."""
     family, colon, size = str(name).partition(":")
     if not colon or family not in NAMED_FORMATS:
         return name
@@ -137,7 +137,7 @@ def usual_name(name: str) -> str:
 
 
 def layer_format(name: str, also: Sequence[str] = ()) -> LayerFormat:
-    """The format that a user names. An error lists the choices, and `also` these."""
+    """Look up a format by name. `also` has further choices to list in the error."""
     if not isinstance(name, str) or usual_name(name) not in NAMED_FORMATS:
         choices = [*also, *(each for each in NAMED_FORMATS if ":" not in each)]
         raise OptionError(f"unknown format {name!r}; choose from {', '.join(choices)}")

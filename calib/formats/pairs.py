@@ -11,11 +11,11 @@ import math
 import numpy as np
 
 LARGEST_PAIR = 32767 // 255
-_AT_ONCE = 1024  # Outputs, so that no large matrix is copied whole.
+_AT_ONCE = 1024  # Output channels per slice, so that no large matrix is copied whole.
 
 
 def smallest_paired_scales(weights: np.ndarray, axis: int) -> np.ndarray:
-    """For each output along `axis`, the scale at which no two neighbours round to too much."""
+    """For each output, the smallest scale at which no pair's sum exceeds `LARGEST_PAIR`."""
     rows = weights.T if axis else weights
     parts = (_neighbours(rows[at : at + _AT_ONCE]) for at in range(0, len(rows), _AT_ONCE))
     largest = np.concatenate([np.abs(a + b).max(axis=1, initial=0) for a, b in parts])
@@ -24,7 +24,7 @@ def smallest_paired_scales(weights: np.ndarray, axis: int) -> np.ndarray:
 
 
 def paired_terms(weights: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
-    """The two places of each pair, among one output's weights laid flat."""
+    """The indices of each pair's first and second weight, in one output's flattened weights."""
     shape = weights.shape[:1] if axis else weights.shape[1:]
     first, second = _neighbours(np.arange(math.prod(shape)).reshape(1, *shape))
     return first[0], second[0]
