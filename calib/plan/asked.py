@@ -1,4 +1,4 @@
-"""From a pattern and a format that a user names to the choices that they mean, or to a refusal."""
+"""Turning a user's pattern and format into a choice for each layer, or an error."""
 
 from calib.errors import OptionError
 from calib.formats.format import FLOAT, NAMED_FORMATS, usual_name
@@ -10,7 +10,7 @@ from calib.plan.tables import obstacle_to_table, storage_for
 
 
 def matching(outline: Outline, pattern: str) -> list[str]:
-    """The layers and tables that a name, a glob or an operator type means."""
+    """The layers and tables that match a name, a glob or an operator type."""
     names = (*outline.layers, *outline.tables)
     return select(pattern, {name: outline.steps[name].operator for name in names}, "layer")
 
@@ -18,7 +18,10 @@ def matching(outline: Outline, pattern: str) -> list[str]:
 def choices_for(
     outline: Outline, backend: str, pattern: str, name: str
 ) -> dict[str, Choice | None]:
-    """For those that can take the format. `None` leaves a table free to follow the layers."""
+    """A choice for each match that can take the format.
+
+    A table gets `None` if its format is to follow that of the layers.
+    """
     format, reason = usual_name(name), f"it was asked for, by {pattern!r}"
     matched = matching(outline, pattern)
     layers = {x: obstacle_to(outline, x, format, {}) for x in matched if x in outline.layers}

@@ -11,9 +11,9 @@ from calib.plan.decisions import Choice, obstacle_to
 from calib.plan.placement import Kernel
 from calib.plan.plan import Plan
 
-# A depthwise layer does so little with each value that it waits for memory.
+# A depthwise layer is bound by memory, so each multiply-add takes this many times as long.
 _DEPTHWISE_SLOWDOWN = 3
-# With fewer multiply-adds for a sample, a model's time goes into calling its kernels.
+# Below this many multiply-adds per sample, call overhead dominates and estimates mean nothing.
 _SMALLEST_TIMED_MODEL = 20e6
 
 
@@ -21,11 +21,11 @@ class _Load(NamedTuple):
     """What a layer does for one sample."""
 
     work: float
-    float_values: float  # Those that come from float operators, or go to them,
-    integer_values: float  # and the rest of its input and output.
+    float_values: float  # Input and output values exchanged with float operators.
+    integer_values: float  # Those exchanged with integer operators.
 
     def time(self, kernel: Kernel) -> float:
-        """Of the layer alone. Only `w8a8` can take and give integers as they are."""
+        """The layer's own time. Any format but `w8a8` must convert integer values too."""
         converted = self.float_values + self.integer_values * (kernel.format != W8A8)
         return self.work * kernel.cost + converted * kernel.conversion
 
@@ -48,9 +48,9 @@ def layer_times(plan: Plan) -> dict[str, dict[str, float]]:
 
 
 def never_slower_than_float(plan: Plan) -> Plan:
-    """Move the free layers that are slower than in float to their fastest formats.
+    """Give the fastest format to each layer that would be slower than float, unless named.
 
-    That leaves their neighbours with values to convert, so those are looked at again.
+    Its neighbours then have more values to convert, so this repeats until nothing changes.
     """
     if not plan.work or sum(plan.work.values()) < _SMALLEST_TIMED_MODEL:
         return plan
@@ -67,7 +67,10 @@ def _slow_layers(plan: Plan) -> Iterator[tuple[str, Choice]]:
 
 
 def _slow_stretches(plan: Plan) -> Iterator[tuple[str, Choice]]:
-    """Layers that hand each other integers may lose as a whole, though none gains by leaving."""
+    """Faster formats for chains of integer layers that together are slower than float.
+
+    No single layer gains by leaving such a chain, so `_slow_layers` would miss them.
+    """
     loads, layers = _loads(plan), plan.layers
     for stretch in _stretches(plan):
         if not plan.choices.keys().isdisjoint(stretch):
@@ -81,13 +84,13 @@ def _slow_stretches(plan: Plan) -> Iterator[tuple[str, Choice]]:
 
 
 def _fastest(plan: Plan, times: dict[str, float], slow: str = W8A8.name) -> Choice:
-    """Float comes last, so a format that is as fast and smaller wins."""
+    """The fastest format. Float is last in `times`, so a smaller format wins a tie."""
     reason = f"{plan.backend} would run it slower in {slow} than in float"
     return Choice(min(times, key=times.__getitem__), reason)
 
 
 def _kernels(plan: Plan, layer: str) -> dict[str, Kernel]:
-    """Those among which a search may choose, and the one that the layer has."""
+    """By format, the kernels that a search may choose for the layer, and its present one."""
     own = plan.decisions.layers[layer].format
     return {
         format: kernel
@@ -98,12 +101,12 @@ def _kernels(plan: Plan, layer: str) -> dict[str, Kernel]:
 
 
 def _float_nodes(plan: Plan) -> set[str]:
-    """Those that cannot take 8-bit integers with a fixed scale."""
+    """The nodes that cannot take statically quantized 8-bit inputs."""
     return {*plan.float_ops, *(name for name, x in plan.formats.items() if x != W8A8.name)}
 
 
 def _stretches(plan: Plan) -> list[list[str]]:
-    """The groups of `w8a8` layers that no float operator parts."""
+    """The groups of `w8a8` layers that are connected with no float operator between them."""
     floating = _float_nodes(plan)
     joined_to: dict[str, str] = {}
 

@@ -25,11 +25,11 @@ class Choice(NamedTuple):
 
     format: str
     reason: str
-    asked: bool = False  # By the user, so that no search may change it.
+    asked: bool = False  # Whether the user named it, in which case no search may change it.
 
 
 def default_choice(outline: Outline, name: str) -> Choice:
-    """A recurrent layer finds a scale for its state as it runs, and so for its input too."""
+    """`w8a8`, or dynamic for a recurrent layer, whose state needs run-time scales anyway."""
     format = W8A8_DYNAMIC if outline.steps[name].operator in RECURRENT else W8A8
     return Choice(format.name, "the backend has a kernel for it")
 
@@ -65,7 +65,7 @@ class Decisions(NamedTuple):
 
 
 def decide(outline: Outline, scheme: str, choices: Mapping[str, Choice]) -> Decisions:
-    """A layer without a choice gets its default. One that cannot have its format stays float."""
+    """Decide how every node runs. A layer gets its choice or default, or float if it cannot."""
     reasons = {name: each.reason for name, each in choices.items() if each.format == FLOAT.name}
     wanted = {name: choices.get(name) or default_choice(outline, name) for name in outline.layers}
     options: dict[str, Option] = {}

@@ -12,11 +12,11 @@ from calib.graph.editing import Editor, constant, name_of
 from calib.graph.rules import Layer
 
 _SMALLEST_PEAK = 2.0**-60  # A token of zeros must not be divided by zero.
-_AXES_AS_INPUT = 18  # The opset from which ReduceMax takes them so.
+_AXES_AS_INPUT = 18  # From this opset, ReduceMax takes its axes as an input.
 
 
 def normalise(editor: Editor, x: ir.Value, spatial_axes: int) -> tuple[ir.Value, ir.Value]:
-    """The input of a layer divided by its peaks, and those peaks."""
+    """The input divided by each token's or sample's largest magnitude, and those magnitudes."""
     name, axes = name_of(x), list(range(1, spatial_axes + 2)) if spatial_axes else [-1]
     inputs = [editor.node("Abs", f"{name}_size", [x])]
     takes_input = editor.graph.opset_imports[""] >= _AXES_AS_INPUT
@@ -33,14 +33,14 @@ def normalise(editor: Editor, x: ir.Value, spatial_axes: int) -> tuple[ir.Value,
 
 
 def restore(editor: Editor, rounded: ir.Value, peaks: ir.Value) -> ir.Value:
-    """The rounded input at its own size again."""
+    """Undo `normalise`: multiply the quantized input by its largest magnitudes again."""
     restored = editor.node("Mul", f"{rounded.name}_restored", [rounded, peaks])
     restored.type, restored.shape = rounded.type, rounded.shape
     return restored
 
 
 def multiply_back(editor: Editor, layer: Layer, peaks: ir.Value) -> None:
-    """Give the layer's readers its output times the peaks, plus its bias."""
+    """Multiply the layer's output by the input's largest magnitudes, then add its bias."""
     node, output, bias = layer.node, layer.output, constant(layer.bias)
     name, readers = name_of(output), list(output.uses())
     result = editor.node("Mul", f"{name}_unbiased", [output, peaks])

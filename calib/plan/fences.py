@@ -26,7 +26,10 @@ def fence_float_nodes(graph: ir.Graph, excluded: Collection[str]) -> None:
 
 
 def may_be_rounded(value: ir.Value | None) -> bool:
-    """The optimiser moves a DequantizeLinear down past many operators, but never past a layer."""
+    """Whether ONNX Runtime's optimiser could put a DequantizeLinear right before this value.
+
+    It moves them down past many operators, but never past a layer or a Sum.
+    """
     while value is not None and value.dtype in (None, ir.DataType.FLOAT):
         node = value.producer()
         if node is None or not node.inputs or role(node) is Role.LAYER or operator(node) == "Sum":

@@ -1,6 +1,6 @@
-"""Writing embedding tables: `Gather(DequantizeLinear(integers), ids)`, tied weights only once.
+"""Writing embedding tables as `Gather(DequantizeLinear(integers), ids)`, tied weights once.
 
-Each backend respells that, so that it restores only the rows that are gathered.
+Each backend rewrites that so as to dequantize only the rows that are gathered.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ from calib.plan.tables import PlannedTable
 
 
 def write_tables(editor: Editor, planned: Mapping[str, PlannedTable]) -> None:
-    """Write those that have integers of their own. Nodes that share a table still do."""
+    """Write the quantized tables that are not tied to a layer. Shared tables stay shared."""
     written: dict[tuple[ir.Value, str], ir.Value] = {}
     for table in _tables(editor.graph, planned):
         name = name_of(table.node)
@@ -31,7 +31,7 @@ def write_tables(editor: Editor, planned: Mapping[str, PlannedTable]) -> None:
 
 
 def write_tied(editor: Editor, layer: Layer, stored: Stored, tables: list[Table]) -> ir.Value:
-    """Let the tables read the layer's integers, and give what the layer is to read."""
+    """Store a layer's integers once, for it and its tied tables. Returns the layer's weights."""
     name, (encoding, integers) = f"{layer.node.name}_weight", stored
     if layer.channel_axis:
         axis = None if encoding.axis is None else 1 - encoding.axis
@@ -51,7 +51,7 @@ def write_tied(editor: Editor, layer: Layer, stored: Stored, tables: list[Table]
 
 
 def restore_gains(graph: ir.Graph, planned: Mapping[str, PlannedTable]) -> None:
-    """Where a table is to read a layer's rescaled integers, undo that in the gathered rows.
+    """Where a table will share a layer's rescaled weights, undo the rescaling after its Gather.
 
     This must come before the layer's weights are rounded.
     """
@@ -60,7 +60,7 @@ def restore_gains(graph: ir.Graph, planned: Mapping[str, PlannedTable]) -> None:
 
 
 def share_float_tables(graph: ir.Graph, planned: Mapping[str, PlannedTable]) -> None:
-    """Let a table that is tied to a float layer pick from that layer's weights."""
+    """Let a table that is tied to a float layer gather from that layer's weights."""
     for editor, table, layer in _ties(graph, {k: x for k, x in planned.items() if not x.weights}):
         if (ids := table.node.inputs[1]) is None or ids.shape is None:
             continue
@@ -92,7 +92,7 @@ def _tables(graph: ir.Graph, planned: Mapping[str, PlannedTable]) -> list[Table]
 
 
 def _follow_with(editor: Editor, table: Table, op_type: str, *operands: ir.Value) -> ir.Value:
-    """Put a node right after the Gather. Its result takes the name of the rows."""
+    """Insert a node right after the Gather. It takes over the Gather's output name."""
     rows = table.node.outputs[0]
     readers = list(rows.uses())
     result = editor.node(op_type, name_of(rows), [rows, *operands])

@@ -7,12 +7,12 @@ import onnx_ir as ir
 from calib.formats import Encoding, Stored
 from calib.graph.editing import Editor
 
-# ONNX rounds to 16 bits only from opset 21 on, which some runtimes do not read.
+# ONNX has 16-bit Q/DQ only from opset 21, which some runtimes do not read.
 _WIDE_DOMAIN = "com.microsoft"
 
 
 def write_pair(editor: Editor, name: str, value: ir.Value, encoding: Encoding) -> ir.Value:
-    """Round a float value, and restore it."""
+    """Add a QuantizeLinear and a DequantizeLinear after a float value."""
     settings = _settings(editor, name, encoding)
     integers = _node(editor, "QuantizeLinear", f"{name}_quantized", [value, *settings], encoding)
     rounded = _node(editor, "DequantizeLinear", f"{name}_rounded", [integers, *settings], encoding)
@@ -21,7 +21,7 @@ def write_pair(editor: Editor, name: str, value: ir.Value, encoding: Encoding) -
 
 
 def write_stored(editor: Editor, name: str, stored: Stored) -> ir.Value:
-    """Add the integers as a constant, and restore them."""
+    """Add the integers as a constant, behind a DequantizeLinear."""
     encoding, integers = stored
     if encoding.format.dtype == "int4":
         integers = integers.astype(ml_dtypes.int4)

@@ -1,4 +1,4 @@
-"""What each layer adds to the model's output in each format, and so what a plan will lose."""
+"""The noise that each layer adds to the model's output, and so what a plan will lose."""
 
 import math
 from collections.abc import Mapping
@@ -7,14 +7,14 @@ from calib.formats.format import NAMED_FORMATS, W4, W8, W8A8
 from calib.plan.placement import Kernel
 from calib.plan.plan import Plan
 
-# By layer or table, then by the name of a format or one of the keys below: the power of the error
-# at the worst output, as a share of that output's own, with only this layer rounded.
+# By layer or table, then by format or one of the keys below: the error's power over the signal's at
+# the worst output, when only this layer is quantized.
 Noise = Mapping[str, Mapping[str, float]]
 SYMMETRIC = f"{W8A8.name} symmetric"
-ROUNDED_OUTPUT = "output"  # What a kernel adds that can only write 8 bits.
+ROUNDED_OUTPUT = "output"  # The extra noise of a kernel that must quantize its output.
 # A symmetric scale is up to twice as coarse, which is four times the noise, but seldom all of it.
 _SYMMETRIC_OUTPUT = 3
-# Weights in 4 bits or in fp8 have roughly so many times the noise of those in 8-bit integers.
+# 4-bit and fp8 weights have roughly this many times the noise of 8-bit integers.
 _COARSER = 100
 
 
@@ -33,13 +33,13 @@ def layer_noise(measured: Mapping[str, float], kernel: Kernel | None, scheme: st
 
 
 def table_noise(measured: Mapping[str, float], format: str) -> float:
-    """The noise of a table in this format. One block size stands for all."""
+    """The noise of a table in this format. One measurement serves for all block sizes."""
     weights = NAMED_FORMATS[format].weights
     return measured.get(W4.name if weights.block_size else W8.name, 0.0) if weights else 0.0
 
 
 def predicted_noise(plan: Plan, noise: Noise) -> float:
-    """The layers' errors are nearly independent, so their powers nearly add."""
+    """The plan's total noise. The layers' errors are nearly independent, so their powers add."""
     layers = (layer_noise(noise.get(k, {}), x.kernel, plan.scheme) for k, x in plan.layers.items())
     tables = (table_noise(noise.get(name, {}), x.format) for name, x in plan.tables.items())
     return math.fsum([*layers, *tables])

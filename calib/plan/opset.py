@@ -1,7 +1,7 @@
 """Raising a graph's opset to one that has 4-bit or 8-bit float types.
 
 ONNX's converter copies the model, and stops at operators that have not changed. Between opsets 13
-and 21 only the few below changed their meaning, so they are respelt in place.
+and 21 only the few below changed their meaning, so they are rewritten in place.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ FLOAT8_OPSET, BLOCKS_OPSET = 19, 21
 
 
 def raise_opset(model: ir.Model, opset: int) -> None:
-    """Change the model in place. Its nodes and tensors keep their names."""
+    """Raise the model's opset in place. Nodes and tensors keep their names."""
     old = model.opset_imports[""]
     if old < opset:
         editor = Editor(model.graph)
@@ -60,7 +60,7 @@ def _roi_align(editor: Editor, node: ir.Node) -> None:
 
 
 def _group_normalisation(editor: Editor, node: ir.Node) -> None:
-    """Its scale and bias were for each group, and are now for each channel."""
+    """Repeat the scale and bias, which opset 21 has per channel instead of per group."""
     shape = node.inputs[0].shape if node.inputs[0] else None
     channels = shape[1] if shape else None
     for index in (1, 2):

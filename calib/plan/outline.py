@@ -22,7 +22,7 @@ from calib.plan.tables import TableStep, table_steps
 
 
 class Clamp(NamedTuple):
-    """A Relu or Clip that alone reads a node's output, and so can fold into the node."""
+    """A Relu or Clip that is a node's only consumer, and so can be fused into it."""
 
     name: str
     output: str
@@ -46,14 +46,14 @@ class Step:
     reads: tuple[str, ...]  # All its inputs that are not constants.
     output: str
     clamp: Clamp | None
-    keeps_values: bool  # It only moves or picks them, so it needs no scale of its own.
-    bridge: Kernel | None  # Its row, if it can run in integers between layers.
-    float_reason: str | None  # What to say if it stays float, unless that is not worth a word.
+    keeps_values: bool  # It only moves or selects values, so it needs no scale of its own.
+    bridge: Kernel | None  # Its kernel, if it can stay in integers between layers.
+    float_reason: str | None  # The reason to report if it stays float; `None` to report nothing.
 
 
 @dataclass(frozen=True)
 class WeightedStep:
-    """What a layer has besides."""
+    """What planning needs to know of a layer, besides its `Step`."""
 
     options: Mapping[str, Option]  # By the format's name.
     obstacle: str  # Why it has no other options.
@@ -65,8 +65,8 @@ class WeightedStep:
 class AttentionSteps(NamedTuple):
     scores: str
     mixing: str
-    scaling: str | None  # The node that multiplies the scores,
-    factor: float  # and by how much.
+    scaling: str | None  # The node that multiplies the scores.
+    factor: float  # What it multiplies them by.
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,12 @@ class Outline:
     steps: Mapping[str, Step]  # In the order in which they run.
     layers: Mapping[str, WeightedStep]
     attentions: tuple[AttentionSteps, ...]
-    ranges: Mapping[str, Range]  # Of the tensors that may be rounded.
-    extremes: Mapping[str, Range]  # Of those, where their ranges clip them.
-    read_once: frozenset[str]  # The tensors that only one node sees.
+    ranges: Mapping[str, Range]  # For the tensors that may be quantized.
+    extremes: Mapping[str, Range]  # The unclipped ranges of layers' inputs.
+    read_once: frozenset[str]  # The tensors with a single consumer.
     placement: Placement
     tables: Mapping[str, TableStep]
-    rounds_tables: bool  # Unasked, which the textbook method does not.
+    rounds_tables: bool  # Whether tables are quantized by default. Plain INT8 leaves them float.
 
 
 def outline_of(
@@ -153,7 +153,7 @@ def _float_reason(node: ir.Node, ranges: Mapping[str, Range], bridge: Kernel | N
 def _weighted(layer: Layer, placement: Placement) -> WeightedStep:
     @cache
     def encoding(format: Format | None) -> Encoding | None:
-        if format and format.block_size:  # Their scales are too many for a plan to hold.
+        if format and format.block_size:  # Block scales are too many to keep in a plan.
             return Encoding(format, None, 0, 1 - layer.channel_axis)
         return Encoding.of_weights(format, weights, layer.channel_axis) if format else None
 
@@ -170,7 +170,7 @@ def _weighted(layer: Layer, placement: Placement) -> WeightedStep:
 
 
 def _flaw(layer: Layer, weights: np.ndarray) -> str | None:
-    """What no kernel takes."""
+    """Why no kernel can take the layer, if that is so."""
     if isinstance(layer, Recurrence):
         return layer.flaw
     bias = constant(layer.bias)

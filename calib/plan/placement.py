@@ -13,7 +13,7 @@ from calib.graph.rules import Layer
 
 LAYERS = frozenset({"Conv", "Gemm", "MatMul"})
 BRIDGES = operators_in(Role.MOVE, Role.SELECT, Role.COMBINE)
-ATTENTION = "Attention"  # In a row, the two MatMuls around a Softmax.
+ATTENTION = "Attention"  # As a kernel's operator: the two MatMuls around a Softmax.
 Bias = Literal["float", "int32", "row"]
 
 
@@ -64,10 +64,10 @@ def kernels(operators: Iterable[str], **settings: Any) -> tuple[Kernel, ...]:
 class Placement:
     """A backend's kernels, and how its Q/DQ file is written."""
 
-    # The short way to write rows for `w8a8`.
+    # The next five fields are shorthand for `w8a8` rows.
     layers: frozenset[str] = LAYERS
     spatial_axes: int = 2
-    bridges: frozenset[str] = BRIDGES  # Run in 8 bits when they stand between integer layers.
+    bridges: frozenset[str] = BRIDGES  # Pass-through operators, kept in 8 bits between layers.
     per_tensor_weights: frozenset[str] = frozenset()
     integer_bias: bool = False
     # Rows written in full. They come first, and for each format the first row that fits is used.
@@ -78,7 +78,7 @@ class Placement:
     float_weights: bool = False
     # The formats, besides float, in which it can keep an embedding table.
     tables: tuple[LayerFormat, ...] = ()
-    # Formats that users may expect and that it cannot have, each with the reason.
+    # Formats that users may expect but the backend lacks, each with the reason.
     lacks: tuple[tuple[str, str], ...] = ()
 
     @cached_property

@@ -37,13 +37,13 @@ class Plan:
     scheme: str
     target: str | None
     sqnr_db: float | None = None
-    optimistic: bool = field(default=False, repr=False)  # No samples could be set aside for that.
+    optimistic: bool = field(default=False, repr=False)  # No samples could be held out.
     calibration_id: str = field(repr=False)
     outline: Outline = field(repr=False)
     choices: Mapping[str, Choice] = field(repr=False)  # For the nodes that differ from the default.
-    # Each node's multiply-adds with weights for one sample, if they can be told.
+    # Each node's multiply-adds with weights for one sample, if they are known.
     work: Mapping[str, float] | None = field(repr=False)
-    sizes: Mapping[str, float] = field(repr=False)  # The values in each tensor.
+    sizes: Mapping[str, float] = field(repr=False)  # The number of values in each tensor.
 
     @cached_property
     def decisions(self) -> Decisions:
@@ -51,7 +51,7 @@ class Plan:
 
     @cached_property
     def signature(self) -> str:
-        """Plans of one calibration that have the same signature round the same tensors alike."""
+        """A hash that is equal for two plans of one calibration if they quantize alike."""
         layers, sites, *_ = self.decisions
         weights = [
             (name, f"{x.weights.format.signed()}") for name, x in layers.items() if x.weights
@@ -79,7 +79,7 @@ class Plan:
 
     @property
     def encodings(self) -> dict[str, Encoding]:
-        """The `Encoding` of each activation that is rounded, by the tensor's name."""
+        """The `Encoding` of each quantized activation, by the tensor's name."""
         return {site.tensor: site.encoding for site in self.decisions.sites}
 
     @property
@@ -105,11 +105,11 @@ class Plan:
     def with_formats(self, formats: Formats) -> Plan:
         """The plan with other formats for some layers, such as `{"stem*": "float"}`.
 
-        A key is a layer's name, a glob or an operator type, and later keys win. A layer that is
-        named must be able to take the format; of those that a pattern matches, at least one must.
-        One name of a format stands for `{"*": name}`.
+        A key is a layer's name, a glob or an operator type, and later keys win. At least one layer
+        that it matches must be able to take the format. A bare format stands for `{"*": format}`.
 
-        A table takes the weights' half of a format. `"*"` leaves tables to follow the layers.
+        An embedding table takes only the weight precision of a format. Under `"*"`, tables follow
+        the layers.
         """
         wanted = {"*": formats} if isinstance(formats, str) else formats
         if not isinstance(wanted, Mapping):
@@ -120,7 +120,10 @@ class Plan:
         return self.with_choices(choices)
 
     def with_choices(self, choices: Mapping[str, Choice | None]) -> Plan:
-        """The same for nodes by name, each with a reason. What was measured may hold no longer."""
+        """The plan with these choices, by node name.
+
+        `sqnr_db` is dropped if the arithmetic changes.
+        """
         merged = {**self.choices, **choices}
         changed = replace(self, choices={name: each for name, each in merged.items() if each})
         if self.sqnr_db is None:
@@ -128,7 +131,7 @@ class Plan:
         return changed if changed.signature == self.signature else replace(changed, sqnr_db=None)
 
     def matching(self, pattern: str) -> list[str]:
-        """The layers and tables that a name, a glob or an operator type means."""
+        """The layers and tables that match a name, a glob or an operator type."""
         return asked.matching(self.outline, pattern)
 
     @property

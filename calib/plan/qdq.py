@@ -1,4 +1,4 @@
-"""The one writer of Q/DQ models. It decides nothing."""
+"""Writing a plan's decisions into a model as Q/DQ nodes."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -26,9 +26,9 @@ def write_qdq(
     float_weights: bool = False,
     refined: Mapping[str, Stored] | None = None,
 ) -> None:
-    """Turn the model that was planned for into its Q/DQ form.
+    """Turn the planned model into its Q/DQ form, in place.
 
-    `refined` has, by the layer's name, the weights that are not to be rounded plainly.
+    `refined` has weights by layer name, to use instead of rounding to nearest.
     """
     formats = [x.weights.format for x in decisions.layers.values() if x.weights]
     for format in {*formats, *(x.weights for x in decisions.tables.values() if x.weights)}:
@@ -79,12 +79,15 @@ def _write_sites(
 def _write_dynamic(
     editor: Editor, value: ir.Value, encoding: Encoding, layers: list[Layer]
 ) -> Iterator[tuple[Layer, ir.Value]]:
-    """Layers of one kind share the rounded input. Gives each with the peaks that it lacks."""
+    """Quantize a value dynamically, once for all layers with the same number of spatial axes.
+
+    Yields each layer with the magnitudes that its output must still be multiplied by.
+    """
     for axes in sorted({layer.spatial_axes for layer in layers}):
         normalised, peaks = dynamic.normalise(editor, value, axes)
         rounded = write_pair(editor, name_of(normalised), normalised, encoding)
         for layer in (each for each in layers if each.spatial_axes == axes):
-            if isinstance(layer, Recurrence):  # Its result is no multiple of its input.
+            if isinstance(layer, Recurrence):  # It is not linear, so rescale its input instead.
                 layer.node.replace_input_with(0, dynamic.restore(editor, rounded, peaks))
             else:
                 layer.node.replace_input_with(0, rounded)
@@ -99,7 +102,7 @@ def _write_layer(
     refined: Stored | None,
     tables: list[Table],
 ) -> None:
-    """Each layer gets its own copy of the weights, which only the tables tied to it share."""
+    """Quantize a layer's weights and bias. Only its tied tables share the quantized weights."""
     node, bias, name = layer.node, constant(layer.bias), f"{layer.node.name}_weight"
     if planned.bias and bias is not None:
         stored = Stored.nearest(planned.bias, bias.astype(np.float64))
@@ -118,7 +121,10 @@ def _write_layer(
 
 
 def _write_recurrence(editor: Editor, layer: Recurrence, encoding: Encoding) -> None:
-    """Scales lie along one axis, so the directions are parted only after they are applied."""
+    """Quantize a recurrent layer's weights and recurrent weights.
+
+    Scales can lie along only one axis, so each is stored as a matrix and reshaped afterwards.
+    """
     for position, matrix in ((WEIGHTS, layer.weights), (RECURRENCE, layer.recurrent_weights)):
         name, floats = f"{layer.node.name}_weight", constant(layer.node.inputs[position])
         assert floats is not None
@@ -132,7 +138,10 @@ def _write_recurrence(editor: Editor, layer: Recurrence, encoding: Encoding) -> 
 def _scale_queries_first(
     editor: Editor, attention: AttentionSteps, nodes: Mapping[str, ir.Node], sites: list[Site]
 ) -> list[Site]:
-    """Fused attention allows nothing but a mask between the scores and the Softmax."""
+    """Move attention's scaling from the scores to the queries, and return the new site.
+
+    Fused attention kernels allow only a mask between the scores and the Softmax.
+    """
     scores = nodes[attention.scores]
     if attention.scaling is None or (queries := scores.inputs[0]) is None:
         return []
@@ -146,7 +155,7 @@ def _scale_queries_first(
 
 
 def _write_row_bias(editor: Editor, layer: Layer) -> None:
-    """ONNX Runtime joins a MatMul of fixed shape and a vector after it into a float Gemm."""
+    """Make the bias a 1 x N matrix, or ONNX Runtime fuses a static MatMul into a float Gemm."""
 
     def fixed(value: ir.Value) -> bool:
         return value.shape is not None and value.shape.is_static()

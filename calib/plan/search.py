@@ -1,8 +1,8 @@
-"""Finding the fastest mix of formats that passes a test, in few trials: each runs a model.
+"""Finding the fastest formats that pass a test, in few trials, since each runs the model.
 
-Noise roughly adds up, so this is a knapsack. Moves of one layer to a finer format are ranked by the
-noise that they remove for the time that they cost. Trials find how many of the first are needed,
-and then whether the dearest of those can be taken back.
+Noise roughly adds up, so this is a knapsack problem. A move raises one layer's precision, and moves
+are ranked by noise removed per time added. Trials find how many of the best are needed, and then
+whether the slowest of those can be undone.
 """
 
 import math
@@ -21,27 +21,27 @@ from calib.plan.tables import storage_for
 # gives 0 or infinity.
 Trial = Callable[[Plan], float]
 
-# No more trials are spent to save this share of the float model's time, or once this much of the
-# allowed noise is used.
+# Searching stops when it could save less than this share of the float model's time, or when this
+# share of the allowed noise is used.
 _CLOSE_ENOUGH, _TIGHT = 0.005, 0.7
-# No move is free: it makes the file larger, or parts kernels that ran together.
-_LEAST_EXTRA_TIME = 0.02  # Of the layer's own time in float.
+# No move is free: it makes the file larger, or separates kernels that were fused.
+_LEAST_EXTRA_TIME = 0.02  # As a share of the layer's own time in float.
 # A table's next format, and what it grows by, as a share of its size in float.
 _TO_8_BITS, _TO_FLOAT = (W8.name, 1 / 8), (FLOAT.name, 3 / 4)
 
 
 class Move(NamedTuple):
-    """Some nodes go to a finer format."""
+    """Raising the precision of some nodes."""
 
     choices: dict[str, Choice]
-    noise: float  # That it removes,
-    time: float  # and that it adds, as a share of the model's time in float.
+    noise: float  # The noise that it removes.
+    time: float  # The time that it adds, as a share of the float model's.
 
 
 def ranked_moves(plan: Plan, noise: Noise, purpose: str, float_cost: float = 1.0) -> list[Move]:
-    """All the way to float, for every layer that the user left free, the best bargain first.
+    """All moves up to float for the layers that the user did not name, best value first.
 
-    `float_cost` makes float layers dearer, for a model that waits for the bytes of its weights.
+    `float_cost` multiplies the time of float layers, for a model that is bound by memory.
     """
     times = layer_times(plan)
     whole = math.fsum(each[FLOAT.name] for each in times.values()) or 1.0
@@ -67,10 +67,10 @@ def ranked_moves(plan: Plan, noise: Noise, purpose: str, float_cost: float = 1.0
 def _moves_of(
     plan: Plan, name: str, noise: Noise, times: dict[str, float], purpose: str
 ) -> Iterator[Move]:
-    """Each is a worse bargain than the one before, so sorting keeps them in order."""
+    """One layer's moves up to float. Each is worse value than the last, so sorting keeps order."""
     kernels = {format: each.kernel for format, each in plan.outline.layers[name].options.items()}
     noises = {x: layer_noise(noise.get(name, {}), kernels.get(x), plan.scheme) for x in times}
-    for table in (x for x in plan.tables.values() if x.tied_to == name):  # It follows the layer.
+    for table in (x for x in plan.tables.values() if x.tied_to == name):  # It shares the format.
         for format, kernel in kernels.items():
             if format in noises and (stored := storage_for(kernel.weight_format)):
                 noises[format] += table_noise(noise.get(table.name, {}), stored.name)
@@ -93,7 +93,7 @@ def _moves_of(
 def _table_moves(
     plan: Plan, name: str, measured: Mapping[str, float], purpose: str
 ) -> Iterator[Move]:
-    """A finer table takes no more time, so the share that it adds to the file counts instead."""
+    """One table's moves up to float. They take no time, so growth in file size is the cost."""
     format, share = plan.tables[name].format, plan.outline.tables[name].share
     left, bargain = table_noise(measured, format), math.inf
     reason = f"{purpose}: alone in {format} it leaves {as_decibels(left):.1f} dB"
@@ -110,7 +110,7 @@ def apply(plan: Plan, moves: Sequence[Move]) -> Plan:
 
 
 def predicted_count(plan: Plan, noise: Noise, moves: Sequence[Move], allowed: float) -> int:
-    """How many of the first moves leave no more noise than is allowed, if noise adds up."""
+    """How many of the first moves bring the predicted noise down to `allowed`."""
     excess = predicted_noise(plan, noise) - allowed
     removed = accumulate((move.noise for move in moves), initial=0.0)
     return next((count for count, each in enumerate(removed) if each >= excess), len(moves))
@@ -119,7 +119,11 @@ def predicted_count(plan: Plan, noise: Noise, moves: Sequence[Move], allowed: fl
 def fastest_passing(
     plan: Plan, noise: Noise, moves: Sequence[Move], trial: Trial, guess: int, most_returns: int
 ) -> Plan:
-    """The plan fails as it is. With every move made it is taken to pass, and is not tried."""
+    """The plan with the cheapest moves that trials find to pass.
+
+    The plan is assumed to fail as it is, and to pass with every move. `guess` is the number of
+    moves to try first, and `most_returns` limits the trials that undo one.
+    """
     failing, enough, use = _bracket(plan, noise, moves, trial, guess)
     made = list(moves[:enough])
     too_much = predicted_noise(apply(plan, moves[:failing]), noise)
@@ -141,7 +145,7 @@ def fastest_passing(
 def _bracket(
     plan: Plan, noise: Noise, moves: Sequence[Move], trial: Trial, count: int
 ) -> tuple[int, int, float]:
-    """A count of moves that fails, one near it that passes, and what the trial said of that."""
+    """Search for the number of moves. Returns one that fails, one that passes, and its trial."""
     times = list(accumulate((move.time for move in moves), initial=0.0))
     failing, enough, use, stride = 0, len(moves), 0.0, 1
     count = min(max(count, 1), enough - 1)
@@ -152,7 +156,8 @@ def _bracket(
         if not failing < count < enough:
             count = (failing + enough) // 2
         found = trial(tried := apply(plan, moves[:count]))
-        # Go where the prediction, corrected by this trial, points; but further each time.
+        # Try next the count that the prediction suggests, corrected by this trial, but take a
+        # longer step each time.
         aim = count
         if 0 < found < math.inf:
             allowed = predicted_noise(tried, noise) / found * (1 + _TIGHT) / 2

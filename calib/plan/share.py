@@ -1,7 +1,7 @@
 """How much work each node does with weights, in multiply-adds.
 
-Operators that calib cannot quantize count too. Where the work of one cannot be told, none is: a
-share in INT8 that left it out would be too high.
+Operators that calib cannot quantize count too. If any node's work is unknown, none is reported,
+since an INT8 share that left it out would be too high.
 """
 
 import math
@@ -52,7 +52,7 @@ def _uses_weights(node: ir.Node) -> bool:
     name = operator(node)
     if name in ("Einsum", "Gemm", "MatMul"):
         return any(map(_is_weights, node.inputs if name == "Einsum" else node.inputs[:2]))
-    if name == "Mul":  # With a sum after it, it spells out a matrix product.
+    if name == "Mul":  # With a sum after it, it is a decomposed matrix product.
         summed = any(x.op_type in ("ReduceMean", "ReduceSum") for x in node.outputs[0].consumers())
         return summed and any(_is_weights(x) and _is_matrix(x) for x in node.inputs)
     if rule_of(node).multiply_adds:
@@ -71,7 +71,7 @@ def _is_known(node: ir.Node) -> bool:
 
 
 def _has_many_constants(node: ir.Node) -> bool:
-    """Among its inputs or, as the operators of `ai.onnx.ml` have them, its attributes."""
+    """Whether the node seems to hold weights, in inputs or (as in `ai.onnx.ml`) attributes."""
     counts = [math.prod(size or 1 for size in dims(x)) for x in node.inputs if _is_weights(x)]
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.FLOATS:
@@ -82,7 +82,7 @@ def _has_many_constants(node: ir.Node) -> bool:
 
 
 def _is_weights(value: ir.Value | None) -> bool:
-    """Part of the weights is weights too, as when a mixture of experts picks one's matrix."""
+    """Whether the value is a constant or part of one, as when one expert's matrix is selected."""
     while value is not None and value.const_value is None:
         node = value.producer()
         value = node.inputs[0] if node and has(node, Trait.COPIES) else None
@@ -94,7 +94,7 @@ def _is_matrix(value: ir.Value | None) -> bool:
 
 
 def _einsum(node: ir.Node, size_of: SizeOf) -> float:
-    """Each value of the data meets the weights along the axes that only they have."""
+    """An Einsum's multiply-adds: the data's size times the axes that only the weights have."""
     terms = node.attributes.get_string("equation", "").replace(" ", "").split("->")[0].split(",")
     if len(terms) == 1:
         return 0.0

@@ -1,8 +1,8 @@
-"""Which tensors are rounded, once each layer has its format.
+"""Which tensors are quantized, once each layer has its format.
 
-A layer's input always is. An operator without weights, such as a pooling or an Add, runs in
-integers only if its inputs come in them and its result is wanted in them. So the residual stream of
-a transformer and the tail of a detector stay float, with no rule about either.
+An integer layer's input always is. An operator without weights, such as a pooling or an Add, runs
+in integers only if its inputs are integers and its consumers want integers. So a transformer's
+residual stream and a detector's tail stay float, with no special rule.
 """
 
 from collections.abc import Collection, Mapping
@@ -20,7 +20,7 @@ _HEADROOM = 2
 
 @dataclass(frozen=True)
 class Site:
-    """A tensor that is rounded, and the nodes that read it so. `None` stands for all."""
+    """A quantized tensor, and the nodes that read the quantized value. `None` means all."""
 
     tensor: str
     encoding: Encoding
@@ -32,7 +32,7 @@ def folded_clamp(step: Step, kept_float: Collection[str]) -> Clamp | None:
 
 
 def result_of(step: Step, kept_float: Collection[str]) -> str:
-    """What the step's kernel writes."""
+    """The tensor that the step's kernel writes, after any fused Relu or Clip."""
     return (folded_clamp(step, kept_float) or step).output
 
 
@@ -49,15 +49,15 @@ class SiteFinder:
         self._outline, self._scheme, self._kept_float = outline, scheme, kept_float
         self._rounded: dict[_Rounded, None] = {}  # A set that keeps its order.
         self._scale_from: dict[_Rounded, _Rounded] = {}
-        self._implied: set[_Rounded] = set()  # Rounded by the backend, with no pair written.
-        self._stored: set[_Rounded] = set()  # They exist only as integers.
+        self._implied: set[_Rounded] = set()  # Quantized by the backend, with no Q/DQ written.
+        self._stored: set[_Rounded] = set()  # Tensors that exist only as integers.
         self.kernels: dict[str, Kernel] = {}
         self.attentions: list[AttentionSteps] = []
 
         for name, kernel in layers.items():
             self._run_in_integers(outline.steps[name], kernel)
         self._choose_bridges()
-        # Whoever asks for 4 bits or 8-bit floats has not asked for attention in 8-bit integers.
+        # A user who asks for 4 bits or fp8 has not asked for INT8 attention.
         is_usual = layers and not any(kernel.format.on_request for kernel in layers.values())
         if is_usual and (fused := outline.placement.kernel(ATTENTION)):
             self._choose_attentions(fused)
@@ -120,7 +120,8 @@ class SiteFinder:
             self.kernels[step.name] = kernel
             inputs = self._inputs(step, kernel)
             if kernel.fused and not step.keeps_values:
-                # The later of two layers adds the other's result to its own sums.
+                # The later layer's kernel adds the residual to its own sums, so its own result
+                # needs no quantizing.
                 own = [x for x in inputs if x[0] in order and x[0] in self._outline.read_once]
                 if own:
                     inputs.remove(max(own, key=lambda x: order[x[0]]))
@@ -142,7 +143,10 @@ class SiteFinder:
         return step.name not in self._kept_float and all(x in self._outline.ranges for x in tensors)
 
     def _share_scale(self, source: _Rounded, step: Step, kernel: Kernel) -> None:
-        """Rounding early with the later scale loses nothing, unless others read the source too."""
+        """Give a reshape's or pooling's input and output one scale.
+
+        That is the output's, which loses nothing, unless the input has other consumers.
+        """
         result = (step.output, source[1])
         if source[0] in self._outline.read_once:
             self._scale_from[source] = result
@@ -156,7 +160,7 @@ class SiteFinder:
         self._rounded[result] = None
         self._stored.add(result)
         if clamp and clamp.output == result[0] and not _implies(self.encoding(*result), clamp):
-            # The kernel rounds first, with the clamp's scale, and the clamp runs after it.
+            # The kernel quantizes with the clamp's scale, and the clamp runs after it.
             before = (step.output, format)
             self._rounded[before], self._scale_from[before] = None, result
             self._stored.add(before)
@@ -175,6 +179,6 @@ class SiteFinder:
 
 
 def _implies(encoding: Encoding, clamp: Clamp) -> bool:
-    """Whether rounding already does all that the clamp does."""
+    """Whether quantization already clips as much as the clamp does."""
     low, high = encoding.limits
     return clamp.bounds[0] <= low and high <= clamp.bounds[1] + encoding.scale / 2

@@ -19,15 +19,15 @@ from calib.graph.tables import Table, as_table
 if TYPE_CHECKING:
     from calib.plan.decisions import Choice, PlannedLayer
 
-_LARGEST_WEIGHT = 1e4  # Models write this much over the scores that they rule out.
-# A table with less of the weights, such as that of the positions, is not worth the error of 4 bits.
+_LARGEST_WEIGHT = 1e4  # A value this large is a mask, not an embedding.
+# A table with a smaller share of the weights, such as the position table, is not worth 4-bit error.
 _LARGE_SHARE = 0.05
 
 
 class TableStep(NamedTuple):
     """What planning needs to know of a table."""
 
-    share: float  # Of the model's weights.
+    share: float  # Its share of the model's weights.
     tied_to: str | None  # The layer that has the same weights.
     flaw: str | None  # Why it must stay float.
 
@@ -77,7 +77,7 @@ def _flaw(table: Table) -> str | None:
 
 
 def storage_for(weights: Format | None) -> LayerFormat | None:
-    """The format of a table with such weights. It has no input to round, and no 8-bit floats."""
+    """The table format for this weight format, or `None` if there is none, as for fp8."""
     if weights is None:
         return FLOAT
     if weights.block_size:
@@ -104,7 +104,7 @@ def decide_tables(
     layers: Mapping[str, PlannedLayer],
     choices: Mapping[str, Choice],
 ) -> dict[str, PlannedTable]:
-    """Unless `by_default`, only the tables for which something was asked are changed."""
+    """Each table's format. Unless `by_default`, tables stay float if nothing was asked for."""
     stored = {k: storage_for(x.weights.format if x.weights else None) for k, x in layers.items()}
     usual = next((format for format, _ in Counter(stored.values()).most_common(1)), None)
     four_bits = usual if usual and usual.on_request else None
