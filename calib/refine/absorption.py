@@ -1,4 +1,4 @@
-"""Arithmetic with a constant for each channel, done by the layer next to it instead."""
+"""Folding arithmetic with a per-channel constant into the weights of an adjacent layer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.
 
 @dataclass(frozen=True, eq=False)
 class Absorption:
-    """Removes a node, whose work the layer before it takes over, with the name of its result."""
+    """Folds a node into the layer before it, which takes over the name of the node's result."""
 
     node: str
     factors: np.ndarray  # The node's constant.
@@ -44,7 +44,7 @@ class Absorption:
 
 class Absorber(NamedTuple):
     layer: Layer
-    result: ir.Value  # The layer's, with its bias.
+    result: ir.Value  # The layer's result, with its bias.
     operand: np.ndarray  # One number for each of its channels.
 
 
@@ -71,7 +71,7 @@ def find_absorber(node: ir.Node) -> Absorber | None:
 
 
 def undo_multiplier(editor: Editor, product: ir.Value) -> None:
-    """Take the Mul out of a Q/DQ graph if its result is not rounded, and so gains nothing."""
+    """Fold a smoothing Mul back into its layers' weights if its result is not quantized."""
     node, readers = made_by(product, "Mul"), list(product.consumers())
     slots = [slot for slot in map(_weights_or_scales, readers) if slot]
     if node is None or product.is_graph_output() or len(slots) < len(readers):
@@ -88,7 +88,7 @@ def undo_multiplier(editor: Editor, product: ir.Value) -> None:
 
 
 def _weights_or_scales(node: ir.Node) -> tuple[ir.Node, np.ndarray] | None:
-    """The node whose input 1 can take the gains of a layer's input channels, and that input."""
+    """The node whose weights or scales (input 1) can absorb per-channel factors, and those."""
     if layer := as_layer(node):
         return node, layer.weights
     stored = made_by(input_at(node, 1), "DequantizeLinear") if operator(node) == "Conv" else None

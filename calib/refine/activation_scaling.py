@@ -1,4 +1,4 @@
-"""Evening out the inputs that have no fixed range: those of 4-bit layers and of language models."""
+"""Per-channel scaling, as in AWQ, for the inputs of 4-bit layers and of language models."""
 
 from collections.abc import Mapping
 
@@ -16,13 +16,13 @@ from calib.refine.token_gains import TokenSurvey, choose_token_gains
 from calib.refine.workspace import Workspace
 
 _SURVEYED_ROWS = 2048
-_WORTH_FOLDING = 0.97  # The share of the error that may be left. No range can be overshot here.
+_WORTH_FOLDING = 0.97  # Fold factors if they leave under this share of the error. Nothing can clip.
 
 
 class ActivationScaling(Refinement):
-    """Give the weights of loud channels finer steps, in the normalisation or layer before them.
+    """Scale outlier channels down, in the norm or layer before, and their weights up.
 
-    The input of a language model's output layer also loses its mean, if that is most of it.
+    The input of a language model's output layer is also centred, if its mean dominates it.
     """
 
     def refine(self, workspace: Workspace) -> None:
@@ -55,12 +55,12 @@ def _survey(workspace: Workspace, readers: Mapping[str, list[Layer]]) -> dict[st
 
 
 def _shares_input(workspace: Workspace, reader: Layer, layer: Layer) -> bool:
-    """Any other reader of a stream would have wanted gains of its own."""
+    """Whether `reader` is one of the layers that the factors were chosen for."""
     return reader.input is layer.input and reader.node.name in workspace.rangeless
 
 
 def _amplify(workspace: Workspace, layers: list[Layer], gains: Gains) -> np.ndarray | float:
-    """Apply the gains if they are worth it. Gives what the channels were multiplied by."""
+    """Apply per-channel factors if they are worth it. Returns what was applied, or 1."""
     stream = find_stream(layers[0])
     if (
         stream

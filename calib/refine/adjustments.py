@@ -35,7 +35,7 @@ class Scaling:
 
 @dataclass(frozen=True, eq=False)
 class Multiplier:
-    """Puts a Mul between some layers, or the Mul of a gate, and an input that they share."""
+    """Inserts a per-channel Mul before some layers, or before the Mul that gates their input."""
 
     layers: tuple[str, ...]
     output: str
@@ -59,11 +59,10 @@ Rescaling = Scaling | Multiplier | Absorption | Centring
 
 @dataclass(frozen=True, eq=False)
 class Rounding:
-    """A layer's integer weights, unless they are the nearest ones, and the shift of its bias.
+    """A layer's refined integer weights (`None` for round-to-nearest) and its bias correction.
 
-    In 8 bits, unless pairs are limited, each channel's largest weight is 127 in size. So the same
-    integers come out of any tool that rounds the float weights made from them. Weights in blocks
-    come with their `scales`.
+    In 8 bits, unless pairs are limited, each channel's largest magnitude is 127. So any tool that
+    quantizes the dequantized weights gets the same integers. Block weights come with `scales`.
     """
 
     integers: np.ndarray | None = None
@@ -92,9 +91,9 @@ class Rounding:
         self._shift_bias(layer, editor)
 
     def prepare(self, layer: Layer, editor: Editor, format: Format) -> dict[str, Stored]:
-        """The same before a Q/DQ graph is written, for which blocks are returned by node name.
+        """Like `apply`, before writing Q/DQ, but block weights are returned by node name instead.
 
-        Plain rounding would not find their scales again.
+        Their scales were searched for, so quantizing float weights would not recover them.
         """
         if format.block_size and (stored := self.stored(layer, format)):
             self._shift_bias(layer, editor)
@@ -113,11 +112,11 @@ class Rounding:
 
 @dataclass(frozen=True, eq=False)
 class Adjustments:
-    """Rescalings leave the float model's outputs as they were.
+    """Everything that refinement changed in a model.
 
-    A Clip whose channels they amplify needs a bound for each: `clip_gains` has the factors, by the
-    node's name. Roundings are by the format of the weights, in its signed form, and then by the
-    layer's name.
+    `rescalings` leave the float outputs unchanged. A Clip whose channels they scale needs a bound
+    per channel: `clip_gains` has the factors, by node name. `roundings` is keyed by the signed
+    weight format, and then by layer name.
     """
 
     rescalings: tuple[Rescaling, ...] = ()
@@ -134,7 +133,7 @@ class Adjustments:
             graph.sort()
 
     def raise_bounds(self, graph: ir.Graph) -> None:
-        """Give each amplified Clip its bounds, unless the rounding after it hides them anyway."""
+        """Give each rescaled Clip per-channel bounds, unless quantization clips as much anyway."""
         if self.clip_gains:
             nodes, editor = {name_of(node): node for node in graph}, Editor(graph)
             for name, gains in self.clip_gains.items():
@@ -145,7 +144,7 @@ class Adjustments:
             graph.sort()
 
     def drop_idle_multipliers(self, graph: ir.Graph) -> None:
-        """Spare a Q/DQ graph the Muls before layers whose inputs turned out to stay float."""
+        """Remove the smoothing Muls before layers whose inputs turned out to stay float."""
         values, editor = {value.name: value for x in graph for value in x.outputs}, Editor(graph)
         for each in reversed(self.rescalings):
             if isinstance(each, Multiplier) and each.output in values:
@@ -153,15 +152,15 @@ class Adjustments:
 
     @property
     def lacks_paired(self) -> bool:
-        """Whether only whole weights were refined, as in a version 1 file."""
+        """Whether only full-range weights were refined, not pair-limited ones, as in version 1."""
         return bool(self.rounded(INT8_WEIGHTS)) and not self.rounded(PAIRED_WEIGHTS)
 
     def rounded(self, format: Format) -> Mapping[str, Rounding]:
-        """The roundings that were made for a format. One for other scales would add error."""
+        """The roundings made for this format, by layer. Those for other scales would add error."""
         return self.roundings.get(format.signed(), {})
 
     def round(self, graph: ir.Graph, formats: Mapping[str, Format]) -> dict[str, Stored]:
-        """Prepare layers of a rescaled graph, by name, for the formats of their weights."""
+        """Apply each named layer's rounding to a rescaled graph. Returns those in blocks."""
         editor, in_blocks = Editor(graph), dict[str, Stored]()
         for layer in [x for x in map(as_layer, graph) if x and x.node.name in formats]:
             name = name_of(layer.node)

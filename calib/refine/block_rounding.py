@@ -1,4 +1,4 @@
-"""Rounding to 4 bits layer by layer, each on what the rounded layers before it really give."""
+"""Rounding to 4 bits layer by layer, on the inputs that the quantized layers before produce."""
 
 import numpy as np
 import onnx_ir as ir
@@ -21,16 +21,16 @@ from calib.refine.workspace import Workspace
 
 _MOST_ROWS = 32768  # Tokens or samples. More would add little but time.
 _OUTPUTS_AT_ONCE = 4096
-# A layer takes four float32 matrices of its terms squared. They may have this many bytes, and half
-# as many as the model's weights.
+# A layer with n inputs needs four float32 n x n matrices. They may take this many bytes, plus half
+# the size of the model's weights.
 _SPARE_BYTES = 5 * 2**27
-# The output layer's weights may be the embedding table too, whose errors nothing cancels. Plain
-# error counts there as much as it would if each term also varied by itself, by this share.
+# The output layer's weights may also be the embedding table, where errors cannot cancel. So its
+# covariance gets this share of extra diagonal, which keeps each weight near its own value.
 _AS_A_TABLE = 0.3
 
 
 class BlockRounding(Refinement):
-    """Round 4-bit weights so as to undo all errors before them, and search for their scales."""
+    """Choose 4-bit weights and block scales that compensate for all earlier errors."""
 
     def refine(self, workspace: Workspace) -> None:
         if not (readers := _readers(workspace)):
@@ -93,7 +93,10 @@ def _moments(
 def _round_layers(
     workspace: Workspace, layers: list[Layer], moments: Moments, last: set[ir.Node]
 ) -> dict[str, tuple[Format, Rounding]]:
-    """Gives each layer's first format, which is the one that later layers are fitted to."""
+    """Round layers that share an input. Returns each one's first format and its rounding.
+
+    Later layers are fitted to that one.
+    """
     alike: dict[tuple[int | None, bool, bool], list[Layer]] = {}
     for layer in layers:
         size, is_last = workspace.weight_formats(layer)[0].block_size, layer.node in last

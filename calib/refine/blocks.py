@@ -1,8 +1,8 @@
 """Compensated rounding of one matrix whose weights have a scale for each block.
 
-As in rounding.py, terms are rounded from the loudest to the quietest, and each absorbs what it can
-of the errors before it. Blocks stay whole in that order, so that a block's scale is chosen when its
-turn comes, for the values that its weights have by then.
+As in rounding.py, terms are rounded from the highest variance to the lowest, and each compensates
+for the errors before it. Blocks stay together in that order, so each block's scale can be chosen
+for its already compensated weights.
 """
 
 import numpy as np
@@ -10,8 +10,8 @@ import numpy as np
 from calib.formats import Format
 from calib.formats.blocks import in_half_precision
 
-# The levels at which a block's largest weight is tried. Past the last one it is clipped, and the
-# others get finer steps.
+# The scale search maps a block's largest weight to each of these levels. Beyond -8 or 7 it is
+# clipped, which gives the other weights smaller steps.
 _REACHES: tuple[float, ...] = (-9.5, -9.0, -8.6, -8.3, -8.0, -7.7, -7.4, -7.0, 7.0, 7.4)
 # The same without negative scales, as multiples of the last level.
 _POSITIVE_REACHES: tuple[float, ...] = (0.9, 0.95, 1.0, 1.05, 1.1, 1.2)
@@ -19,7 +19,7 @@ _SMALLEST_SCALE = 2.0**-60
 
 
 def rounding_order(power: np.ndarray, size: int) -> list[np.ndarray]:
-    """The terms of each block. Blocks, and the terms in each, go from quietest to loudest."""
+    """The indices of each block's terms. Blocks, and the terms in each, go by rising power."""
     blocks = np.split(np.arange(len(power)), range(size, len(power), size))
     blocks.sort(key=lambda terms: power[terms].mean())
     return [terms[np.argsort(power[terms], kind="stable")] for terms in blocks]
@@ -28,7 +28,10 @@ def rounding_order(power: np.ndarray, size: int) -> list[np.ndarray]:
 def round_blocks(
     weights: np.ndarray, blocks: list[np.ndarray], factor: np.ndarray, format: Format
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The integers and scales of [terms, outputs]. `factor` is the covariance's, in that order."""
+    """Quantize weights of [terms, outputs], and return the integers and scales.
+
+    `factor` is the Cholesky factor of the input's covariance, in the order of `blocks`.
+    """
     assert format.block_size
     diagonal, (least, most) = factor.diagonal(), format.levels
     integers = np.empty(weights.shape, np.int8)

@@ -1,4 +1,4 @@
-"""Taking the mean out of some layers' input, and giving what they made of it to their biases."""
+"""Subtracting the mean from some layers' input, and making up for it in their biases."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

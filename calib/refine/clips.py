@@ -1,7 +1,7 @@
-"""Gains through a Clip such as ReLU6: `gain * clip(x, 0, 6) = min(relu(gain * x), 6 * gain)`.
+"""Per-channel factors through a Clip: `g * clip(x, 0, 6) = min(relu(g * x), 6 * g)`.
 
-No gain is below 1. So where the result is rounded to a range that ends by 6, no value ever meets
-the higher bounds, and the plain Clip, which runtimes fuse with the layer before, gives the same.
+No factor is below 1. So if the result is quantized to a range that ends by 6, the higher bounds are
+never reached, and the plain Clip, which runtimes fuse, gives the same result.
 """
 
 import math
@@ -15,18 +15,18 @@ from calib.refine.constants import drop_unused
 
 
 def upper_bound(node: ir.Node) -> float | None:
-    """That of a Clip that gains can pass: one from zero up to a constant."""
+    """The upper bound of a Clip from zero to a constant, or `None` for any other node."""
     low, high = clamp_bounds(node) or (math.nan, math.nan)
     return high if low == 0 < high < math.inf else None
 
 
 def unbounded_name(result: str) -> str:
-    """The tensor between the two steps that a Clip becomes."""
+    """The name of the tensor between the Relu and the Min that a Clip becomes."""
     return f"{result}_unbounded"
 
 
 def is_rounded_within(value: ir.Value, bound: float) -> bool:
-    """Whether every reader rounds the value, and rounds all from the bound up to one integer."""
+    """Whether every consumer quantizes the value, and saturates at or below `bound`."""
     for reader in value.consumers():
         scale, zero_point = (constant(input_at(reader, index)) for index in (1, 2))
         if reader.op_type != "QuantizeLinear" or scale is None or zero_point is None:

@@ -1,4 +1,4 @@
-"""Changing the constants of a graph whose calibration says how."""
+"""Editing a graph's constants, to apply a calibration's adjustments."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -9,8 +9,8 @@ from calib.errors import CalibrationError
 from calib.graph.editing import Editor, constant, input_at, name_of
 from calib.graph.rules import Layer
 
-MASK = 1e30  # A constant this large stands for infinity, and any arithmetic could make it so.
-_LARGE_MATRIX = 2**16  # values
+MASK = 1e30  # A constant this large stands for infinity, and arithmetic on it could overflow.
+_LARGE_MATRIX = 2**16  # In values.
 
 
 def bias_slot(layer: Layer) -> tuple[ir.Node, int] | None:
@@ -26,7 +26,7 @@ def bias_slot(layer: Layer) -> tuple[ir.Node, int] | None:
 def set_constant(
     editor: Editor, node: ir.Node, index: int, array: np.ndarray | ir.LazyTensor
 ) -> None:
-    """Other nodes that shared the old constant keep it."""
+    """Set a node's constant input. Other nodes that shared the old constant keep it."""
     value = old = input_at(node, index)
     tensor = ir.tensor(array)
     if value is None or len(value.uses()) > 1 or value.is_graph_output():
@@ -42,7 +42,7 @@ def set_constant(
 def on_demand(
     make: Callable[[], np.ndarray], like: ir.TensorProtocol
 ) -> np.ndarray | ir.LazyTensor:
-    """A large matrix is made anew whenever it is read, so no second model is ever in memory."""
+    """`make()`, or for a large matrix a lazy tensor, so that no second model is in memory."""
     if len(like.shape) != 2 or like.size < _LARGE_MATRIX or like.dtype != ir.DataType.FLOAT:
         return make()
     return ir.LazyTensor(lambda: ir.Tensor(make()), like.dtype, ir.Shape(like.shape.numpy()))

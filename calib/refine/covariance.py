@@ -1,4 +1,4 @@
-"""How the terms of a layer's input vary together, which says what its weights' errors cost."""
+"""The covariance of a layer's input, which says how weight errors affect its output."""
 
 import numpy as np
 from scipy.linalg import blas
@@ -14,7 +14,7 @@ _DAMPING, _DAMPING_WHEN_SCARCE = 0.01, 0.05
 
 
 class Covariance:
-    """Of the patches that a layer reads. Without a bias to take it, the mean counts too."""
+    """The covariance of a layer's input patches. It is centred only if the layer has a bias."""
 
     def __init__(self, layer: Layer, mean_patch: np.ndarray) -> None:
         self.has_bias = bias_slot(layer) is not None
@@ -36,7 +36,7 @@ class Covariance:
             blas.ssyrk(1.0, rows[0].T, beta=1.0, c=self._products[0].T, overwrite_c=True)
 
     def amplify(self, by_term: np.ndarray) -> None:
-        """Become that of the same data with each term multiplied by its gain."""
+        """Update in place, as if each term of the data had been multiplied by its factor."""
         self._centre *= by_term
         self._sum *= by_term
         self._products *= by_term * by_term.swapaxes(1, 2)
@@ -46,12 +46,12 @@ class Covariance:
         return self._centre + self._sum / max(self._rows, 1)
 
     def factorise(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The terms from quietest to loudest, and `L` in that order with a diagonal of ones."""
+        """The terms by rising variance, and the Cholesky factor in that order, with unit diagonal."""
         if not np.isfinite(self._products).all():
             return None
         products = np.tril(self._products)
         products += np.tril(products, -1).swapaxes(1, 2)
-        if self.has_bias:  # Take out what the guess of the mean was wrong by.
+        if self.has_bias:  # Correct for the error in the guessed mean.
             missed = (self._sum / max(self._rows, 1) ** 0.5).astype(np.float32)
             products -= missed * missed.swapaxes(1, 2)
         power = products.diagonal(axis1=1, axis2=2)

@@ -1,7 +1,7 @@
-"""A scale for each channel of a depthwise convolution's input, on runtimes that have just one.
+"""Per-channel scales for a depthwise convolution's input, on runtimes that have only one.
 
-Each channel is amplified until it nearly fills the tensor's range, and the weights that read it are
-divided by as much. Those have a scale for each channel, so their integers stay as they were.
+Each channel is scaled up until it nearly fills the tensor's range, and the weights that read it are
+divided by as much. They have per-channel scales, so their integers do not change.
 """
 
 from collections.abc import Sequence
@@ -18,19 +18,19 @@ from calib.refine.rescaling import WORTH_A_MUL, WORTH_FOLDING, fold, free_stream
 from calib.refine.survey import Survey
 from calib.refine.workspace import Workspace
 
-# A channel may be louder later than it was in the survey, and then its gain gets it clipped, which
-# costs far more than rounding. So each keeps some headroom, and as much more as adds a multiple of
-# the average channel's noise. That is most for the quiet ones, whose extremes are the least sure.
+# A channel may be larger on new data, and clipping costs far more than rounding. So each keeps
+# fixed headroom, and as much more as adds this multiple of the average channel's noise. That gives
+# the most room to small channels, whose extremes are the least certain.
 _HEADROOM, _NOISE_FOR_ROOM = 1.4, 2.0
 _LARGEST_GAIN = 1024.0
-# How far the range may reach below zero, for each unit above. The channels share the zero-point.
+# The ratios of negative to positive range to try. All channels share one zero-point.
 _BALANCES = 2.0 ** np.arange(-6, 6.5, 0.5)
 
 
 class DepthwiseScales(Refinement):
     """Give each channel that a depthwise convolution reads most of the 8-bit range.
 
-    Gains go into the layer before where they can, and otherwise into a Mul.
+    The factors are folded into the layer before if possible, and otherwise become a Mul.
     """
 
     def refine(self, workspace: Workspace) -> None:
@@ -45,7 +45,7 @@ class DepthwiseScales(Refinement):
 def _scale_channels(workspace: Workspace, nodes: Sequence[ir.Node]) -> None:
     stream = free_stream(workspace, workspace.layer(nodes[0]))
     if stream and len(stream.readers) > len(nodes):
-        # Other layers read these channels too, and bear only gains that suit their weights.
+        # Other layers read these channels too, so the factors must suit their weights.
         fold(workspace, stream)
         stream = None
     layers = [workspace.layer(node) for node in nodes]
@@ -65,7 +65,7 @@ def _filling_gains(layers: Sequence[Layer], survey: Survey) -> Gains:
     )
 
     def noise(gains: np.ndarray) -> np.ndarray:
-        """In the layers' output, under the asymmetric and the symmetric scheme."""
+        """The noise in the layers' output, under the asymmetric and the symmetric scheme."""
         ends = (below * gains).max(), (above * gains).max()
         return np.square([sum(ends), 2 * max(ends)]) * (importance / gains**2).sum()
 

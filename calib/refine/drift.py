@@ -1,4 +1,4 @@
-"""What a layer receives once the layers before it are rounded, and how far that has drifted.
+"""Drift: how a layer's input changes once the layers before it are quantized.
 
 The layer's weights can undo a part of the drift: they are first fitted, by least squares, to give
 the float model's output from the drifted input. Only then are they rounded.
@@ -13,12 +13,13 @@ from calib.refine.tokens import hushing
 # Few rows make terms seem to vary together that do not. So each term's variance is raised by a
 # fixed share of itself, and by a further share that grows as rows get scarce.
 _DAMPING, _DAMPING_WHEN_SCARCE = 0.01, 0.6
-# A term that was quiet on this data may not be on other data: a share of the median is added too.
+# A term with little variance here may have more on other data, so this share of the median is
+# added.
 _FLOOR = 0.3
 
 
 class Moments:
-    """Sums over the rows of a layer's input, in the rounded model and in the float one."""
+    """Running sums for the covariance of a layer's drifted input, and its product with the drift."""
 
     def __init__(self, terms: int) -> None:
         self._products = np.zeros((terms, terms), np.float32, order="F")  # The lower triangle.
@@ -53,7 +54,10 @@ class Moments:
         return (self._sums[1] / self._weight).astype(np.float32)
 
     def covariance(self, has_bias: bool, floor: float = 0.0) -> np.ndarray:
-        """Damped. Without a bias to take it the mean counts too. `floor` adds plain error."""
+        """The damped covariance, which is centred only if the layer has a bias.
+
+        `floor` adds that multiple of the median variance to the diagonal.
+        """
         matrix = np.tril(self._products)
         matrix += np.tril(matrix, -1).T
         missed = (self._sums[0] / self._weight**0.5).astype(np.float32)
@@ -72,7 +76,10 @@ class Moments:
     def correction(
         self, weights: np.ndarray, has_bias: bool, order: np.ndarray, factor: np.ndarray
     ) -> np.ndarray:
-        """What to add to weights of [terms, outputs]. `factor` is the covariance's, in `order`."""
+        """The least-squares change to weights of [terms, outputs] that undoes the drift.
+
+        `factor` is the Cholesky factor of the covariance, in `order`.
+        """
         missed = (self._sums[0] / self._weight).astype(np.float32)
         mean = -missed if has_bias else self.mean - missed
         pull = self._with_drift @ weights / np.float32(self._weight)

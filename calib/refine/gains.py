@@ -1,7 +1,7 @@
-"""How much to amplify each channel of a stream.
+"""Choosing gains: the per-channel factors that even out an activation, as in SmoothQuant.
 
-One scale serves a whole activation, so its quiet channels get few steps. Amplifying them shrinks
-the weights that read them, and those get few steps instead. The gains balance the two errors.
+One scale serves a whole activation, so its small channels get few levels. Scaling them up shrinks
+the weights that read them, which get few levels instead. The gains balance the two errors.
 """
 
 import math
@@ -16,10 +16,10 @@ from calib.refine import matrices
 from calib.refine.survey import Survey
 
 _STRENGTHS = (0.25, 0.5, 0.65, 0.8)
-_FLOORS = (0.5, 0.9)  # No channel counts as quieter than this quantile of them.
+_FLOORS = (0.5, 0.9)  # No channel counts as smaller than this quantile of them.
 _LARGEST_GAIN = 64.0
-# A channel that was quiet in the survey may be loud on other data, and then its gain gets it
-# clipped. So gains from one half of the samples may take the other only this far out of range.
+# A channel that was small in calibration may be large on other data, and then be clipped. So gains
+# found on half of the samples may take the other half only this far out of range.
 _LARGEST_OVERSHOOT = 1.3
 # Correcting biases removes a part of the weights' error.
 _WEIGHT_ERROR_SHARE = 0.5
@@ -32,9 +32,9 @@ class Gains:
 
 
 def choose_gains(readers: Sequence[tuple[Layer, Survey]], headroom: float = 1) -> Gains:
-    """The best of several recipes, for layers that read the same channels.
+    """The gains with the least predicted error, for layers that read the same channels.
 
-    Its gains are divided by `headroom`.
+    They are divided by `headroom`.
     """
     peaks = np.array([survey.half_peaks for _, survey in readers], np.float64)
     models = [_ErrorModel(layer, survey) for layer, survey in readers]
@@ -62,15 +62,15 @@ def _loudness(peak: np.ndarray, floor: float) -> np.ndarray:
 
 
 def _gains(loudness: np.ndarray, strength: float, tilt: np.ndarray | float) -> np.ndarray:
-    """One recipe's gains for each row of channels."""
+    """The gains for one setting of `strength` and `tilt`, for each row of `loudness`."""
     wanted = tilt * loudness**-strength
-    # The loudest channel sets the range, which stays as it is.
+    # The largest channel sets the range, which stays as it is.
     wanted /= (wanted * loudness).max(axis=1, keepdims=True)
     return np.clip(wanted, 1, _LARGEST_GAIN).astype(np.float32)
 
 
 def _overshoot(by_half: Sequence[np.ndarray], halves: np.ndarray) -> float:
-    """How far a half exceeds the other's range under the other's gains; the mean of both ways."""
+    """How far gains from one half of the samples take the other out of range, on average."""
     amplified = [(halves * gains).max(axis=1) for gains in by_half]
     return math.sqrt(amplified[0][1] / amplified[0][0] * amplified[1][0] / amplified[1][1])
 

@@ -15,7 +15,7 @@ _STEM_CHANNELS = 4  # As many as a colour image with transparency has.
 
 
 def is_product(layer: Layer) -> bool:
-    """Whether this module can describe the layer."""
+    """Whether the layer is a plain product with finite float32 weights, as this module needs."""
     return (
         layer.node.op_type != "ConvTranspose"
         and not layer.node.attributes.get_int("transA", 0)
@@ -30,7 +30,7 @@ def keeps_channels_apart(layer: Layer) -> bool:
 
 
 def is_stem(layer: Layer) -> bool:
-    """Whether it is a convolution that reads an image or a sound itself."""
+    """Whether it is a first convolution, with a window on the few channels of an image or sound."""
     return window_size(layer) > 1 and input_channels(layer) <= _STEM_CHANNELS
 
 
@@ -77,7 +77,7 @@ def along_outputs(layer: Layer, by_channel: np.ndarray) -> np.ndarray:
 
 
 def patches(layer: Layer, x: np.ndarray, most: int, random: np.random.Generator) -> np.ndarray:
-    """What the weights meet in an input, at up to `most` places: [groups, rows, terms]."""
+    """The input patches (im2col) at up to `most` random positions: [groups, rows, terms]."""
     windows = _windows(layer, x)
     places = windows.shape[: 1 + layer.spatial_axes]
     count = math.prod(places)

@@ -1,4 +1,4 @@
-"""How each tensor of a rescaled graph comes from the source model, so one run measures both."""
+"""Tracing rescaled tensors back to the source model, so that one run measures both graphs."""
 
 import hashlib
 from collections.abc import Mapping
@@ -13,12 +13,12 @@ from calib.stats import TensorStatistics
 
 
 class Origins:
-    """Each amplified tensor, as a tensor of the source model times a gain for each channel."""
+    """Records each rescaled tensor as a tensor of the source model times per-channel factors."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
         self._amplified: dict[str, tuple[str, np.ndarray]] = {}
-        self._offsets: dict[str, np.ndarray] = {}  # What is then added, where a tensor is centred.
+        self._offsets: dict[str, np.ndarray] = {}  # Added after the factors, for centred tensors.
 
     def note(self, name: str, source: str, gains: np.ndarray) -> None:
         if source in self._offsets:
@@ -63,26 +63,26 @@ class Origins:
         return probes
 
     def completed(self, probed: Mapping[str, TensorStatistics]) -> dict[str, TensorStatistics]:
-        """The statistics of all amplified tensors, given those that have probes."""
+        """The statistics of all rescaled tensors, derived from those that were measured."""
         every = {**probed, **{name: probed[result] for name, result in self._clipped().items()}}
         for name, before in self._rectified().items():
             every[name] = every[before].rectified()
         return every
 
     def within_clips(self, ranges: dict[str, Range]) -> dict[str, Range]:
-        """The ranges, with none past the bound of an amplified Clip, so that it can stay plain."""
+        """The ranges, capped at each rescaled Clip's bound so that it can keep a scalar bound."""
         for clip in self._made("Clip"):
             low, high = ranges[name := name_of(clip.outputs[0])]
             ranges[name] = (low, min(high, clips.upper_bound(clip) or high))
         return ranges | {name: ranges[result] for name, result in self._clipped().items()}
 
     def _made(self, kind: str) -> list[ir.Node]:
-        """The nodes of one operator whose results are amplified."""
+        """The nodes of one operator type whose results are rescaled."""
         nodes = (node for node in self._graph if operator(node) == kind)
         return [node for node in nodes if node.outputs[0].name in self._amplified]
 
     def _clipped(self) -> dict[str, str]:
-        """The result of each amplified Clip, by the tensors that lead only to it."""
+        """Maps each tensor that feeds only a rescaled Clip to that Clip's result."""
         clipped = {}
         for node in self._made("Clip"):
             result, source = name_of(node.outputs[0]), node.inputs[0]
@@ -92,6 +92,6 @@ class Origins:
         return clipped
 
     def _rectified(self) -> dict[str, str]:
-        """The input of each amplified Relu, which tells all about its output."""
+        """Maps each rescaled Relu's output to its input, from which its statistics follow."""
         pairs = ((node.outputs[0], node.inputs[0]) for node in self._made("Relu"))
         return {name_of(y): name_of(x) for y, x in pairs if x}

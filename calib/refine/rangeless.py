@@ -11,7 +11,7 @@ _COUNTED_BATCHES = 8
 
 
 def readers(workspace: Workspace) -> dict[str, list[Layer]]:
-    """Those whose weights are rounded, by their input, in the order in which they run."""
+    """The quantized layers that need no input range, by input name, in running order."""
     found: dict[str, list[Layer]] = {}
     for node in workspace.graph:
         format = workspace.rangeless.get(name_of(node))
@@ -22,7 +22,7 @@ def readers(workspace: Workspace) -> dict[str, list[Layer]]:
 
 
 def batches_with(workspace: Workspace, tensor: str, rows: int) -> set[int]:
-    """The numbers of some batches in which a tensor has about so many tokens or samples in all."""
+    """The indices of enough batches to give the tensor about `rows` tokens or samples."""
     some = workspace.sampler.spread(_COUNTED_BATCHES / workspace.batches)
     runs = workspace.run_batches([tensor], "Counting tokens", some)
     counted = sum(math.prod(tensors[tensor].shape[:-1]) for tensors in runs)

@@ -20,12 +20,12 @@ _PATTERNS = (
     (patterns.find_hard_sigmoid, (-3.0, 3.0)),
 )
 _OPERATORS = {"Gelu": (-3.5, math.inf), "Mish": (-8.0, math.inf)}
-# These only as gates. As scores, the last digits of their extremes may decide a ranking.
+# These are clipped only when used as gates. As scores, their extremes may decide a ranking.
 _GATES = {"Sigmoid": (-8.0, 8.0), "Tanh": (-4.0, 4.0)}
 
 
 class DownstreamRanges(Refinement):
-    """Clip what no later value depends on, and stop clipping what every batch depends on."""
+    """Clip values that later operators ignore, and stop clipping outliers that every batch has."""
 
     def refine(self, workspace: Workspace) -> None:
         _drop_what_a_clamp_hides(workspace)
@@ -51,7 +51,10 @@ def _drop_what_a_clamp_hides(workspace: Workspace) -> None:
 
 
 def _drop_what_an_activation_flattens(workspace: Workspace) -> None:
-    """Some runtimes round a layer's result before its activation, which may ignore half of it."""
+    """Narrow an activation function's input range to where the function is not flat.
+
+    Some runtimes quantize that input, and would waste up to half of the levels on it.
+    """
     ranges = workspace.ranges
     for node in workspace.graph:
         if found := _activation_ending_at(node):
@@ -63,7 +66,7 @@ def _drop_what_an_activation_flattens(workspace: Workspace) -> None:
 
 
 def _activation_ending_at(node: ir.Node) -> tuple[tuple[ir.Value, int], Range] | None:
-    """Its input and how often it reads that, and the inputs that it tells apart."""
+    """For an activation function: (its input, its uses of that), and where it is not flat."""
     if not node.inputs or (x := node.inputs[0]) is None:
         return None
     result, kind = node.outputs[0], operator(node)
@@ -76,7 +79,7 @@ def _activation_ending_at(node: ir.Node) -> tuple[tuple[ir.Value, int], Range] |
 
 
 def _is_gate(value: ir.Value) -> bool:
-    """Whether it ends in products alone, which go on into the model."""
+    """Whether the value is used only to multiply other tensors inside the model."""
     return not value.is_graph_output() and all(
         _is_gate(node.outputs[0])
         if role(node) is Role.MOVE
@@ -86,9 +89,10 @@ def _is_gate(value: ir.Value) -> bool:
 
 
 def _keep_recurring_extremes(workspace: Workspace) -> None:
-    """A transformer's extremes lie in a few tokens that all others attend to.
+    """Widen the input ranges of dense layers to the extremes of an average batch.
 
-    Clipping those shifts every token alike, and costs far more than its share of the values says.
+    A transformer's outliers lie in a few tokens that all others attend to. Clipping them shifts
+    every token, which costs far more than the histogram suggests.
     """
     ranges = workspace.ranges
     for layer in filter(None, map(as_layer, workspace.graph)):

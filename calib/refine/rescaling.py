@@ -12,11 +12,12 @@ from calib.refine.gains import choose_gains
 from calib.refine.streams import Stream, find_gate, find_stream
 from calib.refine.workspace import Workspace
 
-# The share of the error that may be left: for a change of constants, and for one more node to run.
+# Factors are applied if they leave less than this share of the error: the first if they fold into
+# constants, the second if they need a new Mul node.
 WORTH_FOLDING = 0.9
 WORTH_A_MUL = 0.6
-# The channels of a feature map are louder on new data than those of a normalised tensor are. A
-# range can grow with the rest of the calibration data, but not past a Clip.
+# Feature maps exceed their sampled range more than normalised tensors do. A range can grow with the
+# rest of the calibration data, but not past a Clip, so factors through one leave this room.
 _HEADROOM = 2.0
 
 
@@ -30,9 +31,10 @@ class Equalization(Refinement):
 
 
 class Smoothing(Refinement):
-    """Tame the outlying channels that layers take from float operators, each at its own strength.
+    """Scale down outlier channels that float operators feed to layers, as SmoothQuant does.
 
-    Gains go into the normalisation before the layers where they can, and otherwise into a Mul.
+    Each input gets its own strength. The factors are folded into the norm before it if possible,
+    and otherwise become a Mul.
     """
 
     def refine(self, workspace: Workspace) -> None:
@@ -55,7 +57,7 @@ class Smoothing(Refinement):
 
 
 def free_stream(workspace: Workspace, layer: Layer) -> Stream | None:
-    """The stream that a layer reads, if all its readers were surveyed and no range is fixed."""
+    """The layer's input stream, if all its readers have statistics and no range is overridden."""
     stream = find_stream(layer)
     if stream is None or any(name_of(value) in workspace.overridden for value in stream.tensors):
         return None
@@ -63,7 +65,7 @@ def free_stream(workspace: Workspace, layer: Layer) -> Stream | None:
 
 
 def fold(workspace: Workspace, stream: Stream) -> None:
-    """Amplify a stream, if there are gains that suit all its readers."""
+    """Rescale a stream, if there are factors that suit all its readers."""
     gains = choose_gains(
         [(layer, workspace.survey(layer)) for layer in stream.readers],
         _HEADROOM if stream.has_clip else 1,
@@ -73,7 +75,7 @@ def fold(workspace: Workspace, stream: Stream) -> None:
 
 
 def _streams(workspace: Workspace) -> Iterator[Stream]:
-    """Each is found only once the one before is dealt with, since they share weights."""
+    """Yield the streams lazily: rescaling one changes weights that the next one shares."""
     seen = set[ir.Value]()
     for layer in map(workspace.layer, [layer.node for layer in workspace.layers]):
         if layer.input not in seen and (stream := free_stream(workspace, layer)):
@@ -82,7 +84,7 @@ def _streams(workspace: Workspace) -> Iterator[Stream]:
 
 
 def _bears_a_mul(layer: Layer) -> bool:
-    """A Mul after another layer would part operators that run in 8 bits together."""
+    """Whether a Mul may precede the layer without splitting a chain of 8-bit operators."""
     value, node = layer.input, layer.input.producer()
     if node is None:
         return not layer.spatial_axes
@@ -92,5 +94,5 @@ def _bears_a_mul(layer: Layer) -> bool:
 
 
 def _only_gathers(node: ir.Node) -> bool:
-    """Such a node runs in integers only if its input comes in them."""
+    """Whether the node only pools or moves values, and so is integer only if its input is."""
     return has(node, Trait.POOLS) or role(node) is Role.MOVE or node.op_type == "ReduceMean"

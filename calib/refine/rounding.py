@@ -52,7 +52,7 @@ class CompensatedRounding(Refinement):
 
 
 class StemRounding(CompensatedRounding):
-    """The same for the convolutions that read an image or a sound itself, which costs little.
+    """Compensated rounding for only the first convolutions, on images or sound, which is cheap.
 
     Neighbouring pixels are alike, so there the errors of the nearest weights add up the most.
     """
@@ -62,7 +62,7 @@ class StemRounding(CompensatedRounding):
 
 
 class QuickRounding(Refinement):
-    """The same for stems and for layers with few weights to each output, from the survey's run."""
+    """Compensated rounding for first convolutions and small layers, with no extra run of data."""
 
     def refine(self, workspace: Workspace) -> None:
         for layer in workspace.layers:
@@ -72,7 +72,7 @@ class QuickRounding(Refinement):
 
 
 def _layers(workspace: Workspace) -> list[Layer]:
-    """All that are to have 8-bit weights, with a fixed input range or without."""
+    """All layers that will have 8-bit weights, with or without a calibrated input range."""
     others = (layer for layers in rangeless.readers(workspace).values() for layer in layers)
     whole = [x for x in others if not any(y.block_size for y in workspace.weight_formats(x))]
     return workspace.layers + whole
@@ -132,7 +132,8 @@ def compensate(
     """
     integers, errors = np.empty(steps.shape, np.int8), np.empty_like(steps)
     nearest = np.rint(steps)
-    # Other tools find the scale from these, so they stay. None is given the paired weights.
+    # Other tools derive the scale from the weights at 127, so those must not move. Pair-limited
+    # weights are never handed to other tools.
     largest = (np.abs(nearest) == 127) & (pairs is None)
     rounded_before = defaultdict(list)
     for pair in pairs or ():

@@ -15,7 +15,8 @@ from calib.stats import TensorStatistics
 from calib.stats.collect import collect
 from calib.stats.padding import Padding, find_padding, may_be_padded
 
-_GOLDEN = 0.6180339887  # Its multiples fall in step with no pattern, such as prompt, step, prompt.
+# Stepping by the golden ratio cannot fall in step with a pattern in the data.
+_GOLDEN = 0.6180339887
 _TOKENS_IN_A_RUN = 512
 _GLIMPSES, _GLIMPSED_TOKENS, _GLIMPSED_PARTS = 2, 32, 3
 
@@ -30,7 +31,7 @@ class Batches(Protocol):
 
 
 class Sampler:
-    """Gives the `fitted` batches. With `only` some tensors of interest, the model may be large."""
+    """Serves the `fitted` batches to passes. If `only` names tensors, the model may be large."""
 
     def __init__(
         self, model: Model, recording: Recording, fitted: Batches, only: Sequence[str] | None
@@ -39,11 +40,11 @@ class Sampler:
         self.batches, self.samples = fitted.num_batches, fitted.num_samples
 
     def spread(self, share: float) -> set[int]:
-        """The numbers of about that share of the batches, from all over the data."""
+        """The indices of about that share of the batches, spread over the data."""
         return {number for number in range(self.batches) if number * _GOLDEN % 1 < share}
 
     def pieces(self, numbers: Collection[int], activity: str) -> Iterator[Batch]:
-        """Those batches, in a size that the model takes."""
+        """The batches with these indices, split or padded to a size that the model takes."""
         specs = self._model.inputs
         may_split = self.only is not None and isinstance(batch_dimension(specs), str)
         with progress.task(activity, len(numbers)) as task:
@@ -70,7 +71,7 @@ class Sampler:
         values = (*graph.inputs, *(value for node in graph for value in node.outputs))
         names = [value.name for value in values if value.name]
         with record(feeds, specs) as few:
-            for part in range(_GLIMPSED_PARTS):  # All at once would be the peak of memory.
+            for part in range(_GLIMPSED_PARTS):  # In parts, to limit peak memory.
                 some = [*names[part::_GLIMPSED_PARTS], *(self.only or ())[-1:]]
                 found |= collect(self._model, few, Padding(), some)
         return found
@@ -84,6 +85,8 @@ class Sampler:
 
 
 def count_tokens(batch: Batch) -> int:
-    """A mask covers the past too, so the tokens are the smallest matrix of integers."""
+    """The tokens in a batch: the size of its smallest integer matrix, as a mask covers the past
+    too.
+    """
     sizes = (x.size for x in batch.inputs if x.dtype.kind == "i" and x.ndim == 2)
     return max(min(sizes, default=batch.samples), 1)

@@ -1,6 +1,6 @@
 """Running a model a few nodes at a time, each time on all the data.
 
-So one layer can be rounded before the next one's input is computed, and only its weights are in
+This lets one layer be quantized before the next one's input is computed, with only its weights in
 memory. The tensors that later nodes still need wait on disk.
 """
 
@@ -24,7 +24,7 @@ class Column:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._strings: list[np.ndarray] = []  # They have no bytes of their own to write.
+        self._strings: list[np.ndarray] = []  # String tensors cannot be written as raw bytes.
         self.layouts: list[tuple[np.dtype, tuple[int, ...]]] = []
 
     def append(self, values: np.ndarray) -> None:
@@ -78,7 +78,10 @@ class Stages:
         self._runs += 1
 
     def advance(self, tensor: str, to_come: Iterable[str]) -> tuple[Column, Column]:
-        """A tensor in both runs. Only what leads to those `to_come` is kept for further calls."""
+        """Run both models as far as `tensor`, and return its values in each.
+
+        Only what the tensors `to_come` depend on is kept for later calls.
+        """
         wanted, later = self._values[tensor], [self._values[name] for name in to_come]
         given, nodes = self._trace([wanted], self._held)
         made = {x for node in nodes for x in node.outputs if x.type is None or is_numpy_tensor(x)}

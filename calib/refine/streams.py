@@ -1,4 +1,4 @@
-"""Tensors whose channels can be amplified together without changing what the model computes."""
+"""Streams: tensors whose channels can be rescaled together, leaving the outputs unchanged."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,11 +21,12 @@ class Stream:
     """One set of channels, from all the nodes that write it to all the layers that read it."""
 
     channels: int
-    tensors: dict[ir.Value, int] = field(default_factory=dict)  # The axes after the channels.
+    tensors: dict[ir.Value, int] = field(default_factory=dict)  # To the number of spatial axes.
     writers: list[Layer] = field(default_factory=list)
-    constants: list[Scaling] = field(default_factory=list)  # With a factor of 1 for each channel.
+    # Biases and norms to scale along with it.
+    constants: list[Scaling] = field(default_factory=list)
     readers: list[Layer] = field(default_factory=list)
-    divisors: list[Scaling] = field(default_factory=list)  # Those of the Muls that read it.
+    divisors: list[Scaling] = field(default_factory=list)  # Constants of the Muls that read it.
     has_clip: bool = False
 
     def scalings(self, gains: np.ndarray) -> Iterator[Scaling]:
@@ -67,7 +68,7 @@ def find_stream(layer: Layer) -> Stream | None:
 def find_gate(layers: Sequence[Layer]) -> tuple[ir.Node, int] | None:
     """If only these layers read a gated tensor: the Mul, and which of its inputs is the gate.
 
-    The gate of squeeze-and-excite has one value for each channel, so amplifying it costs nothing.
+    A squeeze-and-excite gate has one value per channel, so it is cheaper to rescale.
     """
     value, shape = layers[0].input, matrices.channel_shape(layers[0])
     product = made_by(value, "Mul")
@@ -150,7 +151,7 @@ def _gated_operand(product: ir.Node) -> int | None:
 def _take(
     stream: Stream, node: ir.Node, inputs: list[int], axes: int, into: list[Scaling] | None = None
 ) -> bool:
-    """Add the node's inputs, where present, to the constants. False unless each is by channel."""
+    """Add the node's given inputs to the stream's constants. False unless all are per channel."""
     into = stream.constants if into is None else into
     for index in inputs:
         if input_at(node, index) is None:

@@ -1,4 +1,4 @@
-"""What each layer's input looks like, channel by channel."""
+"""Surveys: per-channel statistics of each layer's input, from a run on a few samples."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from calib.graph.rules import Layer
 from calib.refine import matrices
 from calib.refine.covariance import Covariance
 
-# A covariance takes time as the square of the terms, so the survey takes it for small layers only.
-# Neighbouring pixels are alike, so it pays more for a layer with a window, and most for a stem.
+# A covariance takes time quadratic in the terms, so only small layers get one here. Neighbouring
+# pixels are correlated, so it helps more for a layer with a window, and most for the first one.
 _MOST_TERMS, _MOST_WINDOW_TERMS, _MOST_STEM_TERMS = 256, 640, 4096
 _ROWS_FOR_EACH_TERM, _FEWEST_ROWS = 16, 512
 
@@ -32,7 +32,7 @@ class Survey:
 
     @classmethod
     def of(cls, layer: Layer, x: np.ndarray, turn: int) -> "Survey":
-        """The survey of one batch. An odd sample goes to each half in `turn`."""
+        """The survey of one batch. `turn` alternates which half gets an odd sample."""
         channels = matrices.input_channels(layer)
         if layer.spatial_axes:
             maps = x.reshape(len(x), channels, -1)
@@ -58,7 +58,7 @@ class Survey:
         )
 
     def amplify(self, layer: Layer, gains: np.ndarray) -> None:
-        """Become the survey of the same data with each channel multiplied by its gain."""
+        """Update in place, as if each channel of the data had been multiplied by its factor."""
         by_term = matrices.by_term(layer, gains)
         self.low, self.high = self.low * gains, self.high * gains
         self.half_peaks, self.squares = self.half_peaks * gains, self.squares * gains**2

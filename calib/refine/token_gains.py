@@ -1,9 +1,9 @@
-"""How much to amplify each channel of an input that has no fixed range.
+"""Choosing per-channel factors (gains) for an input that has no calibrated range, as in AWQ.
 
-A weight's error is multiplied by its input, so the weights of loud channels need finer steps.
-Making those channels quieter and their weights larger gives them that, as AWQ does, and also leaves
-more steps for the other channels where each token is rounded to 8 bits. It is paid for by the other
-weights that share their scale. The gains balance these errors.
+A weight's error is multiplied by its input, so the weights of outlier channels need more precision.
+Scaling those channels down and their weights up gives them that, and leaves more levels for the
+other channels if tokens are quantized too. The other weights that share their scale lose precision.
+The gains balance these errors.
 """
 
 from collections.abc import Sequence
@@ -16,9 +16,9 @@ from calib.graph.rules import Layer
 from calib.refine import tokens
 from calib.refine.gains import Gains
 
-_KEPT_ROWS, _KEPT_OUTPUTS = 64, 256  # Enough to tell how large a usual scale would be.
+_KEPT_ROWS, _KEPT_OUTPUTS = 64, 256  # A sample this large is enough to estimate a typical scale.
 _STRENGTHS, _TILTS = (0.15, 0.3, 0.45, 0.6, 0.75), (0.0, 0.5, 1.0)
-_QUIETEST = 0.5  # Of the median channel's power, which is added to that of each.
+_QUIETEST = 0.5  # This share of the median channel's power is added to every channel's.
 _LARGEST_GAIN = 64.0
 
 
@@ -59,7 +59,7 @@ class TokenSurvey:
 def choose_token_gains(
     survey: TokenSurvey, readers: Sequence[tuple[Layer, LayerFormat]], centred: bool = False
 ) -> Gains:
-    """The best of several recipes, for the input as it is or without its mean."""
+    """The gains with the least predicted error, for the input as it is or `centred`."""
     models = [_ErrorModel(survey, layer, format) for layer, format in readers]
     best = Gains(np.ones(len(survey.mean), np.float32), 1.0)
     present = np.array([model.error(best.values, False) for model in models])
@@ -90,7 +90,7 @@ class _ErrorModel:
         self._sizes = np.abs(weights[:, :: -(-layer.channels // _KEPT_OUTPUTS)], order="C")
         self.weight_power = np.square(self._sizes).mean(axis=1, dtype=np.float64)
         self._starts = np.arange(0, len(weights), self._format.block_size or len(weights))
-        # Compensated rounding cancels what the inputs' means make of the errors.
+        # Compensated rounding cancels the error that comes from the inputs' means.
         cancels = self._format.block_size is not None
         self._signal = {x: _floored(survey.power(x or cancels)) for x in (False, True)}
         self._rows = {x: survey.sizes(x) for x in (False, True)}

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-# A few tokens, such as the first of a text, are a thousand times as loud as the rest. The next
-# normalisation shrinks their errors with them, so none counts as more than this many usual ones.
+# A few tokens, such as the first of a text, are a thousand times as large as the rest. The next
+# norm shrinks their errors with them, so none counts as more than this many typical tokens.
 _LOUDEST = 9.0
 _ROWS_AT_ONCE = 512
 
@@ -27,7 +27,7 @@ def regrouped(pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 
 
 def hushing(rows: np.ndarray) -> np.ndarray:
-    """What to multiply each row by, as a column, so that no row drowns out the others."""
+    """A weight for each row, as a column, so that outlier tokens do not dominate the sums."""
     power = np.einsum("rc,rc->r", rows, rows)[:, None]
     most = _LOUDEST * np.median(power[power > 0]) if power.any() else 1.0
     return np.sqrt(most / np.maximum(power, most)).astype(np.float32)

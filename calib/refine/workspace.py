@@ -109,7 +109,7 @@ class Workspace:
 
     @cached_property
     def statistics(self) -> dict[str, TensorStatistics]:
-        """Those of each tensor of `graph`."""
+        """The statistics of each tensor of `graph`."""
         every = self._measured[0] | self._measured[1]
         return {name: each for name, each in every.items() if name not in self._absorbed}
 
@@ -119,7 +119,7 @@ class Workspace:
         if not self.sampler.only or not measured:
             return measured
         rest, known = self.sampler.glimpse(), next(iter(measured))
-        more = measured[known].size / max(rest[known].size, 1)  # Sizes stand for all the data.
+        more = measured[known].size / max(rest[known].size, 1)  # Scale up to all the data.
         return {name: replace(x, size=x.size * more) for name, x in rest.items()} | measured
 
     @property
@@ -128,7 +128,7 @@ class Workspace:
         return Adjustments(tuple(self._rescalings), roundings, self._origins.clip_gains)
 
     def roundings_of(self, layer: Layer) -> Iterator[tuple[Format, dict[str, Rounding]]]:
-        """Each format that a backend may give the layer's weights, and where its rounding goes."""
+        """Each format that a backend may give the layer's weights, with its dict of roundings."""
         rows = (row for each in self._placements for row in each.kernels_for(layer).values())
         usual = (row.weight_format for row in rows if not row.format.on_request)
         formats = (format.signed() for format in usual if format)
@@ -139,7 +139,7 @@ class Workspace:
         return self._roundings.setdefault(format, {})
 
     def weight_formats(self, layer: Layer) -> list[Format]:
-        """Those in which backends store the weights of one of the `rangeless` layers."""
+        """The weight formats that backends use for one of the `rangeless` layers."""
         name = self.rangeless[name_of(layer.node)].name
         rows = (each.kernels_for(layer).get(name) for each in self._placements)
         return list(dict.fromkeys(x.signed() for row in rows if row and (x := row.weight_format)))
@@ -164,7 +164,7 @@ class Workspace:
     def run_batches(
         self, tensors: Sequence[str], activity: str, numbers: Collection[int]
     ) -> Iterator[dict[str, np.ndarray]]:
-        """The same over the batches of these numbers."""
+        """Like `run`, over the batches with these indices."""
         if not (names := list(dict.fromkeys(tensors))):
             return
         _ = self.sampler.padding  # First, or two sessions would be in memory at once.
@@ -208,7 +208,7 @@ class Workspace:
             self._origins.note(name_of(layers[0].input), name_of(layers[0].input), factors)
 
     def centre_input(self, layers: Sequence[Layer], mean: np.ndarray) -> None:
-        """Subtract a number from each channel that some `rangeless` layers share."""
+        """Subtract a per-channel mean from the input that some `rangeless` layers share."""
         nodes, source = [layer.node for layer in layers], _input_name(layers[0].node, 0)
         self._rescale([Centring(tuple(map(name_of, nodes)), f"{source}_centred", -mean)])
         self._origins.note_offsets(_input_name(nodes[0], 0), source, -mean)
@@ -252,7 +252,7 @@ class Workspace:
 def _worth_measuring(
     model: Model, rangeless: Collection[str], excluded: Collection[str], overridden: Collection[str]
 ) -> list[str] | None:
-    """Where no layer has a fixed range, that is only their inputs. Otherwise it is every tensor."""
+    """The tensors to measure: only layer inputs if none needs a range, else `None` for all."""
     layers = list(filter(None, map(as_any_layer, model.onnx.graph)))
     if rangeless and {*rangeless, *excluded}.issuperset(name_of(x.node) for x in layers):
         return [*overridden, *(name_of(layer.input) for layer in layers)]
