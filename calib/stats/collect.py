@@ -59,7 +59,8 @@ def collect_batches(
         if operator(node) == "Relu" and (source := node.inputs[0]) and not source.is_initializer()
     }
     outputs, decisive = [x.name for x in model.outputs], _decisive(model.onnx.graph, rectified)
-    if only is not None:  # Logits may be more values than all of these, so the last stands in.
+    # Logits may outweigh all these tensors, so the last is checked for NaN instead.
+    if only is not None:
         wanted = {*only, *(rectified[name] for name in only if name in rectified)}
         activations = [name for name in activations if name in wanted]
         outputs, decisive = [], {rectified.get(only[-1], only[-1])}
@@ -92,9 +93,9 @@ def measure_batches(
     padding: Padding | None = None,
     most_bytes: int = BYTES_PER_RUN,
 ) -> Iterator[dict[str, TensorStatistics]]:
-    """Each batch's statistics of the named tensors that `run` gives for the inputs of a model.
+    """Run each batch, and yield the statistics of the tensors that `run` returns.
 
-    Sequences have rare outliers that matter, so only `incidental` ones are subsampled.
+    Sequences have rare outliers that matter, so only the `incidental` ones are subsampled.
     """
     most = samples_per_run(run, specs, recording, most_bytes)
     with (
@@ -112,7 +113,7 @@ def measure_batches(
                 if padding:
                     _drop_tokens(padding, inputs, tensors, reductions)
                 list(threads.map(BatchReduction.add, targets, tensors.values(), repeat(weight)))
-                del tensors  # Or the next run could not reuse their memory.
+                del tensors  # Free them now, so that the next run can reuse their memory.
             with_nan = [name for name, reduction in reductions.items() if reduction.has_nan]
             if any(name not in may_hold_nan for name in with_nan):
                 raise _nan_error(with_nan[0], number, (makers or {}).get(with_nan[0]))
@@ -130,7 +131,7 @@ def _drop_tokens(
     """Drop the padded tokens, in place. The rows that fill a fixed batch are left to `runs`."""
     whole = Batch(inputs, None, padding.fixed_batch or 0)
     for name in tensors.keys() & padding.layouts.keys():
-        # The model may rely on an infinity to hide the padding, and rounding would take that away.
+        # The model may rely on an infinity to mask the padding, and quantization would remove it.
         reductions[name].has_infinity |= not np.isfinite(tensors[name]).all()
         tensors[name] = padding.drop_from(whole, name, tensors[name])
 
@@ -166,10 +167,9 @@ def _incidental(graph: ir.Graph) -> set[str]:
 
 
 def _decisive(graph: ir.Graph, rectified: Mapping[str, str]) -> set[str]:
-    """The outputs, and what they are picked from, as by an ArgMax.
+    """The tensors in which a NaN is an error: the outputs, and what an ArgMax picks them from.
 
-    A NaN there is an answer lost. Further in, the model may replace it, as attention does for a
-    row that is wholly masked.
+    Deeper in, the model may replace a NaN, as attention does for a fully masked row.
     """
     found: set[ir.Value] = set()
     waiting = list(graph.outputs)

@@ -17,14 +17,14 @@ from calib.stats.layout import Layout, Place, possible_layouts
 from calib.stats.masks import MASKED, Mask, Sentences
 from calib.stats.runs import Run
 
-_ROWS, _LENGTH = 3, 13  # Where the model leaves them free. Few other axes are multiples of these.
-_BY_CHANCE = 0.05  # Of padded values, the share that may look real, as where a function saturates.
+_ROWS, _LENGTH = 3, 13  # Sizes for dynamic axes, chosen so that other axes are seldom multiples.
+_BY_CHANCE = 0.05  # The share of padded values that may look real, as where a function saturates.
 
 Tensors = Mapping[str, np.ndarray]
 
 
 class _Response(NamedTuple):
-    """How each value of one tensor responded."""
+    """Which values of a tensor changed with the padding, the real tokens alone, or the mask."""
 
     to_padding: np.ndarray
     to_real_tokens_alone: np.ndarray
@@ -39,12 +39,13 @@ def token_layouts(
     declared = specs[mask.position].shape
     is_free = [declared is None or isinstance(declared[axis], str) for axis in mask.axes]
     small = (_ROWS if is_free[0] else given[0], _LENGTH if is_free[1] else given[1])
-    # Some models only claim that their sizes are free.
+    # Some models fail on other sizes though they declare dynamic axes, so try the given ones too.
     for (rows, length), can_grow in dict.fromkeys([(small, is_free[1]), (given, False)]):
         lengths = np.resize([(length + 1) // 2, length, length - 1], rows)
         on_the_right = np.arange(length) < lengths[:, None]
         with suppress(ModelError):
-            # A causal model needs its mask only on the left; one that reads token 0 has none there.
+            # Try padding on both sides: a causal model needs its mask only for left padding, and
+            # one that reads token 0 works only with right padding.
             for real in (on_the_right[:, ::-1], on_the_right):
                 if responses := _responses(run, outputs, sentences, real):
                     longer = run(sentences.batch(np.tile(real, 2))) if can_grow else {}
@@ -56,7 +57,7 @@ def token_layouts(
 def _responses(
     run: Run, outputs: Collection[str], sentences: Sentences, real: np.ndarray
 ) -> dict[str, _Response] | None:
-    """Those of each tensor, if the mask is what keeps the padding from the rest of the outputs."""
+    """Each tensor's response, or `None` unless the mask is what hides padding from the outputs."""
     base = run(sentences.batch(real))
     to_padding = _changes(base, run(sentences.batch(real, swapped=~real)))
     rests = {}
@@ -154,7 +155,7 @@ def _fills_in(response: _Response, mask: np.ndarray, longer: np.ndarray | None) 
 def _with_growing_axes(
     layout: Layout | None, shape: Shape, longer: Shape, mask: np.ndarray
 ) -> Layout | None:
-    """An axis that follows the length holds tokens, even in a tensor that no token affects."""
+    """Add the axes that grow with the length: they hold tokens, even if no token affects them."""
     rows, length = mask.shape
     grown = [
         axis for axis, sizes in enumerate(zip(shape, longer, strict=False)) if len({*sizes}) > 1
