@@ -13,21 +13,22 @@ PAGE = Path(__file__).parents[1] / "docs/api.md"
 HEAD = """\
 # API reference
 
-`python scripts/api_reference.py` writes this page from the code. It has every public name. What the
-manual does not describe may change."""
+`python scripts/api_reference.py` writes this page from the code. It has every public name; anything
+that the manual does not describe may change. The [glossary](glossary.md) explains the terms."""
 # Members of public classes that only calib itself should use.
 INTERNAL = {
-    "Calibration": "adjustments exported_inputs extremes findings float_only following goal "
+    "Calibration": "adjustments exported_inputs extremes findings float_only following goal graph "
     "in_8_bits model_for node_outputs onnx_model stamp tuned_to with_float_only",
-    "Model": "convention exported_inputs feeds fixed_inputs module onnx original source "
+    "Model": "card convention exported_inputs feeds fixed_inputs module onnx original source "
     "with_inputs",
     "Pretrained": "card graph",
-    "Plan": "calibration_id choices decisions matching optimistic outline signature sizes "
-    "with_choices work",
-    "Encoding": "in_steps",
+    "Plan": "calibration_id choices decisions is_float matching optimistic outline signature "
+    "sizes with_choices work",
+    "Encoding": "covering in_steps of_weights",
+    "PlannedTable": "weights",
     "PlannedLayer": "kernel",
     "Kernel": "takes weight_format",
-    "Format": "levels middle signed under unsigned",
+    "Format": "is_integer levels middle signed under unsigned",
     "Preprocess": "changed grey normalise plan sample",
 }
 # Classes of which a plugin may rely only on the members that a section of extending.md lists.
@@ -49,7 +50,6 @@ CONSTRUCTED = (
 TITLES = {"interface": "backends"}
 SECTION = re.compile(r"^(Args|Attributes):\n((?:    .*\n?)+)", re.MULTILINE)
 ENTRY = re.compile(r"^    (\S.*?): (.*(?:\n        .*)*)", re.MULTILINE)
-COLUMNS = {"Args": "Argument", "Attributes": "Attribute"}
 
 
 def public_names() -> dict[str, list[str]]:
@@ -82,18 +82,15 @@ def call(name: str, function: Any) -> str:
     return f"`{name}{inspect.Signature(parameters)}`".replace("'", '"')
 
 
-def table(column: str, rows: list[tuple[str, str]]) -> str:
-    cells = [[" ".join(cell.split()).replace("|", r"\|") for cell in row] for row in rows]
-    lines = [f"| {name} | {text} |" for name, text in cells]
-    return "\n".join([f"| {column} | Meaning |", "|---|---|", *lines])
+def listing(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"- {name}: {' '.join(text.split())}" for name, text in rows)
 
 
 def description(thing: Any) -> str:
-    def as_table(section: re.Match[str]) -> str:
-        rows = [(f"`{name}`", text) for name, text in ENTRY.findall(section[2])]
-        return table(COLUMNS[section[1]], rows) + "\n"
+    def as_list(section: re.Match[str]) -> str:
+        return listing([(f"`{name}`", text) for name, text in ENTRY.findall(section[2])]) + "\n"
 
-    return SECTION.sub(as_table, inspect.getdoc(thing) or "").strip()
+    return SECTION.sub(as_list, inspect.getdoc(thing) or "").strip()
 
 
 def members(cls: type) -> Iterator[tuple[str, Any]]:
@@ -119,28 +116,37 @@ def is_public(cls: type, name: str) -> bool:
 def class_entry(dotted: str, cls: type) -> Iterator[str]:
     if issubclass(cls, CONSTRUCTED) and not inspect.isabstract(cls):
         yield call(dotted, cls)
-    if section := FOR_PLUGINS.get(cls.__name__):
-        yield description(cls).partition("\n\n")[0]
-        yield f"[Extending calib](extending.md#{section}) lists its members."
-        return
-    yield description(cls)
-    fields = [f"`{name}`" for name in inspect.get_annotations(cls) if is_public(cls, name)]
+    text = description(cls)
+    yield text
+    public = [name for name in inspect.get_annotations(cls) if is_public(cls, name)]
+    fields = [f"`{name}`" for name in public if f"- `{name}`:" not in text]
     if fields and not issubclass(cls, CONSTRUCTED):
         yield f"Fields: {', '.join(fields)}."
     if rows := [(name, inspect.getdoc(member) or "") for name, member in members(cls)]:
-        yield table("Member", rows)
+        yield listing(rows)
+
+
+def class_row(dotted: str, cls: type) -> tuple[str, str] | None:
+    """One line, for a class that has no members to list here."""
+    summary = description(cls).partition("\n\n")[0]
+    if issubclass(cls, Exception):
+        return f"`{dotted}` (`{cls.__bases__[0].__name__}`)", summary
+    if section := FOR_PLUGINS.get(cls.__name__):
+        return f"`{dotted}`", f"{summary} [Members](extending.md#{section})."
+    is_plain = not any(members(cls)) and not SECTION.search(inspect.getdoc(cls) or "")
+    if is_plain and issubclass(cls, CONSTRUCTED):
+        return call(dotted, cls), summary
+    return None
 
 
 def topic(names: list[str]) -> Iterator[str]:
     things = {name: find(name) for name in names}
-    if all(inspect.isclass(each) and issubclass(each, Exception) for each in things.values()):
-        rows = [
-            (f"`{name}({error.__base__.__name__})`", description(error))
-            for name, error in things.items()
-        ]
-        yield table("Class and its base", rows)
-        return
+    rows = {name: class_row(name, each) for name, each in things.items() if inspect.isclass(each)}
+    if short := [row for row in rows.values() if row]:
+        yield listing(short)
     for name, thing in sorted(things.items(), key=lambda item: inspect.isclass(item[1])):
+        if rows.get(name):
+            continue
         yield f"### `{name}`"
         if inspect.isclass(thing):
             yield from class_entry(name, thing)

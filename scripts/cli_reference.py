@@ -1,5 +1,6 @@
-"""Write docs/cli-reference.md from the commands themselves: python scripts/cli_reference.py"""
+"""Write the reference in docs/cli.md from the commands: python scripts/cli_reference.py"""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,13 +8,8 @@ import click
 
 from calib.cli import main
 
-PAGE = Path(__file__).parents[1] / "docs/cli-reference.md"
-HEAD = """\
-# Command reference
-
-`python scripts/cli_reference.py` writes this page from the code. [Command line](cli.md) shows the
-commands in use, and has their exit statuses. `calib --version` prints the version, and every
-command takes `--help`."""
+PAGE = Path(__file__).parents[1] / "docs/cli.md"
+MARK = "<!-- `python scripts/cli_reference.py` writes the rest of this page. -->"
 # Most commands take the options whose help starts so. They are listed once.
 FOR_IMAGES = "Images: "
 
@@ -53,19 +49,43 @@ def is_for_images(option: click.Option) -> bool:
     return (option.help or "").startswith(FOR_IMAGES)
 
 
+def options(command: click.Command) -> list[click.Option]:
+    return [each for each in command.params if isinstance(each, click.Option)]
+
+
+def shared_rows(every: list[click.Option]) -> list[str]:
+    """Options that several commands have. Of those with one name, only the commonest."""
+    names = {row(option): option.opts[-1] for option in every if not is_for_images(option)}
+    shared: dict[str, str] = {}
+    for text, count in Counter(map(row, every)).most_common():
+        if count > 1 and text in names:
+            shared.setdefault(names[text], text)
+    return [shared[name] for name in sorted(shared)]
+
+
+def entry(path: str, command: click.Command, shared: list[str]) -> Iterator[str]:
+    taken = options(command)
+    arguments = [each.human_readable_name for each in command.params if each not in taken]
+    yield f"### `{' '.join([path, *arguments])}`"
+    yield " ".join((command.help or "").split())
+    if own := [row(each) for each in taken if row(each) not in shared and not is_for_images(each)]:
+        yield table(own)
+    others = [f"`{each.opts[-1]}`" for each in taken if row(each) in shared]
+    if any(map(is_for_images, taken)):
+        others.append("[image options](#image-options)")
+    if others:
+        yield f"[Shared](#shared-options): {', '.join(others)}."
+
+
 def page() -> str:
-    parts, image_rows = [HEAD], {}
-    for path, command in commands(main, "calib"):
-        options = [each for each in command.params if isinstance(each, click.Option)]
-        arguments = [each.human_readable_name for each in command.params if each not in options]
-        usage = " ".join([path, *arguments])
-        parts += [f"## {path}", f"`{usage}`: {' '.join(command.help.split())}"]
-        if own := [row(option) for option in options if not is_for_images(option)]:
-            parts.append(table(own))
-        if shared := [row(option) for option in options if is_for_images(option)]:
-            parts.append("It also takes the [image options](#image-options).")
-            image_rows |= dict.fromkeys(shared)
-    return "\n\n".join([*parts, "## Image options", table(list(image_rows))]) + "\n"
+    found = dict(commands(main, "calib"))
+    every = [option for command in found.values() for option in options(command)]
+    shared = shared_rows(every)
+    for_images = list(dict.fromkeys(row(option) for option in every if is_for_images(option)))
+    parts = [PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK, "## Commands"]
+    parts += [part for path, command in found.items() for part in entry(path, command, shared)]
+    parts += ["## Shared options", table(shared), "## Image options", table(for_images)]
+    return "\n\n".join(parts) + "\n"
 
 
 if __name__ == "__main__":

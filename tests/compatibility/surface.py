@@ -24,8 +24,8 @@ def surface():
     """One line for each thing that users' code may rely on."""
     reference = (DOCS / "api.md").read_text(encoding="utf-8")
     entries = dict(re.findall(r"^### `(.+?)`\n(.*?)(?=^##|\Z)", reference, re.M | re.S))
-    errors = dict.fromkeys(re.findall(r"^\| `(calib\.\w+)\(", reference, re.M), "")
-    lines = [line for entry in sorted((entries | errors).items()) for line in entry_lines(*entry)]
+    rows = {path: row for row, path in re.findall(r"^- (`(calib\.[\w.]+).*)", reference, re.M)}
+    lines = [line for entry in sorted((entries | rows).items()) for line in entry_lines(*entry)]
     return [*lines, *command_lines("calib", main)]
 
 
@@ -68,8 +68,8 @@ def table(heading, path):
 
 
 def names_in(text):
-    """The members in a list of fields, and in the first column of a table."""
-    lists = re.findall(r"^(?:Fields: .*|\| [^|]*)", text, re.M)
+    """The members in a line of fields, or at the start of a list's item or a table's row."""
+    lists = re.findall(r"^(?:Fields: .*|- `[^`]*`|\| [^|]*)", text, re.M)
     return set(re.findall(r"`(?:\w+\.)?(\w+)[`(]", " ".join(lists)))
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import calib
 from tests.backends.tensorrt import double
+from tests.docs.language import language_models  # noqa: F401
 from tests.graphs import normal
 from tests.plugins.conftest import example_site  # noqa: F401
 
@@ -29,6 +30,19 @@ def texts():
 
 
 @pytest.fixture
+def reader():
+    from onnxruntime.quantization import CalibrationDataReader
+
+    feeds = ({"x": batch[0]} for batch in calib.image_folder("images/calibration"))
+
+    class Reader(CalibrationDataReader):
+        def get_next(self):
+            return next(feeds, None)
+
+    return {"reader": Reader()}
+
+
+@pytest.fixture
 def hub():
     """A tiny T5 in a folder that has the real one's name, so that nothing is downloaded."""
     from tests.huggingface import tiny
@@ -37,6 +51,15 @@ def hub():
     tiny.tokenizer().save_pretrained("google-t5/t5-small")
     np.savetxt("texts.txt", tiny.texts(4), fmt="%s")
     return {"texts": tiny.texts(4), "eval_texts": tiny.texts(2, seed=1)}
+
+
+@pytest.fixture
+def vision_models():
+    from tests.comparison.tasks import squares
+
+    squares.write_models(".")
+    squares.write_photos(".")
+    return {}
 
 
 @pytest.fixture

@@ -16,30 +16,30 @@ from tests.docs import exemptions, stand_ins
 from tests.docs.pages import PAGES, ROOT, blocks
 
 FIXTURES = {
-    "docs/extending.md": "installed_plugin",
-    "docs/from-relay.md": "relay_module",
-    "docs/from-tensorrt.md": "tensorrt",
-    "docs/huggingface.md": "hub",
-    "docs/images.md": "scans",
-    "docs/loaders.md": "texts",
-    "docs/relay-modules.md": "relay_module",
-    "docs/tensorrt.md": "tensorrt",
+    "docs/extending.md": ["installed_plugin"],
+    "docs/huggingface.md": ["hub"],
+    "docs/images.md": ["scans"],
+    "docs/loaders.md": ["texts"],
+    "docs/migrating.md": ["reader", "tensorrt", "relay_module"],
+    "docs/relay.md": ["relay_module"],
+    "docs/tasks.md": ["language_models", "vision_models"],
+    "docs/tensorrt.md": ["tensorrt"],
 }
-NEED_RELAY = {"docs/from-relay.md", "docs/relay.md", "docs/relay-modules.md"}
+NEED_RELAY = {"docs/migrating.md", "docs/relay.md"}
 # These need more than the core, or start many processes.
 SLOW = NEED_RELAY | {
     "README.md",
     "docs/cli.md",
     "docs/comparing.md",
     "docs/extending.md",
-    "docs/from-tensorrt.md",
     "docs/huggingface.md",
     "docs/images.md",
-    "docs/relax-models.md",
-    "docs/openvino.md",
+    "docs/onnxruntime.md",
+    "docs/relax.md",
     "docs/reports.md",
     "docs/sensitivity.md",
     "docs/sweeps.md",
+    "docs/tasks.md",
     "docs/tensorrt.md",
     "docs/tvm.md",
 }
@@ -132,8 +132,8 @@ def test_the_code_of_a_page_runs(page, script, request, monkeypatch):
         return
     monkeypatch.delenv("CALIB_RELAY_PYTHON", raising=False)  # Relay has pages of its own.
     names = vars(script)
-    if page in FIXTURES:
-        names.update(request.getfixturevalue(FIXTURES[page]))
+    for fixture in FIXTURES.get(page, []):
+        names.update(request.getfixturevalue(fixture))
     try:
         for block in blocks(page):
             run_block(block, names)

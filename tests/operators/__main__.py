@@ -44,7 +44,7 @@ def _options():
     add("--again", action="store_true", help="skip what was right the last time")
     add("--show", action="store_true", help="run nothing, and print the last outcomes")
     add("--together", type=int, default=TOGETHER, help="how many cases share a model")
-    add("--record", action="store_true", help="write results.csv and docs/operators.md")
+    add("--record", action="store_true", help="write results.csv and docs/models.md")
     options = parser.parse_args()
     if options.record and (options.only or set(options.backends) != set(BACKENDS)):
         parser.error("--record takes every case and every backend")

@@ -1,4 +1,4 @@
-"""The verdicts of the last whole run, from which docs/operators.md is written."""
+"""The verdicts of the last whole run, from which docs/models.md is written."""
 
 import csv
 from pathlib import Path
