@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 UNLABELLED = -1  # In a mask: the padding around a letterboxed image, for one.
 IGNORED = 255  # By custom, the pixels that annotators left out.
 _RATIO_TOLERANCE = 0.02
+_FAULT = "unreadable label"
 
 
 class Turn(NamedTuple):
@@ -122,7 +123,8 @@ class Framing:
         return self.exif if self.upright else self.exif.undone()
 
 
-Annotate = Callable[[int, Framing], Objects | np.ndarray]
+Label = Objects | np.ndarray | dict[str, str]  # The last says why there is none.
+Annotate = Callable[[int, Framing], Label]
 
 
 @dataclass(frozen=True)
@@ -136,13 +138,34 @@ class Annotations:
 def with_offset(annotate: Annotate, offset: int) -> Annotate:
     """Adds to every class. A pixel whose class falls below 0 is unlabelled, as ADE20K's 0 is."""
 
-    def read(row: int, framing: Framing) -> Objects | np.ndarray:
+    def read(row: int, framing: Framing) -> Label:
         label = annotate(row, framing)
+        if isinstance(label, dict):
+            return label
         if isinstance(label, Objects):
             return replace(label, classes=label.classes + offset, categories=None)
         return np.where((label < 0) | (label == IGNORED), label, label + offset)
 
     return read
+
+
+def with_faults_deferred(annotate: Annotate, files: list[Path]) -> Annotate:
+    """For labels that nobody asked for. They must not stop a calibration, which needs none."""
+
+    def read(row: int, framing: Framing) -> Label:
+        try:
+            return annotate(row, framing)
+        except DataError as error:
+            return {_FAULT: f"For the image {files[row]}, {error}"}
+
+    return read
+
+
+def refuse_faulty(labels: np.ndarray | None) -> None:
+    """Raise a deferred fault, now that the labels are needed."""
+    for label in () if labels is None else labels:
+        if isinstance(label, dict) and _FAULT in label:
+            raise DataError(f"{label[_FAULT]} To do without, pass use_labels=False (--no-labels).")
 
 
 def _turned(size: Size, swap: bool) -> Size:

@@ -42,7 +42,7 @@ class Objects:
 
     def with_area(self) -> "Objects":
         """Without the boxes that enclose nothing."""
-        return self.only((self.boxes[:, 2:] > self.boxes[:, :2]).all(axis=1))
+        return self.only(np.minimum(*(self.boxes[:, 2:] - self.boxes[:, :2]).T) > 0)
 
 
 def from_centres(boxes: np.ndarray) -> np.ndarray:
@@ -80,13 +80,13 @@ def labelled_objects(label: Any, size: Size) -> Objects:
             crowds = label.get("iscrowd")
         if crowds is not None and len(crowds) != len(boxes):
             crowds = None  # A transform dropped boxes, and left this field as it was.
-        classes = np.array(classes, np.int64).reshape(len(boxes))
+        numbers = np.array(classes, np.int64).reshape(len(boxes))
     except (KeyError, IndexError, TypeError, ValueError):
         raise DataError(
             "A label for detection is a dict of 'boxes' (left, top, right and bottom, in the "
             "input's pixels) and as many 'labels', or a list of COCO annotations."
         ) from None
-    return Objects(boxes, classes, crowds=None if crowds is None else np.array(crowds, bool))
+    return Objects(boxes, numbers, crowds=None if crowds is None else np.array(crowds, bool))
 
 
 def _four_wide(boxes: Any) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 
 from calib.comparison.tasks.steps import FloatRun
 from calib.data import Batch
+from calib.data.annotations import refuse_faulty
 from calib.data.geometry import Size
 
 _MOST_CHANNELS = 4
@@ -25,6 +26,12 @@ def input_size(batch: Batch) -> Size:
         return 1, 1
     height, width = images.shape[1:3] if is_channels_last(images) else images.shape[2:]
     return height, width
+
+
+def check_labels(run: FloatRun) -> None:
+    """Refuse boxes or masks that were found beside the images, but could not be read."""
+    for step in run:
+        refuse_faulty(step.batch.labels)
 
 
 def class_names(run: FloatRun) -> Mapping[int, str]:

@@ -145,6 +145,7 @@ def test_a_model_may_find_nothing_in_the_first_image_or_in_all():
         {"activations": np.random.default_rng(0).random((4, 50, 32), np.float32)},
         {"offsets": normal(4, 50, 4), "logits": normal(4, 50, 7, seed=1)},
         {"pose": normal(4, 6)},
+        {"probabilities": [np.float32([[0.1, 0.1, 0.1, 0.1, 0.6]])], "class": [np.array([4])]},
     ],
     ids=lambda outputs: next(iter(outputs)),
 )

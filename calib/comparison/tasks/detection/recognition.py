@@ -33,9 +33,13 @@ def find_head(run: FloatRun, suppress_above: float) -> Head | None:
 
 
 def is_telling(head: Head, run: FloatRun) -> bool:
-    """Any sigmoid's output could pass for YOLO's with boxes from 0 to 1. But YOLO's is sparse."""
+    """Whether no other kind of model would give such outputs."""
+    if isinstance(head, Finished) and head.boxes.of(run.first.reference).ndim == 2:
+        # One row for every image may be a classifier's probabilities.
+        return any(len(head.boxes.of(step.reference)) != 1 for step in run)
     if not isinstance(head, Candidates) or len(head.positions) > 1 or not head.coordinates.relative:
         return True
+    # Any sigmoid's output could pass for YOLO's with boxes from 0 to 1. But YOLO's is sparse.
     scores = (head.objectness or head.scores).of(run.first.reference)
     return scores.shape[1] > scores.shape[2] and bool(np.median(scores.max(axis=-1)) < 0.1)
 

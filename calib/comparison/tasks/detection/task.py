@@ -13,7 +13,7 @@ from calib.comparison.tasks.detection.examiner import BoxExaminer, Reader
 from calib.comparison.tasks.detection.heads import Decoded, Head
 from calib.comparison.tasks.detection.numbering import find_numbering
 from calib.comparison.tasks.detection.recognition import find_head, is_telling
-from calib.comparison.tasks.images import class_names, input_image
+from calib.comparison.tasks.images import check_labels, class_names, input_image
 from calib.comparison.tasks.steps import FloatRun
 from calib.data.boxes import Objects
 from calib.errors import BackendError, DataError, OptionError, how_to_install
@@ -103,6 +103,7 @@ class Detection(Task):
         return None
 
     def _with_labels(self, run: FloatRun, reader: Reader) -> BoxExaminer:
+        check_labels(run)
         categories: dict[int, str] = {}
 
         def images() -> Iterator[tuple[Objects, Objects]]:

@@ -5,7 +5,7 @@ from numbers import Integral, Real
 from typing import ClassVar
 
 from calib.comparison.tasks.base import Task
-from calib.comparison.tasks.images import input_image
+from calib.comparison.tasks.images import check_labels, input_image
 from calib.comparison.tasks.segmentation.examiner import MaskExaminer
 from calib.comparison.tasks.segmentation.maps import ClassMap, find_map, looks_like_segments
 from calib.comparison.tasks.segmentation.masks import Masks, find_masks
@@ -68,6 +68,7 @@ class Segmentation(Task):
                 )
             return MaskExaminer(run, found, None)
         if (masks := find_masks(run, found, self.ignore_index)) is None:
+            check_labels(run)
             needs = f"labels that are masks, with a class for each pixel; {_OR_WITHOUT}"
             raise run.misfit(self.name, needs)
         if masks.classes > found.classes and found.kind != "classes":

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from calib.data.annotations import Annotations
+from calib.data.annotations import Annotations, with_faults_deferred
 from calib.data.sources.annotations.coco import read_coco
 from calib.data.sources.annotations.masks import read_masks
 from calib.data.sources.annotations.partners import is_named_as_mask, pair_up
@@ -32,7 +32,10 @@ def named_annotations(path: Path, folder: Path, files: list[Path]) -> Annotation
     if path.is_dir():
         if path.resolve() != folder.resolve():
             files = [file for file in files if path.resolve() not in file.resolve().parents]
-        found = _in_folder(path, *_images_of(folder, files), is_named=True)
+        folder, files = _images_of(folder, files)
+        split = path / folder.resolve().name  # As in `labels/val` for `images/val`.
+        is_split = split.is_dir() and split.resolve() != folder.resolve()
+        found = _in_folder(split if is_split else path, folder, files, is_named=True)
     else:
         found = read_coco(path, folder, files)
         _warn_of_unlabelled(path, files, found)
@@ -50,6 +53,17 @@ def find_annotations(folder: Path, files: list[Path]) -> Annotations | None:
     folder, files = _images_of(folder, files)
     if has_classes(folder, files):
         return None
+    try:
+        found = _search(folder, files)
+    except DataError as error:
+        _warn(f"{error} So the images have no labels.")
+        return None
+    if found is None or found.read is None:
+        return found
+    return Annotations(found.files, with_faults_deferred(found.read, found.files))
+
+
+def _search(folder: Path, files: list[Path]) -> Annotations | None:
     found = {path: read_coco(path, folder, files) for path in _coco_files(folder)}
     found = {path: each for path, each in found.items() if 2 * len(each.files) > len(files)}
     found = {path: x for path, x in found.items() if _is_for(path, folder)} or found

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import calib
+from calib.data.annotations import refuse_faulty
 from calib.errors import CalibWarning, DataError
 from tests.data.helpers import recorded, spec
 
@@ -216,4 +217,13 @@ def test_a_list_of_colours_is_read_by_its_header(tmp_path):
     assert (read(tmp_path)[0][1] == 1).all()
     put(tmp_path / "class_dict.csv", lines + "total;308;194;198")
     with pytest.raises(DataError, match="line 5: expected a class and its red"):
-        read(tmp_path)
+        read(tmp_path, labels="masks")
+
+
+def test_faulty_labels_that_nobody_named_fail_only_when_they_are_needed(tmp_path):
+    put(tmp_path / "images/a.png", picture())
+    put(tmp_path / "masks/a.jpg", picture())
+    [([images], labels)] = calib.image_folder(tmp_path).labelled()
+    assert len(images) == 1
+    with pytest.raises(DataError, match=r"a\.png, cannot read its mask.*JPEG.*--no-labels"):
+        refuse_faulty(labels)
