@@ -10,8 +10,8 @@ from calib.stats import TensorStatistics
 
 _BINS = 2048
 _LEVELS = 128
-# How many bins to keep, from the most to the fewest. Finer steps than the statistics' own bins
-# would add nothing.
+# Candidate thresholds, as numbers of bins to keep, widest first. Smaller steps would be finer than
+# the statistics' own bins.
 _CANDIDATES = np.arange(_BINS, _LEVELS - 1, -4)
 
 

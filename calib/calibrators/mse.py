@@ -6,7 +6,7 @@ from calib.calibrators.base import Calibrator, Range
 from calib.stats import TensorStatistics
 
 _STEPS = 255
-_SHARES = np.linspace(1, 0.01, 100)  # Of each extreme; the widest is first, and wins a tie.
+_SHARES = np.linspace(1, 0.01, 100)  # Fractions of each extreme to try. The widest wins a tie.
 
 
 class MSE(Calibrator):
