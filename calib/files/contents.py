@@ -1,7 +1,7 @@
-"""Telling a model, its weights or data by their content.
+"""Recognising models, weights and data by their content, so that no save replaces them.
 
-A calibration that is loaded in a new process does not know the files that it was made from. They
-are safe all the same, since no save replaces such a file with something of another kind.
+A calibration that is loaded in a new process does not know the files that it was made from, so they
+cannot be protected by name.
 """
 
 import mmap
@@ -48,7 +48,7 @@ def refers_to(model: Path, weights: str) -> bool:
 
 
 def redirected(model: Path, weights: str, other: str) -> bytes:
-    """The model, reading another file. Protobuf stores lengths, so the names must be as long."""
+    """The model's bytes with its external data renamed. Both names must have the same length."""
     return model.read_bytes().replace(_entry(weights), _entry(other))
 
 

@@ -47,7 +47,7 @@ def read_bytes(
 
 
 def read_text(path: PathLike, noun: str, max_mib: int, error: type[CalibError] = CalibError) -> str:
-    """Likewise as text, without a byte order mark. Line ends stay as they are."""
+    """Like `read_bytes`, decoded as text without a byte order mark. Line ends are kept."""
     import chardet
 
     content = read_bytes(path, noun, max_mib, error)

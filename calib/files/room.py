@@ -1,4 +1,4 @@
-"""Making sure of disk space for writers that cannot report its lack."""
+"""Checking disk space for writers that cannot report running out of it."""
 
 import errno
 import shutil

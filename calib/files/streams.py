@@ -38,7 +38,7 @@ def _open(path: PathLike) -> int:
 
 
 def _standard_stream(path: PathLike) -> int | None:
-    """The shell may have led standard output to a log, which must be added to, not replaced."""
+    """The descriptor of stdout or stderr if `path` is one. A redirected log must be appended to."""
     for descriptor in (1, 2):
         with suppress(OSError):
             if os.path.samestat(os.fstat(descriptor), Path(path).stat()):

@@ -39,9 +39,10 @@ def flush(file: Path) -> None:
 
 
 def _move_in_with_weights(graph: Path, files: list[Path], folder: Path) -> None:
-    """ONNX's readers refuse weights behind a link, but a graph may name any file for them.
+    """Replace an ONNX model and its external data, so that a valid pair exists at every step.
 
-    So while the old weights make way, a stand-in for the new graph reads a spare copy of the new.
+    ONNX's readers refuse weights behind a link. So while the old weights are replaced, a temporary
+    graph reads a spare copy of the new ones.
     """
     weights = data_file(graph)
     if not os.path.lexists(folder / weights.name):
@@ -73,7 +74,7 @@ def _spare_name(weights: Path, folder: Path) -> str:
 
 
 def _switch(files: list[Path], folder: Path) -> None:
-    """Lead every name through one link, turn that link from old to new, and remove the detour."""
+    """Replace several files at once: route each through one symlink, flip it, then unroute."""
     targets = [folder / file.name for file in files]
     if len(files) == 1 or not any(map(os.path.lexists, targets)):
         for file in files:

@@ -30,7 +30,7 @@ def check_writable(path: PathLike, kind: str | None = None) -> None:
 
 
 def check_result_path(path: PathLike) -> None:
-    """Likewise for a calibration, a report or a page, which never replace a model or data."""
+    """Like `check_writable`, for a result, which must also never replace a model or data."""
     check_writable(path)
     _check_content(destination(path), path, [])
 
@@ -86,7 +86,7 @@ def _check_replaceable(old: Path, shown: PathLike, kind: str | None) -> None:
 
 
 def _check_content(old: Path, shown: PathLike, files: list[Path]) -> None:
-    """Protect what this process did not read, but another may have."""
+    """Refuse to replace a model, weights or data with something else, even if never read here."""
     new = {file.name: file for file in files}
     held = source_in(old)
     if held and old.name in new and source_in(new[old.name]) == held:
@@ -100,7 +100,7 @@ def _check_content(old: Path, shown: PathLike, files: list[Path]) -> None:
 
 
 def _check_weights_are_its_own(old: Path, file: Path, files: list[Path]) -> None:
-    """A model that was renamed still reads its weights from a file with the old name."""
+    """Refuse to replace a lone data file, which a renamed model may still read."""
     weights = data_file(old)
     if data_file(file) in files and weights.exists() and not old.exists():
         raise CalibError(
@@ -139,6 +139,6 @@ def _blamed_on(path: PathLike, scratch: Path) -> Iterator[None]:
             message = f"cannot write {path}: {message}"
         error.args = (message,)
         raise
-    except RuntimeError as error:  # As which native code reports a failed write.
+    except RuntimeError as error:  # Native code reports a failed write this way.
         cause = str(error).strip().replace(str(scratch), str(path))
         raise CalibError(f"cannot write {path} (is the disk full?): {cause}") from error
