@@ -1,4 +1,4 @@
-"""Loading a model, bringing it to one form, and knowing what its operators do."""
+"""Loading a model, simplifying it to one form, and knowing what its operators do."""
 
 from calib.graph.model import Model, ModelSource, load_model
 

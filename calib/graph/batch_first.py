@@ -1,4 +1,4 @@
-"""Recurrent nodes with `layout=1`, which ONNX Runtime cannot run, respelt with time first."""
+"""Rewriting recurrent nodes with `layout=1`, which ONNX Runtime cannot run, with time first."""
 
 import onnx_ir as ir
 
@@ -9,7 +9,7 @@ _SWAPPED = [1, 0, 2]
 
 
 def put_time_first(graph: ir.Graph) -> None:
-    """Put Transposes around those nodes. Nodes and tensors keep their names."""
+    """Put Transposes around each batch-first node. Nodes and tensors keep their names."""
     recurrent = (node for node in graph.all_nodes() if operator(node) in RECURRENT)
     for node in [node for node in recurrent if node.attributes.get_int("layout", 0)]:
         editor = Editor(graph)

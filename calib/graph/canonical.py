@@ -1,4 +1,4 @@
-"""Rewrites to the spelling of an operator that integer kernels expect."""
+"""Rewriting operators into the forms that integer kernels expect."""
 
 import numpy as np
 import onnx_ir as ir
@@ -7,7 +7,7 @@ from calib.graph.editing import Editor, constant, input_at, operator
 
 
 def simplify_gemms(graph: ir.Graph) -> None:
-    """Integer kernels have no alpha or beta, and want one bias per channel."""
+    """Fold alpha and beta into the constants, and make the bias a vector, for integer kernels."""
     editor = Editor(graph)
     for node in graph:
         weights = constant(node.inputs[1]) if operator(node) == "Gemm" else None
@@ -29,7 +29,7 @@ def simplify_gemms(graph: ir.Graph) -> None:
 
 
 def name_global_pooling(graph: ir.Graph) -> None:
-    """A mean over an image's two axes has an integer kernel only under its other name."""
+    """Turn a ReduceMean over height and width into GlobalAveragePool, which has an integer kernel."""
     for node in graph:
         data = input_at(node, 0)
         if operator(node) != "ReduceMean" or data is None or len(data.shape or ()) != 4:

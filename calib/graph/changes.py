@@ -1,8 +1,8 @@
 """Checking that a rewritten graph computes what it did before.
 
-Tensors keep their names, so the two graphs meet at every tensor that both have. Each rewritten
-stretch between such tensors is run on the values that the first graph gave there. So rounding does
-not add up, or tip a later TopK, and a difference points at the few nodes that caused it.
+Tensors keep their names, so the two graphs can be compared at every tensor that they share. Each
+rewritten section is run on the original graph's values for its inputs. So rounding errors do not
+add up or change a later TopK, and a difference points at the few nodes that caused it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ from calib.graph.rules import is_random
 
 _TOLERANCE = 5e-3  # Far above float32's rounding, and below one step of an 8-bit scale.
 _HALF_TOLERANCE = 5e-2
-_LARGE_MATRIX = 2**16  # values
+_LARGE_MATRIX = 2**16  # In values.
 _THIN_RANK = 8
 
 
@@ -37,7 +37,7 @@ class Changes:
         self._checked = [*self._rewritten_results(), *self._folded_constants()]
 
     def wrong_on_made_up_inputs(self) -> list[str]:
-        """The tensors that differ, or that ONNX Runtime can no longer compute."""
+        """The tensors that differ on synthetic inputs, or that ONNX Runtime can no longer compute."""
         if not self._checked:
             return []
         wrong = self._wrong(self._thinned(), made_up_inputs(self._before))
@@ -46,7 +46,7 @@ class Changes:
         return wrong or []
 
     def wrong_on(self, attempts: Iterable[Arrays]) -> list[str]:
-        """Likewise, on the first of these inputs that the model ran on before."""
+        """The tensors that differ, on the first of these inputs that the original model accepts."""
         return (self._checked and self._wrong(self._before, attempts)) or []
 
     def causes(self, tensors: Iterable[str]) -> list[ir.Node]:
@@ -55,7 +55,7 @@ class Changes:
         return [node for node in nodes if operator(node) != "Constant"]
 
     def culprits(self, tensor: str) -> str:
-        """The first few causes of a tensor, for a message."""
+        """The first few rewritten nodes before a tensor, as text for an error message."""
         return ", ".join(f"{node.op_type} {node.name!r}" for node in self.causes([tensor])[:3])
 
     def _wrong(self, reference: ir.Model, attempts: Iterable[Arrays]) -> list[str] | None:
@@ -95,7 +95,7 @@ class Changes:
         return list(found)
 
     def _rewritten_results(self) -> Iterator[str]:
-        unchecked: set[ir.Value] = set()  # A change to these shows only in what reads them.
+        unchecked: set[ir.Value] = set()  # Changed tensors that can be checked only further on.
         for node in self._after.graph:
             if self._is_unchanged(node) and unchecked.isdisjoint(node.inputs):
                 continue
@@ -104,7 +104,7 @@ class Changes:
                 yield from (name_of(value) for value in node.outputs if value.name in self._shared)
 
     def _folded_constants(self) -> Iterator[str]:
-        """All but a layer's, which keep their names when they take in a BatchNorm."""
+        """The tensors that became constants, except layer weights, which BatchNorm folding alters."""
         for name, value in self._after.graph.initializers.items():
             was_computed = name in self._old and _known(self._old[name]) is None
             is_weight = any(role(reader) is Role.LAYER for reader in value.consumers())
@@ -124,10 +124,10 @@ class Changes:
         )
 
     def _thinned(self) -> ir.Model:
-        """The first model, with its large and unchanged products cut down to a low rank.
+        """The original model with its large, unchanged MatMuls made low-rank, to run faster.
 
-        They are most of a transformer's work, and what follows them needs only values of the right
-        shape, since both models are given the same ones.
+        They are most of a transformer's work. Their results need only the right shape, since both
+        models are given the same values.
         """
         model = self._before.clone()
         editor, checked = Editor(model.graph), set(self._checked)
@@ -144,7 +144,7 @@ class Changes:
 
 
 def agree(expected: np.ndarray, result: np.ndarray) -> bool:
-    """Whether only rounding tells the two apart, wherever a finite number is expected."""
+    """Whether two results are equal up to rounding, wherever a finite number is expected."""
     if expected.shape != result.shape or expected.dtype != result.dtype:
         return False
     if np.array_equal(expected, result):
@@ -174,7 +174,7 @@ def _form(node: ir.Node, opset: int) -> tuple[object, ...]:
 
 
 def _same(first: object, second: object) -> bool:
-    """Of two attributes or constants. Subgraphs never count as the same, and so are always run."""
+    """Whether two attributes or constants are equal. Subgraphs never are, so they always run."""
     if first is second:
         return True
     if isinstance(first, ir.TensorProtocol) and isinstance(second, ir.TensorProtocol):

@@ -7,7 +7,7 @@ QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
 def name_of(item: ir.Node | ir.Value) -> str:
-    """The name of a node or value of a normalised graph, where all have one."""
+    """The name of a node or value in a simplified graph, where every one has a name."""
     assert item.name is not None
     return item.name
 
@@ -18,7 +18,7 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
 
 
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
-    """An optional input."""
+    """The node's input at this index, or `None` if it is omitted."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
@@ -34,7 +34,7 @@ def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
-    """The only node that sees the value, if there is just one and the user does not see it."""
+    """The value's only consumer, if it has just one and is not a model output."""
     uses = list(value.uses())
     if len(uses) == 1 and not value.is_graph_output() and uses[0].node.graph is value.graph:
         return uses[0].node

@@ -13,7 +13,7 @@ from calib.files import note_inputs
 
 
 class MappedTensor(ir.ExternalTensor):
-    """A view into a file that is mapped once, where the base class opens it for each tensor."""
+    """A view into a file that is memory-mapped once. The base class opens it for each tensor."""
 
     def __init__(self, tensor: ir.ExternalTensor, file: Path, content: np.ndarray) -> None:
         start, size = tensor.offset or 0, tensor.nbytes
@@ -47,7 +47,7 @@ def map_weights(model: ir.Model, path: Path, name: str) -> None:
     def open_file(location: str) -> tuple[Path, np.ndarray]:
         file = _locate(location, path)
         note_inputs([file])
-        if not file.stat().st_size:  # Which cannot be mapped.
+        if not file.stat().st_size:  # An empty file cannot be mapped.
             return file, np.empty(0, np.uint8)
         return file, np.memmap(file, np.uint8, mode="r")
 
@@ -78,7 +78,10 @@ def in_memory(tensor: ir.TensorProtocol) -> ir.Tensor:
 
 
 def _locate(location: str, model: Path) -> Path:
-    """A model that is a link, as in a Hugging Face cache, has its target's folder too."""
+    """Find an external data file, which must be in the model's folder.
+
+    If the model is a symlink, as in a Hugging Face cache, its target's folder is allowed too.
+    """
     folders = [model.parent.resolve(), model.resolve().parent]
     candidates = [folder / location for folder in folders]
     file = next(filter(os.path.lexists, candidates), candidates[0])

@@ -39,7 +39,7 @@ def _newest_needed_ir_version(model: ir.Model) -> int:
 
 
 def _load_small_weights(model: ir.Model) -> None:
-    """Shape inference and opset conversion read shapes and axes, but not from external data."""
+    """Load small external tensors, which shape inference and opset conversion need in memory."""
     for graph in model.graphs():
         for value in graph.initializers.values():
             tensor = value.const_value
@@ -48,7 +48,7 @@ def _load_small_weights(model: ir.Model) -> None:
 
 
 def _free_unknown_dimensions(model: ir.Model) -> None:
-    """Some exporters write -1 or 0 for a free dimension, which shape inference takes for a size."""
+    """Turn sizes of -1 or 0, as some exporters write for dynamic axes, into unknown sizes."""
     zero_is_free = any(0 in (value.shape or ()) for value in model.graph.inputs)
     smallest = 1 if zero_is_free else 0
     for value in (*model.graph.inputs, *_results(model)):
@@ -60,9 +60,9 @@ def _free_unknown_dimensions(model: ir.Model) -> None:
 
 
 def _has_stale_shapes(model: ir.Model) -> bool:
-    """Whether the inputs were resized or freed after the export, and the other shapes were not.
+    """Whether the input shapes were edited after export, leaving the inner shapes stale.
 
-    Folding would take the old sizes for constants.
+    Constant folding would treat the old sizes as true.
     """
     if not any(value.shape for value in _results(model)):
         return False

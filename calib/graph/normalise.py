@@ -1,7 +1,7 @@
-"""Bringing any exporter's graph to the one form that the rest of calib reads.
+"""Simplifying any exporter's graph to the one form that the rest of calib reads.
 
-What a step did is checked on made-up inputs, and undone where it changed a result. That takes no
-data, so a model is normalised in the same way wherever it is loaded.
+Each rewrite is checked on synthetic inputs, and undone if it changed a result. That needs no data,
+so a model is simplified in the same way wherever it is loaded.
 """
 
 from collections.abc import Collection
@@ -64,7 +64,7 @@ def _convert_opset(plain: ir.Model) -> ir.Model:
 
 
 def _simplify(source: ir.Model) -> ir.Model:
-    """Simplify again and again, each time leaving alone the nodes that came out wrong."""
+    """Simplify the model, retrying without the nodes whose rewrites changed a result."""
     kept: set[ir.Node] = set()
     while True:
         model = _finished(simplified(source, kept))
@@ -84,7 +84,7 @@ def _finished(model: ir.Model) -> ir.Model:
 
 
 def _identities(node: ir.Node) -> list[tuple[str, str | None]]:
-    """What a node is known by after a rewrite: its output or, past a BatchNorm, its weights."""
+    """Keys to find a node after rewrites: its weights, which survive folding, and its output."""
     keys = [("output", node.outputs[0].name)] if node.outputs else []
     if role(node) is Role.LAYER and node.inputs[1] is not None:
         keys.insert(0, ("weights", node.inputs[1].name))

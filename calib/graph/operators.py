@@ -24,7 +24,7 @@ class Trait(Flag):
     NONE = 0
     COPIES = auto()  # Every value of its result is one of input 0.
     RESHAPES = auto()  # The values keep their order, too.
-    POOLS = auto()  # It sums up windows of each channel, or all of it.
+    POOLS = auto()  # It reduces windows of each channel, or the whole channel.
     KEEPS_GAIN = auto()  # f(gain * x) = gain * f(x), for a positive gain in each channel.
     JOINS = auto()  # All its inputs are data; none is a shape or a setting.
     READS_SHAPE = auto()  # It does not look at the values.
@@ -35,8 +35,8 @@ class Trait(Flag):
 class Rule:
     role: Role | None = None
     traits: Trait = Trait.NONE
-    multiply_adds: work.Formula | None = None  # Where input 1 can hold weights.
-    channel_axis: Callable[[ir.Node], int] = lambda node: 0  # Of the weights' output channels.
+    multiply_adds: work.Formula | None = None  # For operators whose input 1 can be weights.
+    channel_axis: Callable[[ir.Node], int] = lambda node: 0  # The weights' output-channel axis.
 
 
 def _gemm_axis(node: ir.Node) -> int:

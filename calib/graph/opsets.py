@@ -21,7 +21,7 @@ def opset_of(model: ir.Model) -> int:
 
 
 def converted(source: ir.Model) -> ir.Model:
-    """A copy in a usual opset, or the model itself if it has one. May raise a `ModelError`."""
+    """A copy in a widely supported opset, or the model itself. May raise a `ModelError`."""
     opset = opset_of(source)
     wanted = min(max(opset, OPSET), _SETTLED_OPSET)
     if opset == wanted:
@@ -37,7 +37,7 @@ def converted(source: ir.Model) -> ir.Model:
 
 
 def stamp_oldest_versions(model: ir.Model) -> None:
-    """Runtimes refuse a file stamped newer than they are, even if it uses nothing new."""
+    """Declare the oldest opset and IR version that suffice, as runtimes refuse newer stamps."""
     stamped = opset_of(model)
     used = {node.op_type for node in model.graph.all_nodes() if not node.domain}
     needed = [defined_in(op_type, stamped) for op_type in used]
@@ -78,20 +78,23 @@ def _obstacle(source: ir.Model, opset: int) -> str:
 
 
 def _lacks_a_converter(node: ir.Node) -> bool:
-    """These mean the same in later opsets, but ONNX's converter stops at them."""
+    """Whether ONNX's converter would stop at this node, though its meaning has not changed."""
     sampling = node.attributes.get_string("coordinate_transformation_mode")
     return operator(node) == "MeanVarianceNormalization" or sampling == "tf_half_pixel_for_nn"
 
 
 def _needs_flattening(node: ir.Node) -> bool:
-    """The converter may overlook a Hardmax, and fails on a Softmax that a subgraph reads."""
+    """Whether the converter mishandles this node: a Hardmax, or a Softmax that a subgraph reads."""
     if operator(node) in ("Softmax", "LogSoftmax"):
         return any(reader.graph is not node.graph for reader in node.outputs[0].consumers())
     return operator(node) == "Hardmax"
 
 
 def _flatten_rows(graph: ir.Graph) -> None:
-    """Before opset 13 these took all axes from `axis` on as one. On two axes both agree."""
+    """Flatten the inputs of such nodes to two axes, on which old and new opsets agree.
+
+    Before opset 13, they treated all axes from `axis` on as one.
+    """
     editor = Editor(graph)
     for node in list(filter(_needs_flattening, graph.all_nodes())):
         data, result = node.inputs[0], node.outputs[0]
@@ -115,7 +118,7 @@ def _flatten_rows(graph: ir.Graph) -> None:
 
 
 def _keep_old_resizing(graph: ir.Graph) -> None:
-    """Opset 11 moved the points that a Resize samples, which older converters overlook."""
+    """Keep Resize sampling as it did before opset 11, which older converters overlook."""
     for node in graph.all_nodes():
         if operator(node) == "Resize":
             scales = constant(input_at(node, 2))

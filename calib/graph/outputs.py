@@ -1,7 +1,7 @@
 """Which tensors tell how good a model's outputs are, and how to compare them.
 
-An index has no SQNR, and one small error can reorder or resize a list of boxes. So for an output
-that is picked from scores, the scores stand in.
+An index has no SQNR, and one small error can reorder or resize a list of boxes. So an output that
+is selected by scores is judged by those scores.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from calib.graph.operators import Role, Trait, has, role
 from calib.graph.recurrent import as_any_layer
 from calib.graph.rules import as_layer, is_random
 
-# The values of their inputs decide the order or the number of their results.
+# Operators whose input values decide the order or the number of their results.
 _PICKING = ("ArgMax", "ArgMin", "Compress", "Hardmax", "NonMaxSuppression", "NonZero", "TopK")
 _STEPWISE = ("Ceil", "Floor", "Round", "Sign", "Unique")
 
@@ -24,11 +24,12 @@ class Witness(NamedTuple):
     tensor: str
     logits_of: str | None = None  # The operator of the layer that gives it, if it may be logits.
     unordered: bool = False  # Its rows may come in any order and number.
-    of_tokens: bool = False  # It has a logit for each token of a language model's vocabulary.
+    # Whether it holds a language model's logits, one per word of the vocabulary.
+    of_tokens: bool = False
 
 
 def witnesses(graph: ir.Graph) -> list[Witness]:
-    """Those of all outputs that quantizing can change, and that do not depend on chance."""
+    """The tensors to judge, for every output that quantization can change and is not random."""
     changed: set[ir.Value] = set()
     picked: set[ir.Value] = set()
     random: set[ir.Value] = set()
@@ -57,7 +58,8 @@ def witnesses(graph: ir.Graph) -> list[Witness]:
                 found[name] = Witness(name, kind, of_tokens=layer in last)
                 continue
             if as_any_layer(maker) and value not in random:
-                # A second stage works on what the first picked, so no scores can stand in for it.
+                # A detector's second stage works on what the first selected, so it has no fixed
+                # scores to judge. Its rows are compared in any order.
                 stage = output if _is_float(output) and output not in random else value
                 found[name_of(stage)] = Witness(name_of(stage), unordered=True)
             waiting += values_read_by(maker)
@@ -80,7 +82,7 @@ def token_layers(graph: ir.Graph) -> set[ir.Node]:
 
 
 def _is_cache(output: ir.Value) -> bool:
-    """Keys and values that are fed back matter only through the logits that they lead to."""
+    """Whether an output is a KV cache, which matters only through later logits."""
     node = output.producer()
     extends = node is not None and operator(node) in ("Attention", "Concat")
     is_fed = node is not None and any(x and x.is_graph_input() for x in node.inputs)
@@ -88,20 +90,20 @@ def _is_cache(output: ir.Value) -> bool:
 
 
 def values_read_by(node: ir.Node) -> list[ir.Value]:
-    """Those of its own graph that a node reads, in its subgraphs too."""
+    """The values of its own graph that a node reads, directly or from its subgraphs."""
     inner = (each for body in bodies(node) for each in body.all_nodes())
     values = (value for each in (node, *inner) for value in read_by(each))
     return [value for value in values if value.graph is node.graph]
 
 
 def _is_float(value: ir.Value) -> bool:
-    """Or of a type that only running the model will tell."""
+    """Whether the value is a float tensor, or has a type that is unknown until the model runs."""
     is_tensor = value.type is None or isinstance(value.type, ir.TensorType)
     return is_tensor and (value.dtype is None or value.dtype.is_floating_point())
 
 
 def _layer_before(value: ir.Value) -> ir.Node | None:
-    """Logits come straight from a layer, with at most a bias, a temperature or a reshape after."""
+    """The layer that the value comes from through only a bias, scaling, pooling or reshape."""
     node = value.producer()
     while node is not None and not as_layer(node):
         tensors = [each for each in node.inputs if each and each.const_value is None]

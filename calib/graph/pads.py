@@ -1,7 +1,7 @@
-"""Padding that a model works out from an image's size, as TensorFlow's "same" is exported.
+"""Padding that a model computes from an image's size, as TensorFlow's "same" is exported.
 
-Constant folding gives up on a shape with one free axis, such as the batch. A Pad that stays is a
-float copy between two integer layers.
+Constant folding gives up on a shape with any dynamic axis, such as the batch. A Pad that is not
+folded becomes a float copy between two integer layers.
 """
 
 from collections.abc import Iterator

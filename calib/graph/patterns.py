@@ -1,4 +1,4 @@
-"""Operations that exporters spell out in several nodes, each in all its spellings.
+"""Recognising operations that exporters decompose into several nodes, in all their forms.
 
 A pattern is read backwards from its result, through a `GraphView`. So the same patterns serve ONNX
 graphs and Relax functions. Operators go by their names in ONNX.
@@ -18,8 +18,8 @@ Value = TypeVar("Value")
 
 MASKING = ("Add", "Where")
 _MOST_MASKS = 4  # Without a limit, the search would follow a residual stream to its start.
-# With other settings than these, an operator is not the function that the patterns mean by it.
-_USUAL_SETTINGS: dict[str, dict[str, tuple[object, object]]] = {  # The wanted, and the default.
+# The attribute values that an operator must have to match a pattern.
+_USUAL_SETTINGS: dict[str, dict[str, tuple[object, object]]] = {  # (required, default)
     "Gelu": {"approximate": ("none", "none")},
     "HardSigmoid": {"alpha": (np.float32(1 / 6), 0.2), "beta": (0.5, 0.5)},
     "Swish": {"alpha": (1, 1)},
@@ -30,7 +30,7 @@ class GraphView(Protocol[Value]):
     """What a pattern may ask about a value."""
 
     def operands(self, value: Value, operator: str) -> Sequence[Value]:
-        """The inputs of the node that makes it; none if that is another operator."""
+        """The inputs of the value's producer if that is this operator, and otherwise empty."""
 
     def is_constant(self, value: Value) -> bool:
         """Whether it is known before the model runs."""
@@ -143,7 +143,7 @@ def find_gelu(graph: GraphView[Value], result: Value) -> tuple[Value, int] | Non
 
 
 def find_tanh_gelu(graph: GraphView[Value], result: Value) -> tuple[Value, int] | None:
-    """The same for `x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x * x * x))) / 2`."""
+    """Like `find_gelu`, for `x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`."""
     number, tensors = _product(graph, result)
     if len(tensors) != 2 or not math.isclose(number, 0.5):
         return None
@@ -164,7 +164,7 @@ def find_tanh_gelu(graph: GraphView[Value], result: Value) -> tuple[Value, int] 
 
 
 def find_silu(graph: GraphView[Value], result: Value) -> tuple[Value, int] | None:
-    """The same for `x * sigmoid(x)`."""
+    """Like `find_gelu`, for `x * sigmoid(x)`."""
     if operands := graph.operands(result, "Swish"):
         return operands[0], 1
     operands = graph.operands(result, "Mul")
@@ -175,7 +175,7 @@ def find_silu(graph: GraphView[Value], result: Value) -> tuple[Value, int] | Non
 
 
 def find_hard_swish(graph: GraphView[Value], result: Value) -> tuple[Value, int] | None:
-    """The same for `x * clip(x + 3, 0, 6) / 6`."""
+    """Like `find_gelu`, for `x * clip(x + 3, 0, 6) / 6`."""
     if operands := graph.operands(result, "HardSwish"):
         return operands[0], 1
     number, tensors = _product(graph, result)
@@ -186,7 +186,7 @@ def find_hard_swish(graph: GraphView[Value], result: Value) -> tuple[Value, int]
 
 
 def find_hard_sigmoid(graph: GraphView[Value], result: Value) -> tuple[Value, int] | None:
-    """The same for `clip(x + 3, 0, 6) / 6`."""
+    """Like `find_gelu`, for `clip(x + 3, 0, 6) / 6`."""
     number, tensors = factors_of(graph, result)
     is_scaled = len(tensors) == 1 and graph.has_one_reader(tensors[0])
     x = _ramp_input(graph, tensors[0], number) if is_scaled else _ramp_input(graph, result, 1)
@@ -220,7 +220,7 @@ def _multiplies_activations(graph: GraphView[Value], value: Value) -> bool:
 
 
 def _unguarded(graph: GraphView[Value], weights: Value) -> Value:
-    """Exporters choose zeros for a wholly masked row, whose softmax is NaN."""
+    """The softmax behind the Where that exporters add to zero fully masked (NaN) rows."""
     if operands := graph.operands(weights, "Where"):
         test, filler, source = operands
         is_guard = list(graph.operands(test, "IsNaN")) == [source] or any(
@@ -237,7 +237,7 @@ def _unguarded(graph: GraphView[Value], weights: Value) -> Value:
 
 
 def _tests_for_keys(graph: GraphView[Value], test: Value, mask: Value) -> bool:
-    """Whether it is `max(mask) > -inf`, on which positive factors have no bearing."""
+    """Whether `test` is `max(mask) > -inf`, ignoring positive factors."""
 
     def unscaled(value: Value) -> Value:
         number, tensors = factors_of(graph, value)
@@ -259,7 +259,7 @@ def _tests_for_masked_rows(graph: GraphView[Value], test: Value, logits: Value) 
 
 
 def factors_of(graph: GraphView[Value], value: Value) -> tuple[float, list[Value]]:
-    """One Mul, or one Div by a number, as a number and the tensors that it multiplies."""
+    """Split one Mul, or one Div by a number, into a constant factor and its tensor operands."""
     operands = graph.operands(value, "Div")
     if operands and (divisor := graph.number(operands[1])):
         return 1 / divisor, [operands[0]]
@@ -269,7 +269,7 @@ def factors_of(graph: GraphView[Value], value: Value) -> tuple[float, list[Value
 
 
 def _product(graph: GraphView[Value], value: Value) -> tuple[float, list[Value]]:
-    """The same for a tree of multiplications."""
+    """Like `factors_of`, for a whole tree of multiplications."""
     number, operands = factors_of(graph, value)
     tensors: list[Value] = []
     for operand in operands:

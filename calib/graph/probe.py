@@ -1,4 +1,4 @@
-"""Trying a model with no data at hand: made-up inputs, and running only part of a graph."""
+"""Running a model, or part of one, on synthetic inputs when no data is at hand."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,9 +14,9 @@ from calib.graph.session import Session
 Arrays = Mapping[str, np.ndarray]
 
 _MOST_INPUT_VALUES = 2**24
-_MOST_TURNS = 10_000  # Of a Loop.
-_SMALL_MODEL = 2**22  # weights
-_LARGE_WEIGHT = 2**12  # values
+_MOST_TURNS = 10_000  # Loop iterations.
+_SMALL_MODEL = 2**22  # In weights.
+_LARGE_WEIGHT = 2**12  # In values.
 
 
 def made_up_inputs(model: ir.Model) -> Iterator[Arrays]:
@@ -82,7 +82,7 @@ def is_numpy_tensor(value: ir.Value) -> bool:
 
 
 def _weights_as_inputs(graph: ir.Graph) -> list[np.ndarray]:
-    """A session reads an input where it lies, and would copy a weight twice."""
+    """Turn large weights into inputs, which a session reads in place instead of copying twice."""
     arrays = []
     for name, value in list(graph.initializers.items()):
         if (tensor := value.const_value) is not None and tensor.size > _LARGE_WEIGHT:
@@ -118,7 +118,7 @@ def _values(dtype: ir.DataType, shape: list[int], random: np.random.RandomState)
 
 
 def _is_harmless_on_noise(graph: ir.Graph) -> bool:
-    """A `while` loop might never end, and dividing integers by zero can kill the process."""
+    """Whether random inputs are safe: no Loop that may not end, and no integer division by data."""
     varying = None
     for node in graph.all_nodes():
         if operator(node) == "Loop":

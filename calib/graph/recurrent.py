@@ -29,7 +29,7 @@ class Recurrence(Layer):
 
     @property
     def output(self) -> ir.Value:
-        """That of all steps, unless only a last state is read."""
+        """The first output that is used: the whole sequence, or else a final state."""
         read = (x for x in self.node.outputs if x.uses() or x.is_graph_output())
         return next(read, self.node.outputs[0])
 
@@ -40,7 +40,7 @@ class Recurrence(Layer):
 
     @property
     def flaw(self) -> str | None:
-        """What no integer kernel takes."""
+        """Why no integer kernel can take the layer, if that is so."""
         if self.weights.dtype != np.float32:
             return f"it computes in {self.weights.dtype}"
         if not (np.isfinite(self.weights).all() and np.isfinite(self.recurrent_weights).all()):
@@ -71,7 +71,7 @@ def directions(node: ir.Node) -> list[bool]:
 
 
 def unusual_part(node: ir.Node) -> str | None:
-    """What sets the node apart from the textbook cell, if anything."""
+    """How the node differs from the standard cell, if it does."""
     usual = [name.lower() for name in USUAL_ACTIVATIONS[node.op_type]] * len(directions(node))
     given = node.attributes.get_strings("activations", usual)
     if [name.lower() for name in given][: len(usual)] != usual:

@@ -23,12 +23,12 @@ class Layer:
 
     @property
     def weights(self) -> np.ndarray:
-        """They may be copied or computed at each use, so that a list of layers holds none."""
+        """The weights as an array. It may be computed on each use, so that layers hold no copy."""
         return self.tensor.numpy()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of its weights."""
+        """The shape of the weights."""
         return tuple(self.tensor.shape.numpy())
 
     @property
@@ -46,7 +46,7 @@ class Layer:
 
     @property
     def is_depthwise(self) -> bool:
-        """Whether each channel is made of one channel of the input, and of no other's."""
+        """Whether each output channel reads exactly one input channel, which no other reads."""
         return self.groups == self.channels > 1 and self.shape[1] == 1
 
     @property
@@ -55,7 +55,7 @@ class Layer:
 
     @property
     def bias_add(self) -> ir.Node | None:
-        """A MatMul has no bias of its own; kernels take the vector that is added next."""
+        """The Add of a constant vector after a MatMul, which kernels treat as its bias."""
         reader = sole_reader(self.output)
         if self.node.op_type != "MatMul" or reader is None or operator(reader) != "Add":
             return None
@@ -63,7 +63,7 @@ class Layer:
         return reader if shapes == [(self.channels,)] else None
 
     def encoding(self, format: Format) -> Encoding:
-        """Of its weights."""
+        """The encoding of the weights in this format."""
         return Encoding.of_weights(format, self.weights, self.channel_axis)
 
 

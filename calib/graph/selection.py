@@ -17,7 +17,7 @@ def select_nodes(graph: ir.Graph, patterns: str | Iterable[str]) -> tuple[str, .
 
 
 def select(pattern: str, operators: Mapping[str, str], kind: str) -> list[str]:
-    """The same for one pattern, given the operator of each node."""
+    """The names that one pattern matches, given each node's operator type."""
     # An exact name wins, since names such as `block[0]` look like globs.
     names = [name for name, operator in operators.items() if pattern in (name, operator)]
     names = names or [name for name in operators if fnmatchcase(name, str(pattern))]

@@ -13,9 +13,9 @@ from calib.graph.editing import QDQ, name_of, prune
 from calib.graph.storage import write_onnx
 from calib.logs import quiet_session_options
 
-_NEWEST_QUANTIZER_OPSET = 27  # It has no kernel for a QuantizeLinear that is stamped later.
+_NEWEST_QUANTIZER_OPSET = 27  # ONNX Runtime has no QuantizeLinear kernel for later opsets.
 _OWN_DOMAIN = "com.microsoft"
-_LARGE_MODEL, _LARGE_MATRIX = 2**27, 2**18  # bytes
+_LARGE_MODEL, _LARGE_MATRIX = 2**27, 2**18  # In bytes.
 
 
 class Session:
@@ -30,10 +30,11 @@ class Session:
         literal: bool = False,
         feed_weights: bool = False,
     ) -> None:
-        """If `literal`, Q/DQ pairs are computed as written, and never become integer kernels.
+        """Load the model on ONNX Runtime, with `tensors` as its outputs.
 
-        With `feed_weights`, and in any large model, matrices are read where they lie. The runtime
-        would otherwise hold them twice more: as a file, and packed for its kernels.
+        If `literal`, Q/DQ pairs are computed as written, and never become integer kernels. With
+        `feed_weights`, and in any large model, matrices are fed as inputs and read in place. The
+        runtime would otherwise hold two more copies: the file, and its packed weights.
         """
         probed = model.clone()
         values = ir.convenience.create_value_mapping(probed.graph, include_subgraphs=False)
@@ -46,12 +47,12 @@ class Session:
 
         options = quiet_session_options()
         options.enable_mem_pattern = False  # It allocates a second time, after the first run.
-        # Between runs the cores belong to NumPy.
+        # Idle threads must not spin between runs, while NumPy needs the cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if literal:
             options.add_session_config_entry("session.disable_quant_qdq", "1")
         types = {value.dtype for value in probed.graph.initializers.values()}
-        if not optimise or ir.DataType.FLOAT8E4M3FN in types:  # It would miscompute those.
+        if not optimise or ir.DataType.FLOAT8E4M3FN in types:  # Its optimiser miscomputes fp8.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The session may map the weights from this folder, so it lives as long.
         self._folder = tempfile.TemporaryDirectory(prefix="calib-", ignore_cleanup_errors=True)
@@ -97,7 +98,7 @@ def _matrices_as_inputs(graph: ir.Graph, fewest_bytes: int) -> dict[str, np.ndar
         array, fed = tensor.numpy(), ir.Value(name=f"{value.name}:fed")
         graph.initializers.pop(name_of(value)).const_value = None
         restored = fed
-        if not array.flags.c_contiguous:  # As a tied table's transpose is. MatMul needs no copy.
+        if not array.flags.c_contiguous:  # A tied table's transpose: feed it uncopied.
             order = {"perm": list(reversed(range(array.ndim)))}
             graph.insert_before(graph[0], node := ir.node("Transpose", [fed], order))
             array, restored = array.T, node.outputs[0]
@@ -109,7 +110,7 @@ def _matrices_as_inputs(graph: ir.Graph, fewest_bytes: int) -> dict[str, np.ndar
 
 
 def use_known_quantizers(model: ir.Model) -> None:
-    """Where one operator needs the newest opset, take the runtime's own Q/DQ, which has none."""
+    """In opsets too new for ONNX Runtime's Q/DQ kernels, use its own `com.microsoft` ones."""
     if model.opset_imports.get("", 0) <= _NEWEST_QUANTIZER_OPSET:
         return
     model.opset_imports[_OWN_DOMAIN] = 1

@@ -18,7 +18,7 @@ from calib.logs import silenced
 
 Step = Callable[[ir.Model], object]
 
-_LARGEST_FOLDED = 2**28  # values
+_LARGEST_FOLDED = 2**28  # In values.
 # Not the optimizer's default set, which takes an epsilon of 1e-9 for zero and drops its Add.
 _REWRITES = (
     rules.cast_constant_of_shape_rule,
@@ -43,7 +43,7 @@ def simplified(source: ir.Model, kept: Collection[ir.Node]) -> ir.Model:
     """A simpler copy, in which no step has touched the `kept` nodes of the source."""
     model = _after(_STEPS, source, kept)
     try:
-        return model.clone()  # This fails if a node reads a tensor that nothing gives.
+        return model.clone()  # Cloning fails if a step left a node with a dangling input.
     except (RuntimeError, ValueError):
         return _after(_STEPS, source, kept, check_each=True)
 
@@ -51,7 +51,7 @@ def simplified(source: ir.Model, kept: Collection[ir.Node]) -> ir.Model:
 def _after(
     steps: Sequence[Step], source: ir.Model, kept: Collection[ir.Node], check_each: bool = False
 ) -> ir.Model:
-    """The result of the steps, without any that fails."""
+    """Apply the steps to a copy of the model, leaving out any step that fails."""
     model = source.clone()
     pairs = zip(source.graph.all_nodes(), model.graph.all_nodes(), strict=True)
     hidden = [copy for node, copy in pairs if node in kept or is_random(node)]
@@ -71,7 +71,7 @@ def _after(
 
 @contextmanager
 def _disguised(nodes: Sequence[ir.Node]) -> Iterator[None]:
-    """No step folds, rewrites or merges an operator that it has never heard of."""
+    """Hide nodes from every step, by giving them an unknown operator type for a while."""
     op_types = [node.op_type for node in nodes]
     for number, node in enumerate(nodes):
         node.op_type = f"Kept{number}"
@@ -113,7 +113,7 @@ def _rewrite(model: ir.Model) -> None:
 
 
 def _restore_displaced_constants(graph: ir.Graph) -> None:
-    """Rules name new constants after their input, so a second match there displaces the first."""
+    """Register again the constants that lost their names when two rewrites chose the same one."""
     displaced = [
         value
         for node in graph.all_nodes()
@@ -128,8 +128,7 @@ def _restore_displaced_constants(graph: ir.Graph) -> None:
 
 
 _STEPS: tuple[Step, ...] = (
-    *(_fold, _fold_pads, _rewrite)
-    * 2,  # Each of folding and rewriting opens the way for the other.
+    *(_fold, _fold_pads, _rewrite) * 2,  # Twice, since each enables more of the other.
     _lift_constants,
     passes.LiftSubgraphInitializersToMainGraphPass(),
     passes.IdentityEliminationPass(),

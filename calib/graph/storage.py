@@ -14,7 +14,7 @@ from calib.graph.external import map_weights
 from calib.graph.limits import check_nesting, too_deep
 
 _FILE_MIB = 2048  # Protocol buffers end here, so larger weights lie in external data.
-_LARGE_WEIGHT = 2**16  # values
+_LARGE_WEIGHT = 2**16  # In values.
 _INLINE_BYTES = 1900 * 2**20  # The margin is for the graph itself.
 
 

@@ -9,10 +9,11 @@ import onnx_ir as ir
 from calib.graph.editing import operator
 from calib.graph.rules import Layer
 
-# A smaller or narrower constant holds settings or offsets, and scales would outweigh the saving.
+# A smaller or narrower constant holds settings or offsets, and its scales would outweigh the
+# saving.
 _FEWEST_VALUES, _NARROWEST = 4096, 16
 _ROWS_SAMPLED, _ROWS_AT_ONCE = 64, 512
-_SAME = 1e-5  # How far apart float32 arithmetic leaves two numbers, as a share of them.
+_SAME = 1e-5  # The relative difference that float32 arithmetic may leave.
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,14 @@ class Table:
         return self.tensor.numpy()
 
     def gains_over(self, layer: Layer) -> np.ndarray | None:
-        """What multiplies each column of a tied layer's matrix to give the table, unless ones.
+        """The per-column factors that turn a tied layer's matrix into the table; `None` if all 1.
 
         Refinement rescales the layer's inputs, and leaves the table as it was.
         """
         return _gains(self.weights, by_output(layer))
 
     def tied_layer(self, layers: Iterable[Layer]) -> Layer | None:
-        """Exporters and constant folding copy tied weights, so they are told by their values."""
+        """The layer that shares the table's weights, found by value since exporters copy them."""
         shape = self.tensor.shape.numpy()
         alike = (x for x in layers if x.shape == (shape[::-1] if x.channel_axis else shape))
         return next((x for x in alike if _differ_by_gains(self.weights, by_output(x))), None)

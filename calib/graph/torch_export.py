@@ -25,7 +25,7 @@ _TRACED = "calib.traced"  # A key in the metadata of what the TorchScript export
 
 
 class ExportedInput(NamedTuple):
-    """What the exporter was told of one input. Told the same again, it gives the same graph."""
+    """One input as given to the exporter, kept so that the same graph can be exported again."""
 
     spec: TensorSpec
     example_shape: Shape
@@ -71,7 +71,7 @@ def name_examples(module: Any, examples: Any, names: Sequence[str] | None) -> Ex
 
 
 def signature(examples: Examples, seen: Mapping[str, ShapeRange]) -> list[TensorSpec]:
-    """Free are the batch axis, the sequence axis of token inputs, and axes seen to vary."""
+    """The input specs. The batch, token inputs' lengths, and axes seen to vary are dynamic."""
     specs = []
     for name, array in examples.items():
         always_free = 2 if array.dtype.kind in "ib" else 1
@@ -114,7 +114,7 @@ def export(
 
 
 def _has_free_recurrence(module: Any, inputs: Sequence[TensorSpec]) -> bool:
-    """torch.export fixes the number of steps at that of the example, and does not say so."""
+    """Whether an RNN has a dynamic length, which torch.export would silently make fixed."""
     import torch
 
     has_free_length = any(isinstance(x, str) for spec in inputs for x in (spec.shape or ())[1:])
@@ -129,7 +129,7 @@ class _Returned:
     has_cache = False
 
     def note(self, result: Any) -> tuple[Any, ...]:
-        """The tensors in the result."""
+        """Record the result's names, and return its tensors."""
         named = list(torch_outputs.named_tensors(result))
         self.names, self.has_cache = [name for name, _ in named], torch_outputs.holds_cache(result)
         return tuple(tensor for _, tensor in named)
@@ -249,7 +249,7 @@ def evaluating(module: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """The exporters' advice is about calls that the user did not make."""
+    """Silence the exporters, whose warnings are about calls that the user did not make."""
     with silenced("torch.onnx"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield

@@ -10,7 +10,7 @@ from calib.graph.editing import Editor
 
 
 def named_tensors(result: Any) -> Iterator[tuple[str, Any]]:
-    """Each tensor, with the keys and fields that lead to it. Positions alone make no name."""
+    """Each tensor in a result, named by its keys and fields, or "" if it has only a position."""
     import torch
     from torch.utils._pytree import GetAttrKey, MappingKey, tree_flatten_with_path
 
@@ -28,7 +28,7 @@ def named_tensors(result: Any) -> Iterator[tuple[str, Any]]:
 
 
 def is_cache(value: object) -> bool:
-    """Whether it is transformers' KV cache, which torch sees into only once that has exported."""
+    """Whether the value is a transformers KV cache, which torch cannot always flatten."""
     library = sys.modules.get("transformers.cache_utils")
     return library is not None and isinstance(value, library.Cache)
 
@@ -40,7 +40,7 @@ def holds_cache(result: Any) -> bool:
 
 
 def name_outputs(model: ir.Model, names: Sequence[str]) -> None:
-    """The exporter calls an output after its last operator, as in `div_1`."""
+    """Give outputs the module's own names, instead of the exporter's such as `div_1`."""
     graph = model.graph
     if len(names) != len(graph.outputs):
         return

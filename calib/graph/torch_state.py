@@ -12,7 +12,7 @@ _SETTINGS = (bool, int, float, str, tuple, list, dict, FunctionType)
 
 
 def state_of(source: Any) -> object:
-    """Equal to an earlier state only if nothing that an export reads has changed since."""
+    """A digest that stays equal only while nothing that an export reads has changed."""
     if torch_export.is_module(source):
         with torch_export.evaluating(source):
             return digest_of(source)
@@ -30,7 +30,7 @@ def digest_of(parts: Any) -> object:
 
 
 class _Describer(pickle.Pickler):
-    """Pickle reaches all that an object holds. This adds the code that it runs, and omits bulk."""
+    """A pickler for digests: it adds the code that objects run, and hashes tensors' contents."""
 
     def __init__(self, file: io.BytesIO) -> None:
         import torch
@@ -41,7 +41,7 @@ class _Describer(pickle.Pickler):
 
     def persistent_id(self, part: Any) -> object:
         if isinstance(part, self._torch.Tensor):
-            # An export shares the tensor's memory, so a copy with the same values is another.
+            # An export shares the tensor's memory, so its address counts as well as its values.
             stored = part.detach().cpu().contiguous().reshape(-1).view(self._torch.uint8)
             digest = hashlib.sha256(stored.numpy()).digest()
             return part.data_ptr(), str(part.dtype), tuple(part.shape), digest

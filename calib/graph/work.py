@@ -11,11 +11,11 @@ Formula = Callable[[ir.Node, SizeOf], float]
 
 
 class UnknownWorkError(Exception):
-    """A node works with weights, and how much cannot be told."""
+    """A node uses weights, but its multiply-adds cannot be counted."""
 
 
 def dims(value: ir.Value | None) -> list[int | None]:
-    """Empty if even the rank is unknown."""
+    """The value's sizes, with `None` for dynamic ones. Empty if even the rank is unknown."""
     shape = value and (value.shape if value.const_value is None else value.const_value.shape)
     return [size if isinstance(size, int) else None for size in shape or ()]
 
@@ -27,13 +27,13 @@ def product(sizes: Sequence[int | None]) -> int:
 
 
 def convolution(node: ir.Node, size_of: SizeOf) -> float:
-    """Each value on the side of the weights' axis 0 meets one slice of them."""
+    """Output size (input size, if transposed) times the weights for one channel."""
     side = node.inputs[0] if node.op_type == "ConvTranspose" else node.outputs[0]
     return size_of(side) * product(dims(node.inputs[1])[1:])
 
 
 def matrix_product(node: ir.Node, size_of: SizeOf) -> float:
-    """Each result sums over the axis that the two sides share."""
+    """Output size times the length of the reduced axis."""
     left, right = map(dims, node.inputs[:2])
     if len(right) == 2 and None not in right:  # Only a layer's input is sure to be measured.
         outputs = right[0] if node.attributes.get_int("transB", 0) else right[1]
@@ -47,7 +47,7 @@ def matrix_product(node: ir.Node, size_of: SizeOf) -> float:
 
 
 def recurrence(node: ir.Node, size_of: SizeOf) -> float:
-    """Each step of each sequence meets all the input weights and all the recurrent ones."""
+    """Steps times the size of the input and recurrent weights."""
     weights, recurrent = map(dims, node.inputs[1:3])
     steps = size_of(node.inputs[0]) / product(weights[-1:])
     return steps * (product(weights) + product(recurrent))

@@ -1,4 +1,4 @@
-"""Giving back their ONNX form to the activations that TVM's front ends take apart."""
+"""Restoring the ONNX form of the activations that TVM's front ends decompose."""
 
 import math
 
@@ -8,7 +8,7 @@ import onnx_ir as ir
 from calib.graph.editing import Editor, constant, input_at, made_by
 from calib.graph.relax.values import known_sizes, operand, rewrite
 
-# From its result back to the scores, how torch asks whether a row holds nothing but one number.
+# torch's test that a whole row equals one number, from its result back to the scores.
 _WHOLE_ROW_EQUALS = ("Not", "Cast", "ReduceMax", "Cast", "Not", "Equal")
 
 
@@ -18,14 +18,14 @@ def _number(node: ir.Node | None, index: int = 1) -> float | None:
 
 
 def join_clips(node: ir.Node, editor: Editor) -> None:
-    """torch clamps from below, and then from above."""
+    """Merge torch's separate lower and upper clamps into one Clip."""
     lower = made_by(operand(node), "Clip") if node.op_type == "Clip" else None
     if lower and input_at(lower, 2) is None and input_at(node, 1) is None:
         rewrite(node, "Clip", [operand(lower), input_at(lower, 1), input_at(node, 2)])
 
 
 def name_hard_gates(node: ir.Node, editor: Editor) -> None:
-    """HardSigmoid is a ramp from 0 to 1, and HardSwish is a tensor times one such ramp of it."""
+    """Turn decomposed HardSigmoid and HardSwish back into single nodes."""
     divisor = _number(node) if node.op_type == "Div" else 1.0
     if not divisor or node.op_type not in ("Clip", "Div", "Mul"):
         return
@@ -60,7 +60,7 @@ def _ramp(value: ir.Value, height: float) -> tuple[ir.Value, float, float] | Non
 
 
 def guard_softmax_plainly(node: ir.Node, editor: Editor) -> None:
-    """torch zeroes the rows whose scores are all masked. They are those that come out as NaN."""
+    """Replace torch's test for fully masked rows with an IsNaN of the softmax's result."""
     softmax = made_by(node.inputs[2], "Softmax") if node.op_type == "Where" else None
     if softmax is None:
         return

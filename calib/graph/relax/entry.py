@@ -26,7 +26,7 @@ class Entry:
 
 
 def find_entry(source: Any) -> Entry:
-    """`source` is a module, or a module and the weights that were detached from it."""
+    """Find the model's function, inputs and weights, in a module or `(module, params)`."""
     module, given = source if isinstance(source, tuple) else (source, None)
     name = _entry_name(module)
     function = module[name]
@@ -63,7 +63,7 @@ def _entry_name(module: tvm.IRModule) -> str:
 
 
 def _weights(name: str, function: relax.Function, given: Any) -> dict[relax.Var, np.ndarray]:
-    """Weights come by the names of their parameters, or as a list for the last parameters."""
+    """Match the given weights, a dict by name or a list for the last parameters, to parameters."""
     if isinstance(given, Mapping) and isinstance(given.get(name), list | tuple | tvm.ir.Array):
         given = given[name]  # As `detach_params` gives them.
     if not isinstance(given, Mapping | list | tuple | tvm.ir.Array | None):

@@ -53,7 +53,7 @@ def _sizes(call: relax.Call) -> Iterator[tuple[Any, Any]]:
 
 
 def _whole_numbers(expressions: Iterator[Any]) -> list[int]:
-    """Empty unless all are constant."""
+    """The expressions as integers, or an empty list unless all are constant."""
     numbers = list(map(tvm.sym.Analyzer().simplify, expressions))
     return [x.value for x in numbers] if all(isinstance(x, tirx.IntImm) for x in numbers) else []
 

@@ -1,4 +1,4 @@
-"""Joining up again what Relax spells in several steps, so that calib finds whole layers.
+"""Merging what Relax writes in several steps, so that calib finds whole layers.
 
 Each rule looks at one node and at those before it, and leaves unused nodes for `prune`.
 """
@@ -69,7 +69,7 @@ def _cancel_transposes(node: ir.Node, editor: Editor) -> None:
 
 
 def _stay_channels_first(node: ir.Node, editor: Editor) -> None:
-    """Between layers of another layout, compute in ONNX's, so that the transposes meet."""
+    """Move elementwise operators into ONNX's layout, so that the transposes around them cancel."""
     if node.op_type not in _ELEMENTWISE:
         return
     given = {index: value for index, value in enumerate(node.inputs) if value is not None}
@@ -101,7 +101,7 @@ def _stay_channels_first(node: ir.Node, editor: Editor) -> None:
 
 
 def _take_in_bias(node: ir.Node, editor: Editor) -> None:
-    """Relax's convolutions have no bias, so front ends add one afterwards."""
+    """Fold an Add into the convolution before it. Relax's convolutions have no bias."""
     layer = made_by(operand(node), "Conv", "ConvTranspose") if node.op_type == "Add" else None
     if layer is None or len(layer.inputs) > 2 or sole_reader(layer.outputs[0]) is not node:
         return
@@ -120,7 +120,7 @@ def _take_in_bias(node: ir.Node, editor: Editor) -> None:
 
 
 def _share_weights(node: ir.Node, editor: Editor) -> None:
-    """torch may repeat a layer's weights for each sample, which a MatMul does by itself."""
+    """Drop torch's Expand of a layer's weights to the batch, since MatMul broadcasts anyway."""
     repeating = made_by(node.inputs[1], "Expand") if node.op_type == "MatMul" else None
     if repeating:
         a, b = known_sizes(operand(node)), known_sizes(operand(node, 1))
@@ -129,7 +129,7 @@ def _share_weights(node: ir.Node, editor: Editor) -> None:
 
 
 def _multiply_unflattened(node: ir.Node, editor: Editor) -> None:
-    """torch flattens the leading axes around each product, which would hide what surrounds it."""
+    """Undo torch's flattening of leading axes around a MatMul, which hides the patterns near it."""
     if node.op_type != "Reshape":
         return
     adding = made_by(operand(node), "Add")

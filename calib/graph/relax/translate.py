@@ -47,7 +47,7 @@ def translate(source: Any) -> tuple[ir.Model, Convention]:
 
 
 def _refuse_quantized(module: tvm.IRModule) -> None:
-    """This comes first, since whatever else is wrong with such a module is beside the point."""
+    """Refuse a quantized module, before any less helpful error can arise."""
     for name, function in module.functions_items():
         parts: list[Any] = []
         if isinstance(function, relax.Function):
@@ -204,7 +204,7 @@ def _plain(value: Any) -> Any:
 
 
 def _name_after(name: str, result: Any, nodes: list[ir.Node]) -> None:
-    """Of the nodes that one operator became, its layer or else its last gets the user's name."""
+    """Give the user's variable name to an operator's layer node, or else to its last node."""
     first = result[0] if isinstance(result, tuple) and result else result
     if isinstance(first, ir.Value) and (last := first.producer()) in nodes:
         next((node for node in nodes if node.op_type in _LAYERS), last).name = name

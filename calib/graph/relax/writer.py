@@ -15,7 +15,7 @@ Size: TypeAlias = int | ir.Value
 
 
 class UntranslatableError(Exception):
-    """Says why, in words that follow the operator's name. The translator adds where."""
+    """Its message is a phrase to follow the operator's name. The translator adds the location."""
 
 
 class Writer:

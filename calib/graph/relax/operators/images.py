@@ -121,7 +121,7 @@ def _grid_sample(write: Writer, x: ir.Value, grid: ir.Value, layout: str, **give
 
 
 def _roi_align(write: Writer, x: ir.Value, boxes: ir.Value, layout: str, **given: Any) -> ir.Value:
-    """Each box is the index of its image, and then its corners."""
+    """RoiAlign, where each box is the index of its image followed by its corners."""
     if given["mode"] != "avg":
         raise UntranslatableError(f"has the mode {given['mode']!r}")
     regions = write.RoiAlign(

@@ -47,7 +47,7 @@ def _attention(
     causal_mask: str | None,
     window_size: int | None,
 ) -> ir.Value:
-    """Each operand has the axes batch, token, head and channel."""
+    """Decompose attention, whose operands are [batch, tokens, heads, channels]."""
     if window_size is not None or causal_mask not in (None, "TopLeft", "BottomRight"):
         raise UntranslatableError("has a sliding window or a mask of an unknown kind")
     _, tokens, heads, width = write.sizes(queries)

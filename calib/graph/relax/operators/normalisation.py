@@ -13,7 +13,7 @@ from calib.graph.relax.writer import UntranslatableError, Writer, fixed, rank
 def _batch_norm(
     write: Writer, x: ir.Value, *statistics: ir.Value, axis: int, epsilon: float, **given: Any
 ) -> tuple[ir.Value, ...]:
-    """As in inference, whatever `training` says: `from_fx` leaves that on in eval mode."""
+    """BatchNorm in inference mode, whatever `training` says: `from_fx` leaves that flag on."""
     gain, shift, mean, variance = statistics
     if not (given["scale"] and given["center"]):
         ones = np.ones(fixed(write.size(mean, 0)), write.dtype.numpy())

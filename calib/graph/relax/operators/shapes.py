@@ -29,7 +29,7 @@ def _expand_dims(write: Writer, x: ir.Value, axis: list[int]) -> ir.Value:
 
 
 def _squeeze(write: Writer, x: ir.Value, axis: list[int] | None) -> ir.Value:
-    """Unlike ONNX, Relax passes over an axis that is longer than 1."""
+    """Squeeze, skipping any axis longer than 1 as Relax does. ONNX would fail on it."""
     sizes = write.sizes(x)
     if axis is None:
         axes = [index for index, size in enumerate(sizes) if size == 1]
