@@ -1,1 +1,1 @@
-"""What a backend is, and how one is found by name. The backends themselves come later."""
+"""The interface that backends implement, and finding a backend by name."""

@@ -38,7 +38,7 @@ class Program:
     inputs: tuple[TensorSpec, ...]
     shapes: Mapping[str, ShapeRange]
     target: str | None = None
-    # For each input, the values from which a probe is drawn. Without them no build is checked.
+    # For each input, the values from which test inputs are drawn. Without them no build is checked.
     probe: Mapping[str, Sequence[float]] | None = field(default=None, repr=False)
 
     def at(self, shapes: Sequence[Shape]) -> Program:
@@ -91,15 +91,15 @@ class Backend(ABC):
     name: ClassVar[str]
     schemes: tuple[str, ...] = ("asymmetric", "symmetric")  # The best comes first.
     precisions: tuple[str, ...] = ("fp32", "int8")
-    targets: tuple[str, ...] | None = None  # Those that it knows. With `None` it is given any.
-    # Whether one build takes every shape that the model does, and not only the usual ones.
+    targets: tuple[str, ...] | None = None  # The targets that it knows. `None` accepts any.
+    # Whether one build takes every shape that the model does, and not only the opt shapes.
     builds_for_any_shape: bool = False
-    # Whether what `save` writes has other code for other shapes, which needs a check of its own.
+    # Whether the saved file has separate code for dynamic shapes, which needs its own check.
     saves_free_axes: bool = False
-    # Whether, where it cannot run, its graph on a reference runtime still tells its accuracy.
+    # Whether, where it cannot run, its graph on a reference runtime still gives its accuracy.
     can_be_simulated: bool = False
-    module: ClassVar[str]  # What must be importable,
-    extra: ClassVar[str | None] = None  # and the extra of calib that installs it.
+    module: ClassVar[str]  # The module that must be importable.
+    extra: ClassVar[str | None] = None  # The extra of calib that installs it.
     unused_modules: ClassVar[tuple[str, ...]] = ()  # Hidden while a child imports `module`.
 
     def __init__(self, *, label: str | None = None) -> None:
@@ -130,7 +130,7 @@ class Backend(ABC):
         return self.targets is None or target in self.targets
 
     def own_target(self, target: str | None) -> str | None:
-        """Several backends share one choice of target, which may be meant for only some."""
+        """The target if this backend knows it, else `None`: it may be meant for another backend."""
         return target if target is not None and self.knows(target) else None
 
     @abstractmethod
@@ -138,7 +138,7 @@ class Backend(ABC):
         """The kernels that this backend has, from which its plans are made."""
 
     def respell(self, model: ir.Model, excluded: Collection[str]) -> None:  # noqa: B027
-        """Change what the runtime would get wrong, in the graph that is about to be written.
+        """Rewrite whatever the runtime would get wrong, in the graph that is about to be written.
 
         `excluded` are the nodes that must compute in float, `w8` layers among them.
         """
@@ -160,11 +160,11 @@ class Backend(ABC):
         return self.open(program, None)
 
     def follows_graph(self, program: Program) -> bool:
-        """Whether a build rounds where `program.graph` does. If not, only shapes are checked."""
+        """Whether a build quantizes where `program.graph` does. If not, only shapes are checked."""
         return True
 
     def check_mark(self, program: Program) -> Path | None:
-        """The file in the backend's cache that says that the build for the usual shapes passed."""
+        """The cache file that records that the build for the opt shapes passed its check."""
         return None
 
     def relax_module(self, program: Program, stage: str) -> Any:
@@ -174,7 +174,7 @@ class Backend(ABC):
         )
 
     def stand_in(self) -> Backend | None:
-        """What runs the programs for a simulated row, if plain ONNX Runtime would not be true."""
+        """The backend that runs simulated rows, if plain ONNX Runtime would not be faithful."""
         return None
 
 
