@@ -9,13 +9,13 @@ from calib.signature import Shape
 
 
 class Place(NamedTuple):
-    """An axis, which may count two things. In [B*T, C], the samples are the `outer` one."""
+    """An axis, which may merge two others. In [B*T, C], the samples are the `outer` one."""
 
     axis: int
     outer: bool = False
 
     def indices(self, shape: Shape, count: int) -> np.ndarray:
-        """To which of `count` samples or tokens each value belongs, in a form that broadcasts."""
+        """The sample or token index, out of `count`, of each value, in a form that broadcasts."""
         size = shape[self.axis]
         along = np.arange(size) // (size // count) if self.outer else np.arange(size) % count
         return along.reshape([-1 if axis == self.axis else 1 for axis in range(len(shape))])
@@ -29,13 +29,16 @@ class Place(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Attention's scores have the tokens in two places. A table of positions has no samples."""
+    """The axes of a tensor's samples and tokens.
+
+    Attention scores have two token axes, and a position table has no sample axis.
+    """
 
     samples: Place | None
     tokens: tuple[Place, ...]
 
     def real(self, shape: Shape, mask: np.ndarray) -> np.ndarray | None:
-        """Which values are no padding, in a form that broadcasts; `None` for an unforeseen shape.
+        """Which values are not padding, in a form that broadcasts; `None` for an unexpected shape.
 
         `mask` is [samples, tokens], and true for a real token.
         """
@@ -54,7 +57,7 @@ class Layout(NamedTuple):
         return real
 
     def packed(self, values: np.ndarray, real: np.ndarray) -> np.ndarray:
-        """The real values alone: [B, T, C] as [tokens, C], and [B, C, T] as [1, C, tokens]."""
+        """The values without padding: [B, T, C] as [tokens, C], and [B, C, T] as [1, C, tokens]."""
         places = filter(None, (self.samples, *self.tokens))
         axes = list(dict.fromkeys(place.axis for place in places))
         front, sizes = list(range(len(axes))), [values.shape[axis] for axis in axes]

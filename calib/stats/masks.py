@@ -1,4 +1,4 @@
-"""Inputs that look like a padding mask, and made-up batches that put one to the test."""
+"""Finding inputs that look like a padding mask, and making synthetic batches to test them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,22 +16,22 @@ _WORDS = 64
 
 @dataclass(frozen=True)
 class Mask:
-    """One reading of an input as a mask. Conventions differ on whether 1 marks real tokens."""
+    """One way to read an input as a mask. Conventions differ on whether 1 marks real tokens."""
 
-    position: int  # Among the inputs.
-    axes: tuple[int, int]  # Of the samples, and of the tokens.
+    position: int  # Its index among the inputs.
+    axes: tuple[int, int]  # The sample axis and the token axis.
     shown: float
     hidden: float
 
     def real(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        """[samples, tokens], true for the tokens that are no padding."""
+        """[samples, tokens], true for the tokens that are not padding."""
         values = np.moveaxis(inputs[self.position], self.axes, (0, 1))
         real = values > MASKED if self.hidden == MASKED else values != self.hidden
         return np.asarray(real.any(axis=tuple(range(2, real.ndim))))
 
 
 def possible_masks(batch: Batch, specs: Sequence[TensorSpec]) -> Iterator[Mask]:
-    """The inputs that have one yes or no for each token of another input, read in each way."""
+    """Every reading as a mask of the inputs that have one flag per token of another input."""
     for position, (values, spec, sample_axis) in enumerate(
         zip(batch.inputs, specs, declared_axes(specs), strict=True)
     ):
@@ -59,7 +59,7 @@ class Sentences:
         self._words: dict[int, np.ndarray] = {}
         for position, axes in self._axes.items():
             tokens = np.moveaxis(batch.inputs[position], axes, (0, 1))
-            if tokens.dtype.kind == "f":  # Any mixture of features will do, and these all differ.
+            if tokens.dtype.kind == "f":  # Add noise, so that all feature vectors differ.
                 words = tokens[real][:_WORDS]
                 noise = np.random.default_rng(0).uniform(0, 1, (_WORDS, *words.shape[1:]))
                 words = np.resize(words, noise.shape) + noise * (words.std() or 1.0)
@@ -68,7 +68,10 @@ class Sentences:
             self._words[position] = words.astype(tokens.dtype)
 
     def batch(self, real: np.ndarray, swapped: np.ndarray | bool = False) -> list[np.ndarray]:
-        """The inputs for this mask. They always hold the same tokens, but for those `swapped`."""
+        """Inputs with the mask `real`.
+
+        The tokens are the same on every call, except `swapped` ones.
+        """
         inputs = [
             x if axis is None else x.take(range(len(real)), axis, mode="wrap")
             for x, axis in zip(self._inputs, self._sample_axes, strict=True)

@@ -28,24 +28,24 @@ class Padding:
     layouts: Mapping[str, tuple[Mask, Layout]] = field(default_factory=dict)
 
     def extended(self, sources: Mapping[str, str]) -> Padding:
-        """The same, also for new tensors that are each laid out like its source."""
+        """A copy that also covers new tensors, each laid out like its source in `sources`."""
         new = {name: self.layouts[x] for name, x in sources.items() if x in self.layouts}
         return replace(self, layouts={**self.layouts, **new})
 
     def drop_from(self, batch: Batch, name: str, values: np.ndarray) -> np.ndarray:
-        """Without their padding, values that are laid out like the tensor `name` of a batch."""
+        """Remove the padding from values that are laid out like the batch's tensor `name`."""
         if (real := self._real(batch, name, values)) is not None:
             return self.layouts[name][1].packed(values, real)
         return values[: batch.samples] if values.shape[:1] == (self.fixed_batch,) else values
 
     def blank(self, batch: Batch, name: str, values: np.ndarray) -> np.ndarray:
-        """The values in their own shape, with the padded tokens ruled out as masked logits are."""
+        """The values with their shape kept, and padded tokens set to -inf (or 0, for integers)."""
         if (real := self._real(batch, name, values)) is None:
             return values
         return np.where(real, values, values.dtype.type(-np.inf if values.dtype.kind == "f" else 0))
 
     def masks_of(self, batch: Batch) -> Batch:
-        """The batch with only the inputs that tell where its padding is, which are small."""
+        """The batch with only its masks, which are small and enough to locate its padding."""
         kept = {mask.position for mask, _ in self.layouts.values()}
         inputs = [x if index in kept else np.zeros(0) for index, x in enumerate(batch.inputs)]
         return Batch(inputs, None, batch.samples)
@@ -57,13 +57,14 @@ class Padding:
         real = mask.real(batch.inputs)
         if len(real) == self.fixed_batch:
             real[batch.samples :] = False
-            if layout.samples == (0, False) and len(values) == batch.samples:  # Cut already.
+            # Filler rows are gone.
+            if layout.samples == (0, False) and len(values) == batch.samples:
                 real = real[: batch.samples]
         return layout.real(values.shape, real)
 
 
 def may_be_padded(model: Model, batch: Batch) -> bool:
-    """Whether the batch is filled up, or has an input that may be a mask and hides something."""
+    """Whether the batch has filler rows, or an input that may be a mask that hides something."""
     masks = possible_masks(batch, model.inputs)
     rows = batch_dimension(model.inputs)
     is_filled = isinstance(rows, int) and batch.samples != rows
@@ -76,9 +77,10 @@ def find_padding(
     names: Sequence[str] | None = None,
     session: Session | None = None,
 ) -> Padding:
-    """Where the named tensors hold padding. The model runs only if an input looks like a mask.
+    """Where the named tensors (by default, all) hold padding.
 
-    By default, all tensors are meant. A `session` gives those named, and then the other outputs.
+    The model runs only if an input looks like a mask. A given `session` must return the named
+    tensors and then the remaining outputs.
     """
     graph, rows = model.onnx.graph, batch_dimension(model.inputs)
     if names is None:
@@ -111,7 +113,7 @@ def _is_numeric(result: object) -> bool:
 
 
 def _keep_channels_whole(model: Model, layouts: dict[str, tuple[Mask, Layout]]) -> None:
-    """A layer that mixes the tokens has a weight for each, padded or not."""
+    """Keep the padding for layers that mix tokens, since they have a weight for every position."""
     for layer in filter(None, map(as_layer, model.onnx.graph)):
         name, shape = name_of(layer.input), layer.input.shape
         if name in layouts and shape is not None:

@@ -17,7 +17,7 @@ _VALUES_PER_MAP = 16384
 class BatchReduction:
     """One tensor over one of the loader's batches, which may take several runs of the model."""
 
-    subsampled_from: int = 4  # The fewest axes at which the histogram may skip values.
+    subsampled_from: int = 4  # The lowest rank at which the histogram may skip values.
     low: float = math.inf
     high: float = -math.inf
     histogram: Histogram = field(default_factory=Histogram)

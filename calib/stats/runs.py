@@ -1,4 +1,4 @@
-"""The runs of the model that one of the loader's batches takes."""
+"""Splitting or padding the loader's batches into runs of the model."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,8 +10,8 @@ from calib.data.rebatch import first_samples, fit_batch, rebatch
 from calib.errors import ModelError
 from calib.signature import TensorSpec
 
-BYTES_PER_RUN = 3 * 2**29  # Of activations. A batch that has more is run in pieces.
-BYTES_PER_SMALL_RUN = 2**27  # Where the weights take most of the memory.
+BYTES_PER_RUN = 3 * 2**29  # A batch with more bytes of activations is run in pieces.
+BYTES_PER_SMALL_RUN = 2**27  # For models whose weights take most of the memory.
 
 Run = Callable[[list[np.ndarray]], dict[str, np.ndarray]]
 
@@ -19,9 +19,10 @@ Run = Callable[[list[np.ndarray]], dict[str, np.ndarray]]
 def samples_per_run(
     run: Run, specs: Sequence[TensorSpec], recording: Recording, most_bytes: int
 ) -> int | None:
-    """How many samples' activations fit in memory, where a batch can be split at all.
+    """How many samples' activations fit in memory, or `None` if batches cannot be split.
 
-    A free first axis may be time. So the second row must give the same alone as after the first.
+    A dynamic first axis may be time, so the second row must give the same result alone as in a
+    pair.
     """
     pair = next(first_samples(recording, 2, specs))
     if not isinstance(batch_dimension(specs), str) or pair.samples < 2:
@@ -29,7 +30,7 @@ def samples_per_run(
     *_, second = rebatch([pair], 1, specs)
     try:
         alone, together = run(second.inputs), run(pair.inputs)
-    except ModelError:  # Some models only claim that their batch size is free.
+    except ModelError:  # Some models fail on other sizes though they declare a dynamic batch.
         return None
     if not all(_ends_with(together[name], tensor) for name, tensor in alone.items()):
         return None
@@ -37,7 +38,7 @@ def samples_per_run(
 
 
 def _ends_with(whole: np.ndarray, part: np.ndarray) -> bool:
-    """True also where the samples lie along a later axis, since other tensors will tell."""
+    """Whether `part` matches the last rows of `whole`. True if they cannot be compared that way."""
     whole, part = np.atleast_1d(whole, part)
     if whole.shape[1:] != part.shape[1:] or not 0 < len(part) <= len(whole):
         return True

@@ -18,7 +18,7 @@ class TensorStatistics:
     batch_weights: array = field(default_factory=lambda: array("f"))
     histogram: Histogram = field(default_factory=Histogram)
     size: float = 0.0  # How many values there were.
-    has_infinity: bool = False  # Or NaN. Either way, 8 bits cannot hold the tensor.
+    has_infinity: bool = False  # NaN counts too. Either way, 8 bits cannot hold the tensor.
 
     @property
     def low(self) -> float:
