@@ -1,4 +1,4 @@
-"""The free axes of a program's inputs: which there are, and which have the same length."""
+"""The dynamic axes of a program's inputs: which there are, and which have the same length."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,15 +12,21 @@ Shapes = tuple[Shape, ...]  # One for each input.
 
 @dataclass(frozen=True)
 class FreeAxes:
-    """Each free axis of the `inputs` has a name, or is a sum of names such as `past + tokens`."""
+    """The inputs, with each dynamic axis a name or a sum of names such as `past + tokens`.
+
+    `usual` has each name's length at the opt shapes.
+    """
 
     inputs: tuple[TensorSpec, ...]
     usual: Mapping[str, int]
-    may_be_empty: tuple[str, ...]  # As the past of a decoder is, before its first step.
+    may_be_empty: tuple[str, ...]  # Such as a decoder's KV cache, before its first step.
 
     @classmethod
     def of(cls, program: Program) -> "FreeAxes":
-        """Axes that share a name are one, unless their usual lengths show that they are not."""
+        """Name a program's dynamic axes.
+
+        Two with one name are split if their opt lengths differ.
+        """
         usual: dict[str, int] = {}
         shapes: dict[str, list[int | str]] = {}
         axes = []
@@ -43,22 +49,28 @@ class FreeAxes:
 
     @property
     def has_usual(self) -> bool:
-        """Not with a past, which has another length in every call."""
+        """Whether the opt shapes deserve their own code.
+
+        Not so with a KV cache, which keeps growing.
+        """
         return not self.may_be_empty
 
     def shapes(self, lengths: Mapping[str, Any]) -> tuple[tuple[Any, ...], ...]:
-        """Of the inputs. Axes that `lengths` leaves out have their usual ones."""
+        """The inputs' shapes. Axes that `lengths` leaves out have their opt lengths."""
         known = {**self.usual, **lengths}
         return tuple(tuple(_length(x, known) for x in spec.shape or ()) for spec in self.inputs)
 
     def choices(self) -> list[list[str]]:
-        """Which axes to leave free, best first: all of them, or else those of the batch."""
+        """The sets of axes to keep dynamic, best first: all of them, or else only the batch."""
         firsts = {spec.shape[0] for spec in self.inputs if spec.shape}
         every, batch = list(self.usual), [name for name in self.usual if name in firsts]
         return [each for each in ([every] if batch == every else [every, batch]) if each]
 
     def other_shapes(self) -> Iterator[Shapes]:
-        """Unusual ones to try a build on. A model may refuse some, so they get ever more modest."""
+        """Shapes other than opt to test a build on.
+
+        There are several, as a model may refuse some.
+        """
         for names in self.choices():
             for change in (_another, lambda n: n * 2, lambda n: max(n // 2, 1)):
                 shapes = self.shapes({name: change(self.usual[name]) for name in names})

@@ -29,7 +29,7 @@ class Export:
     program: Program
     scheme: str | None = None
     float_ops: Mapping[str, str] = field(default_factory=dict)
-    integer_share: float | None = None  # Of the multiply-adds with weights.
+    integer_share: float | None = None  # Its share of the multiply-adds with weights.
     plan: Plan | None = None
 
     @property

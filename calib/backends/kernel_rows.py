@@ -25,12 +25,12 @@ from calib.graph.recurrent import RECURRENT, Recurrence
 from calib.graph.rules import Layer
 from calib.plan.placement import ATTENTION, BRIDGES, LAYERS, Kernel, Placement, kernels
 
-_SMALL_DENSE_LAYER = 256 * 256  # weights
-_NARROW_STATE = 256  # Below this, the nodes of a Scan's step take longer than integers save.
+_SMALL_DENSE_LAYER = 256 * 256  # In weights.
+_NARROW_STATE = 256  # With a smaller hidden state, a Scan's overhead exceeds what integers save.
 _KEEP_VALUES = operators_in(Role.MOVE, Role.SELECT)
 # The layer before it adds the skip connection to its own sums.
 _FUSED_ADD = Kernel("Add", fused=True)
-# The runtime restores the weights and uses its float kernel, so only the file is smaller.
+# The runtime dequantizes the weights and uses its float kernel, so only the file is smaller.
 _WEIGHTS_ONLY = kernels(LAYERS, format=W8, spatial_axes=3, cost=1)
 _TABLES = (W8, *W4_BY_SIZE.values())
 _DENSE = ("Gemm", "MatMul")
@@ -45,8 +45,8 @@ _FOUR_BITS = tuple(
 def onnxruntime(any_cpu: bool) -> Placement:
     """For `any_cpu`, weights are kept from overflowing the kernels of a CPU without VNNI."""
     cost = _integer_cost(any_cpu)
-    # Its integer convolutions want the channels last and its float ones do not, so a value that
-    # passes between the two is transposed as well as rounded.
+    # Its integer convolutions are channels-last and its float ones are not, so a value that passes
+    # between the two is transposed as well as converted.
     convolution = Kernel(
         "Conv", spatial_axes=3, bias="int32", rounds_output=True, cost=cost, conversion=60
     )
@@ -67,7 +67,7 @@ def onnxruntime(any_cpu: bool) -> Placement:
 
 
 def _onnxruntime_recurrent(any_cpu: bool) -> list[Kernel]:
-    """It has one kernel for a whole dynamic LSTM. All else becomes a Scan."""
+    """The rows for recurrent layers: a fused kernel for a dynamic LSTM, and a Scan for the rest."""
     row = partial(Kernel, weights=PAIRED_WEIGHTS if any_cpu else INT8_WEIGHTS, cost=0.6)
     rows = [row("LSTM", W8A8_DYNAMIC)]
     for name, format in product(RECURRENT, (W8A8_DYNAMIC, W8A8)):
@@ -80,7 +80,7 @@ def openvino(any_cpu: bool) -> Placement:
     weights = PAIRED_WEIGHTS if any_cpu else INT8_WEIGHTS
     row = partial(Kernel, weights=weights, spatial_axes=3, cost=_integer_cost(any_cpu))
     rows = (
-        # A convolution does the activation and the rounding after it at no cost.
+        # A convolution fuses the activation and the requantization after it at no cost.
         Kernel("Conv", where=_is_depthwise, spatial_axes=3, bias="int32", cost=1),
         row("Conv", bias="int32"),
         row("Gemm", bias="int32", conversion=20),
@@ -98,15 +98,15 @@ def relay(rounds_tables: bool = True) -> Placement:
 
 
 def tvm(int8_attention: bool) -> Placement:
-    """One plan serves every target, so costs lie between those with VNNI and those without."""
+    """TVM's kernels. One plan serves every target, so costs lie between VNNI and plain AVX2."""
     depthwise = partial(Kernel, "Conv", where=_is_depthwise)
     rows = (
-        # These mostly move their inputs about, which takes as long in any format.
+        # Depthwise layers are bound by memory, so the format makes little difference.
         depthwise(W8A8, cost=0.8),
         depthwise(W8A16, cost=0.9),
         depthwise(W8A8_DYNAMIC, cost=1.3),
         depthwise(W8, cost=1),
-        # A static rounding is done by whichever kernel comes before it, so it has no conversion.
+        # Static quantization is fused into whichever kernel comes before, so conversion is free.
         *kernels(LAYERS, cost=0.4),
         *kernels(LAYERS, format=W8A16, cost=0.7),
         *kernels(LAYERS, format=W8A8_DYNAMIC, cost=0.5, conversion=20),
@@ -127,7 +127,7 @@ def tensorrt() -> Placement:
         Kernel("ConvTranspose", weights=INT8, spatial_axes=3),
         Kernel(ATTENTION),
         _FUSED_ADD,
-        *kernels(_KEEP_VALUES, fused=True),  # TensorRT moves the rounding up through these.
+        *kernels(_KEEP_VALUES, fused=True),  # TensorRT moves Q/DQ up through these.
         Kernel("ConvTranspose", FP8, weights=E4M3, spatial_axes=3),
         *kernels(LAYERS, format=FP8, spatial_axes=3),
         *(
@@ -148,12 +148,12 @@ def tensorrt() -> Placement:
 
 
 def _integer_cost(any_cpu: bool) -> float:
-    """A file for any CPU is planned for one without VNNI, where integers gain least."""
+    """An integer multiply-add's time relative to float. A file for any CPU assumes no VNNI."""
     return 0.7 if any_cpu else 0.3
 
 
 def _is_depthwise(layer: Layer) -> bool:
-    """Their kernels add in 32 bits on every CPU, so their weights need no limit."""
+    """Depthwise kernels add in 32 bits on every CPU, so their weights need no limit."""
     return layer.is_depthwise
 
 

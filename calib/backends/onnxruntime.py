@@ -66,7 +66,7 @@ class OnnxRuntimeBackend(Backend):
     def save(self, program: Program, path: Path) -> None:
         from calib.graph.storage import read_onnx, write_onnx
 
-        if data_file(program.graph).exists():  # The model holds that file's name.
+        if data_file(program.graph).exists():  # The model refers to that file by name.
             write_onnx(read_onnx(program.graph), path)
         else:
             shutil.copyfile(program.graph, path)

@@ -13,7 +13,8 @@ from calib.errors import BackendError
 from calib.interface.base import Program, Runner
 
 Machine = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
-# Given a program at the shapes to try, and the file that says that its build has passed.
+# Takes a program at the shapes to test, and the file that records a passed check. Gives the
+# checker.
 Checking = Callable[[Program, Path | None], AbstractContextManager[Callable[[Machine], None]]]
 
 # Each build holds its own packed weights, so the least recently used one makes room.
@@ -25,7 +26,7 @@ class ShapeError(BackendError):
 
 
 class PerShapeRunner(Runner):
-    """Builds for the usual shapes at once, and for any others on their first use."""
+    """Builds for the opt shapes at once, and for any others on their first use."""
 
     def __init__(self, program: Program) -> None:
         super().__init__(program.inputs)
@@ -33,14 +34,14 @@ class PerShapeRunner(Runner):
         self._machines: dict[Shapes, Machine] = {}
         self._lock = threading.Lock()
         self._closed = False
-        # Set by whoever opens the runner, and has checked its first build, to check the later ones.
+        # Checks the later builds. `open_checked` sets it, once the first has passed.
         self.checking: Checking = lambda program, mark: nullcontext(lambda machine: None)
         self._usual = tuple(tuple(program.shapes[spec.name].opt) for spec in self.inputs)
         self._start()
 
     @abstractmethod
     def _build(self, program: Program) -> Machine:
-        """Compile the program for its usual shapes."""
+        """Compile the program for its opt shapes."""
 
     def _check_mark(self, program: Program) -> Path | None:
         return None

@@ -50,7 +50,7 @@ class QuantizedModel:
     def open(self, threads: int | None = None) -> Runner:
         """Build the model in this process. Use the result in a `with` block, and call it.
 
-        Each build is checked on a made-up input, and raises `BackendError` if it is wrong.
+        Each build is checked on a synthetic input, and raises `BackendError` if it is wrong.
         """
         check_count("threads", threads, optional=True)
         self._backend.require()
@@ -59,16 +59,16 @@ class QuantizedModel:
         return runner
 
     def save(self, path: PathLike) -> None:
-        """Write the backend's deployable: ONNX for ONNX Runtime, a shared library for TVM.
+        """Write the file to deploy: ONNX for ONNX Runtime, a shared library for TVM.
 
-        If this machine can run the file, it is checked before it takes the place of any other.
+        If this machine can run the file, it is checked before it replaces an existing one.
         """
         save = save_in_child if self._backend.interpreter() else save_checked
         with atomic_write(path) as scratch:
             save(self._backend, self._program, scratch)
 
     def relax_module(self, stage: Literal["before", "after"] = "after") -> Any:
-        """The `tvm.IRModule` for the usual shapes, `"before"` or `"after"` calib's passes.
+        """The `tvm.IRModule` for the opt shapes, `"before"` or `"after"` calib's passes.
 
         Before them it is the Q/DQ graph in plain Relax operators; after, what `open` compiles.
         If the model was a Relax module, this one is called in the same way.

@@ -52,9 +52,9 @@ class QuantizedPretrained:
         return self._opened.generate(*inputs, **options)
 
     def save(self, path: PathLike) -> None:
-        """Write a folder for `calib.huggingface.open_folder`, with each graph's deployable.
+        """Write a folder for `calib.huggingface.open_folder`, with a file to deploy for each graph.
 
-        Under the name of a file, such as `model.onnx`, only the graph is written.
+        Given a file name, such as `model.onnx`, it writes only the graph.
         """
         if folder.is_file_name(path):
             self._only_graph("a file").save(path)

@@ -1,4 +1,4 @@
-"""Each build is held against the graph that it was made from, before anyone relies on it."""
+"""Checking each build against the graph that it was made from, before anyone relies on it."""
 
 from calib.backends.check.builds import open_checked, save_checked
 

@@ -15,7 +15,7 @@ from calib.interface.base import Backend, Program, Runner
 
 
 def open_checked(backend: Backend, program: Program, threads: int | None) -> Runner:
-    if backend.interpreter():  # The child that builds it comes here again.
+    if backend.interpreter():  # The child process that builds it does the check.
         return backend.open(program, threads)
     with ExitStack() as unless_right:
         mark = backend.check_mark(program) if program.probe is not None else None
@@ -45,7 +45,7 @@ def save_checked(backend: Backend, program: Program, path: Path) -> None:
 
 
 def _check_another_shape(backend: Backend, program: Program, build: Machine) -> None:
-    """The first that both the graph and the build take."""
+    """Check the build on the first non-opt shape that both it and the graph accept."""
     for shapes in FreeAxes.of(program).other_shapes():
         with suppress(ModelError, ShapeError):
             other = program.at(shapes)
@@ -75,7 +75,7 @@ def _checking_once(
 
 @contextmanager
 def _checking(backend: Backend, program: Program) -> Iterator[Callable[[Machine], None]]:
-    """Give the function that checks a build. The reference runs while the block is building."""
+    """Yield a function that checks a build. The reference runs meanwhile, in another thread."""
     if program.probe is None:
         yield lambda build: None
         return
@@ -92,11 +92,11 @@ def _checking(backend: Backend, program: Program) -> Iterator[Callable[[Machine]
 
 
 def _first_trial(backend: Backend, program: Program) -> tuple[Program, Trial] | None:
-    """`None` for a graph that accepts no made-up input, such as one that is fed its own shapes."""
+    """Run the reference on a synthetic input, or return `None` if the graph accepts none."""
     for probed in [_one_sample(program), program] if backend.builds_for_any_shape else [program]:
         with suppress(ModelError):
             trial = Trial(probed)
-            if not backend.builds_for_any_shape:  # A compiler is slow, so this is free for now.
+            if not backend.builds_for_any_shape:  # Compiling is slow, so there is time for this.
                 trial.shake()
             return probed, trial
     return None

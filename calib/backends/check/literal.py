@@ -20,9 +20,9 @@ def run_literally(
 
     options = quiet_session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # It runs only once, and restores each layer's weights as it goes: none should be kept.
+    # It runs only once, and dequantizes each layer's weights in turn, so keep no memory pools.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # A build may be on.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spare the compiler.
     # The options do not keep these alive.
     constants = {
         n: onnxruntime.OrtValue.ortvalue_from_numpy(x) for n, x in (replaced or {}).items()
@@ -37,10 +37,10 @@ def run_literally(
 
 
 class Scales(NamedTuple):
-    """The constants through which a graph's activations can be made to round afresh, by name."""
+    """The scale constants, by name, that can be perturbed to make activations round differently."""
 
-    steps: dict[str, np.ndarray]  # Of each rounded activation.
-    # Of the weights of kernels that choose their input's step themselves.
+    steps: dict[str, np.ndarray]  # The scale of each quantized activation.
+    # Weight scales, for kernels that choose their input's scale themselves.
     weights: dict[str, np.ndarray]
 
 
@@ -61,7 +61,7 @@ def scales_of(graph: Path) -> Scales:
 
 
 def rounds_nan(graph: Path, feed: Feed) -> bool:
-    """Whether these inputs ask the graph to round NaN, for which ONNX defines no result."""
+    """Whether these inputs make the graph quantize NaN, for which ONNX defines no result."""
     from calib.graph.editing import name_of
     from calib.graph.session import Session
     from calib.graph.storage import read_onnx

@@ -20,7 +20,7 @@ from calib.interface.base import Backend, Program
 
 
 def first_wrong_node(backend: Backend, program: Program) -> str | None:
-    """The node in words. `None` if the fault shows in no part, as when only saving causes it."""
+    """Describe the first wrong node, or `None` if no part fails, as when saving is at fault."""
     model = read_onnx(program.graph)
     steps = _steps(model.graph)
 
@@ -43,7 +43,7 @@ def first_wrong_node(backend: Backend, program: Program) -> str | None:
 
 
 def _steps(graph: ir.Graph) -> list[list[ir.Node]]:
-    """Each node that depends on the inputs, with the clamp and the rounding that are fused in."""
+    """Each node that depends on the inputs, grouped with the clamp and Q/DQ that fuse into it."""
     steps: list[list[ir.Node]] = []
     step_of: dict[ir.Value | None, list[ir.Node] | None] = dict.fromkeys(graph.inputs)
     for node in graph:

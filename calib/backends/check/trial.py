@@ -1,9 +1,10 @@
 """Telling a wrong build from one that only rounds differently.
 
-Two correct runtimes differ in the last bit of a float, which now and then moves a value by a whole
-step. In a deep network such changes breed, until the outputs are as far apart as rounding itself
-makes them. No fixed limit suits every model. So a build that is not plainly close is measured
-against how far the graph's own outputs move when its steps and inputs change very slightly.
+Two correct runtimes differ in the last bit of a float, which now and then moves a quantized value
+by a whole level. In a deep network these changes grow, until the outputs differ by as much as the
+quantization error itself, so no fixed tolerance suits every model. A build that is not plainly
+close is therefore compared with how far the graph's own outputs move when its scales and inputs are
+perturbed slightly.
 """
 
 from __future__ import annotations
@@ -21,20 +22,21 @@ from calib.interface.base import Program
 
 Arrays = Sequence[np.ndarray]
 
-_PLAINLY_CLOSE = 0.03  # Of an output's spread about its mean: 30 dB.
-_FLOAT_ERROR = 0.005  # Of its size. Half precision alone is off by some thousandths.
+_PLAINLY_CLOSE = 0.03  # Error relative to an output's standard deviation: 30 dB.
+_FLOAT_ERROR = 0.005  # Relative to the output's norm. FP16 alone is off by some thousandths.
 _ALL_BUT_ZERO = 1e-7  # What float32 leaves of a difference such as 0.5 - 0.5.
-_FAR_BEYOND = 4  # Times the movement that rounding causes.
-# With few output values either movement may be small by luck, so an alarm takes several of each.
+_FAR_BEYOND = 4  # A fault is an error this many times larger than perturbing causes.
+# With few output values, either difference may be small by luck. So a fault must show on several
+# inputs, and against several perturbations.
 _PROBES = _SHAKES = 3
 _STEP_CHANGE = (1.01, 1.03)
-_INPUT_CHANGE = (1.0, 1.0001)  # Upwards in size, so that a whole number still casts to itself.
+_INPUT_CHANGE = (1.0, 1.0001)  # Magnitudes only grow, so a whole number still casts to itself.
 
 
 class Trial:
-    """One seeded probe of the program's usual shapes, and what its graph makes of that.
+    """One seeded synthetic input at the opt shapes, and the graph's outputs for it.
 
-    Raises `ModelError` if the graph takes no input that can be made up.
+    Raises `ModelError` if the graph accepts no synthetic input.
     """
 
     def __init__(self, program: Program, seed: int = 0) -> None:
@@ -48,7 +50,9 @@ class Trial:
             self._wanted = run_literally(program.graph, self._feed)
 
     def shake(self) -> None:
-        """Run the graph once more, with every value rounded afresh."""
+        """Run the graph once more, with scales and inputs perturbed so that values round
+        differently.
+        """
         scales = {
             name: np.asarray(scale * self._random.uniform(*_STEP_CHANGE), scale.dtype)
             for name, scale in self._scales.steps.items()
@@ -107,7 +111,7 @@ class Trial:
 
 
 def find_fault(program: Program, first: Trial, build: Machine, values: bool = True) -> str | None:
-    """A fault that shows on the first probe, and then on others too."""
+    """A description of the build's fault, if it shows on the first input and on all the others."""
     fault = first.fault(build, values)
     for seed in range(1, _PROBES):
         with suppress(ModelError):
@@ -116,7 +120,7 @@ def find_fault(program: Program, first: Trial, build: Machine, values: bool = Tr
 
 
 def _distance(wanted: np.ndarray, got: np.ndarray) -> float:
-    """Infinite for another shape. Where the graph itself gives no number, anything will do."""
+    """The norm of the error where the reference is finite. Infinite if the shapes differ."""
     if got.shape != wanted.shape:
         return np.inf
     finite = np.isfinite(wanted)

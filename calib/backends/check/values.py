@@ -1,4 +1,4 @@
-"""What a probe is drawn from. It comes from statistics and the graph, never from a sample."""
+"""The values from which test inputs are drawn. They come from statistics, never from a sample."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ _KEEP_VALUES = ("Cast", "Concat", "Expand", "Identity", "Slice", "Split")
 
 
 def probe_values(graph: ir.Graph, calibration: Calibration) -> dict[str, list[float]] | None:
-    """For each input, equally likely values. `None` where two runs need not agree, or for text."""
+    """For each input, equally likely values. `None` for a random model or one that takes text."""
     if any(map(is_random, graph.all_nodes())):
         return None
     if any(spec.dtype.kind in "OSU" for spec in calibration.inputs):
@@ -38,7 +38,7 @@ def _floats(value: ir.Value, calibration: Calibration) -> list[float]:
 
 
 def _integers(value: ir.Value, calibration: Calibration) -> list[float]:
-    """Tokens are rows of their table and pixels are as measured. Ones suit a mask or a length."""
+    """Test values for an integer input: valid token IDs, measured pixels, or else ones."""
     rows = [
         table.shape[node.attributes.get_int("axis", 0)]
         for indices in _same_values(value)

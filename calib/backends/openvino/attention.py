@@ -9,7 +9,10 @@ from calib.graph.editing import input_at
 
 @rewrites("Attention")
 def _state_the_heads(node: ir.Node, build: Builder) -> None:
-    """The importer may lose count of them, as after a rotation, and then takes none for shared."""
+    """Reshape the inputs to state their head counts.
+
+    OpenVINO's importer can lose them, as after a rotary embedding, and then misses the grouping.
+    """
     for index in range(3):
         x = operand(node, index)
         node.replace_input_with(index, build.Reshape(x, [0, length(x, 1), 0, length(x, 3)]))
@@ -17,7 +20,7 @@ def _state_the_heads(node: ir.Node, build: Builder) -> None:
 
 @rewrites("Attention")
 def _stack_the_queries(node: ir.Node, build: Builder) -> ir.Value:
-    """The heads of a group become more rows of one, so that the cache need not be repeated."""
+    """Stack each group's query heads as more rows of one head, so the KV cache is not repeated."""
     queries, keys, values = (operand(node, index) for index in range(3))
     heads, groups, mask = length(queries, 1), length(keys, 1), input_at(node, 3)
     stacked = build.Reshape(queries, [0, groups, -1, length(queries, 3)])

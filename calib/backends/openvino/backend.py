@@ -49,7 +49,7 @@ class OpenVinoBackend(Backend):
             raise
 
     def open_saved(self, program: Program, path: Path) -> Runner:
-        """With no settings, so that a file that would need one to be right is not saved."""
+        """Load with no settings, so that the check fails a file that would need any."""
         require_exact_sums(program, int8_weights_saturate)
         return OpenVinoRunner(program, path, {})
 

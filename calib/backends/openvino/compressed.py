@@ -1,4 +1,4 @@
-"""4-bit weights in the spelling that OpenVINO keeps compressed, and unpacks inside its kernels."""
+"""4-bit weights in the form that OpenVINO keeps compressed, and unpacks inside its kernels."""
 
 import ml_dtypes
 import onnx_ir as ir
@@ -15,14 +15,14 @@ from calib.backends.rewrites.values import operand
 from calib.formats.blocks import smallest_exact
 from calib.graph.editing import made_by
 
-_LARGEST_GROUP = 32  # Of the inputs that share a scale. It is OpenVINO's own default.
+_LARGEST_GROUP = 32  # Inputs per dynamic scale. It is OpenVINO's own default.
 _STORED = "calib.compressed"  # Under this key, a DequantizeLinear notes its constants.
 
 
 def compress_blocks(model: ir.Model) -> int | None:
-    """Change the model in place. Gives `None` if it has no blocks, or else the group size.
+    """Rewrite block weights in place. Returns the dynamic group size, or `None` without blocks.
 
-    That is how many inputs OpenVINO is to round with one scale. It does so for all layers with
+    That is how many inputs OpenVINO quantizes with one scale. It does so for all layers with
     compressed weights or for none, so the size is 0 if any of them must keep a float input.
     """
     dense = [node for node in model.graph if node.op_type in ("Gemm", "MatMul")]
@@ -59,7 +59,7 @@ def _look_up(node: ir.Node, build: Builder) -> ir.Value | None:
 
 
 def _restored(blocks: Blocks, build: Builder) -> ir.Value:
-    """A row for each output. Tied nodes share the constants, but each must have its own nodes."""
+    """The dequantized weights, a row per output. Tied nodes share constants but not these nodes."""
     if _STORED not in blocks.node.meta:
         integers = build.constant(blocks.integers().astype(ml_dtypes.int4))
         scales = build.constant(smallest_exact(blocks.scales())[..., None])

@@ -39,7 +39,7 @@ def widened_outputs(source: Path) -> list[int]:
 
 
 def _narrow_doubles(model: Any) -> Any:
-    """OpenVINO computes float64 in float32, and converts an infinity to a finite number."""
+    """Make float64 inputs and outputs float32. OpenVINO's own conversion loses infinities."""
     openvino = import_openvino()
     steps = import_module("openvino.preprocess").PrePostProcessor(model)
     for ports, choose in ((model.inputs, steps.input), (model.outputs, steps.output)):
@@ -50,7 +50,7 @@ def _narrow_doubles(model: Any) -> Any:
 
 
 def _keep_precision(model: Any, group_size: int) -> None:
-    """Ask that what is float stays float32, where the CPU has 16 bits or could round on the fly."""
+    """Stop OpenVINO from using 16-bit floats, and set its dynamic quantization's group size."""
     model.set_rt_info(str(group_size), ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Python has no newer way to say it.

@@ -1,4 +1,4 @@
-"""Keeping apart, in OpenVINO's own graph, the nodes that its optimiser would join wrongly."""
+"""Separating, in OpenVINO's own graph, the nodes that its optimiser would fuse wrongly."""
 
 import math
 from collections.abc import Collection
@@ -22,7 +22,7 @@ _ARITHMETIC = ("Add", "Divide", "Multiply", "Subtract")
 _SCALINGS = ("Divide", "Multiply")
 _ELEMENTWISE = (*_ARITHMETIC, "Clamp", "Relu")
 _ROUNDING = ("FakeQuantize", "Convert", "Subtract", "Multiply")  # What a Q/DQ pair is read as.
-_SMALLEST_VECTOR = 16  # bytes
+_SMALLEST_VECTOR = 16  # In bytes.
 _MOVES = ("Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _POOLS = ("AvgPool", "MaxPool")
 _REDUCTIONS = tuple(f"Reduce{kind}" for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum"))
@@ -30,7 +30,7 @@ _LAYERS = ("Convolution", "GroupConvolution", "MatMul")
 
 
 def prevent_faulty_fusions(model: Any) -> None:
-    """Change the model in place."""
+    """Insert no-op nodes, in place, wherever OpenVINO would make a faulty fusion."""
     for node in filter(_is_flat_reduction, model.get_ordered_ops()):
         _reduce_in_four_axes(node)
     nodes = model.get_ordered_ops()
@@ -49,10 +49,10 @@ def prevent_faulty_fusions(model: Any) -> None:
         ):
             insert_after(node, _light_barrier)
         if is_one_of(node, *_POOLS, "Interpolate") and _follows_product(node):
-            # It puts off the scaling of the product's columns, as if they were the channels.
+            # OpenVINO would scale the product's columns later, as if they were channels.
             node.input(0).replace_source_output(_barrier(node.input_value(0)).output(0))
         if is_one_of(node, "MVN") and _follows_unbiased_layer(node):
-            # It drops the layer's scales, which would change nothing but for the epsilon.
+            # OpenVINO would drop the layer's scales, which is wrong because of the epsilon.
             node.input(0).replace_source_output(_light_barrier(node.input_value(0)).output(0))
     if len(flat_layers) > 1:
         for layer in flat_layers:
@@ -61,10 +61,11 @@ def prevent_faulty_fusions(model: Any) -> None:
 
 
 def _is_flat_reduction(node: Any) -> bool:
-    """With fewer than four axes, it takes the constants of each channel for those of each sample.
+    """Whether this reduction has under four axes, and may meet per-channel constants.
 
-    The optimiser also moves such constants from before the reduction to after it. A normalisation
-    that meets none is left alone, since the optimiser must recognise it to make it fast.
+    OpenVINO would apply those per sample, and also moves them from before the reduction to after
+    it. A normalisation without any is left alone, since the optimiser must recognise it to make it
+    fast.
     """
     if not is_one_of(node, *_REDUCTIONS):
         return False
@@ -78,7 +79,7 @@ def _is_flat_reduction(node: Any) -> bool:
 
 
 def _normalises(reduction: Any) -> bool:
-    """Whether the result, perhaps as a root, is taken from or divides a whole tensor."""
+    """Whether the reduction looks like part of a normalisation: a mean to subtract, or a divisor."""
     for reader in readers_in_line(reduction):
         if not is_one_of(reader, *_ARITHMETIC, "Clamp", "Maximum", "Power", "Sqrt"):
             return False
@@ -101,14 +102,14 @@ def _has_factors(node: Any) -> bool:
 
 
 def _reduce_in_four_axes(node: Any) -> None:
-    """The new axes are reduced too, or the optimiser would take them away again."""
+    """Give the reduction's input four axes, and reduce the new ones too so that they are kept."""
     rank = len(node.get_input_partial_shape(0))
     given = [int(axis) % rank for axis in node.input_value(1).get_node().get_vector()]
     added = list(range(rank, 4))
     dropped = added if node.get_attributes()["keep_dims"] else given + added
     source = node.input_value(0)
     if source.get_element_type().get_type_name() == "f32":
-        source = _light_barrier(source)  # It fails to move an INT8 layer's scales past new axes.
+        source = _light_barrier(source)  # OpenVINO cannot move INT8 scales past new axes.
     lifted = operators().unsqueeze(source, added)
     axes = operators().constant(np.array(given + added, np.int64))
     node.input(0).replace_source_output(lifted.output(0))
@@ -119,7 +120,10 @@ def _reduce_in_four_axes(node: Any) -> None:
 
 
 def _is_unbiased_fork(node: Any) -> bool:
-    """Each reader of an INT8 convolution would get its own scaling, and all be joined with it."""
+    """Whether this is a convolution with no bias and several consumers.
+
+    OpenVINO would give each consumer its own scaling, and fuse them all into the convolution.
+    """
     if node.get_output_size() != 1 or len(readers_of(node)) < 2:
         return False
     line = [node]
@@ -129,12 +133,12 @@ def _is_unbiased_fork(node: Any) -> bool:
 
 
 def _is_extreme_before_rounding(node: Any) -> bool:
-    """Joined with the rounding, the reduction would keep its running extreme in 8 bits."""
+    """Whether this max or min is quantized next. Fused, it would accumulate in 8 bits."""
     return is_one_of(node, "ReduceMax", "ReduceMin") and _is_rounded_next(node)
 
 
 def _scales_free_channels_before_rounding(node: Any) -> bool:
-    """Joined with the rounding, constants along a second axis of unknown size go astray."""
+    """Whether constants along a dynamic second axis precede quantization, and would be misapplied."""
     if (
         not is_one_of(node, *_ARITHMETIC)
         or (rank := node.get_output_partial_shape(0).rank).is_dynamic
@@ -150,7 +154,7 @@ def _scales_free_channels_before_rounding(node: Any) -> bool:
 
 
 def _flips_signs_before_rounding(node: Any) -> bool:
-    """Joined with the rounding, a negative factor would swap the ends of its channel's range."""
+    """Whether a negative factor precedes quantization. Fused, it would swap the range's ends."""
     if not is_one_of(node, *_SCALINGS):
         return False
     sources = [value.get_node() for value in node.input_values()]
@@ -160,7 +164,7 @@ def _flips_signs_before_rounding(node: Any) -> bool:
 
 
 def _is_tiny_average_before_rounding(node: Any) -> bool:
-    """A result that cannot fill a vector goes to a fallback kernel, which rounds it wrongly."""
+    """Whether a quantized average is under one vector, and so gets a faulty fallback kernel."""
     if (
         not is_one_of(node, "AvgPool")
         or (shape := node.get_output_partial_shape(0)).rank.is_dynamic
@@ -171,7 +175,7 @@ def _is_tiny_average_before_rounding(node: Any) -> bool:
 
 
 def _joins_rows_before_product(node: Any) -> bool:
-    """The parts' scales would be carried into an INT8 product, which cannot have one for a row."""
+    """Whether a Concat feeds an INT8 MatMul, which cannot take the parts' different scales."""
     if not is_one_of(node, "Concat") or not _is_rounded_next(node, through=_ELEMENTWISE):
         return False
     rank = node.get_output_partial_shape(0).rank
@@ -203,16 +207,16 @@ def _is_flat_layer(node: Any) -> bool:
 
 
 def _give_third_axis(layer: Any) -> None:
-    """With VNNI, OpenVINO joins a chain of dense layers into one kernel, which can return garbage.
+    """Give a dense layer's input a third axis, to keep it out of a faulty fusion.
 
-    Its pass, TokenizeMLPSeqSnippets, takes only layers whose input has at most two axes. The
-    fault needs fixed shapes, which a user may give the saved model later.
+    With VNNI, the pass TokenizeMLPSeqSnippets fuses chains of two-axis dense layers into one kernel
+    that can return garbage. That needs fixed shapes, which a user may set on the saved model later.
     """
     axes = list(range(3 - len(layer.get_input_partial_shape(0))))
     last, reader = layer, next(readers_in_line(layer), None)
     if reader is not None and is_one_of(reader, "Add") and _keeps_shape(reader, layer):
         last = reader  # The bias stays with its layer.
-    # Right before the layer, the optimiser would take the axis away again.
+    # Add the axis before the quantization. Right before the layer, it would be optimised away.
     line = [layer]
     while not is_one_of(line[0], "FakeQuantize"):
         source = line[0].input_value(0)
@@ -232,12 +236,15 @@ def _keeps_shape(reader: Any, node: Any) -> bool:
 
 
 def _barrier(x: Any) -> Any:
-    """A running sum over one element changes nothing, and nothing is joined with it."""
+    """A no-op that nothing fuses with: a cumulative sum over one element."""
     return operators().squeeze(operators().cum_sum(operators().unsqueeze(x, [0]), 0), [0])
 
 
 def _light_barrier(x: Any) -> Any:
-    """This costs less, since the rounding is joined with it, and so with nothing before it."""
+    """A cheaper no-op, `max(-inf, x)`.
+
+    Quantization fuses with it, instead of with what precedes.
+    """
     return operators().maximum(np.float32(-np.inf), x)
 
 

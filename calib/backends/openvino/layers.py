@@ -1,4 +1,4 @@
-"""Spellings that get each layer the kernel that its format was chosen for."""
+"""Rewrites that get each layer the kernel that its format was chosen for."""
 
 import numpy as np
 import onnx_ir as ir
@@ -11,13 +11,13 @@ from calib.plan.fences import may_be_rounded
 
 # With fewer inputs for each output, moving the channels takes as long as the faster kernel saves.
 _FEWEST_INPUTS = 128
-# What biases, activations and their rounding are made of.
+# The operators that make up biases, activations and their quantization.
 _ELEMENTWISE = ("Add", "Div", "Erf", "Gelu", "Mul", "Pow", "Relu", "Sigmoid", "Tanh", *QDQ)
 _IMAGE = "calib.image"  # Under this key, a tensor notes the same values with the channels first.
 
 
 def respell_layers(model: ir.Model, any_cpu: bool) -> bool:
-    """Change the model in place, and say whether there was anything to change."""
+    """Rewrite the layers in place, and return whether any changed."""
     stays_float = _hide_the_integers.when(layer_weights).when(_is_misread_w8)
     convolving = (
         _multiply_by_convolving.when(layer_weights).when(_is_large_int8_sequence),
@@ -29,13 +29,13 @@ def respell_layers(model: ir.Model, any_cpu: bool) -> bool:
 
 @rewrites("Conv", "Gemm", "MatMul")
 def _hide_the_integers(node: ir.Node, build: Builder) -> None:
-    """Behind a Max that changes nothing, the weights are restored once and count as float."""
+    """Put a no-op Max after the weights, so that they are dequantized once and count as float."""
     node.replace_input_with(1, build.Max(-np.inf, operand(node, 1)))
 
 
 @rewrites("MatMul")
 def _multiply_by_convolving(node: ir.Node, build: Builder) -> ir.Value:
-    """Without VNNI its INT8 MatMul is slower than float, and a 1x1 convolution twice as fast."""
+    """Write an INT8 MatMul as a 1x1 convolution, which is twice as fast without VNNI."""
     x, dense = operand(node), layer_weights(node)
     assert dense is not None
     # A tied table has these very bytes, which OpenVINO then saves only once.
@@ -50,7 +50,7 @@ def _multiply_by_convolving(node: ir.Node, build: Builder) -> ir.Value:
 
 @rewrites(*_ELEMENTWISE)
 def _keep_the_channels_first(node: ir.Node, build: Builder) -> ir.Value:
-    """The convolution then does the node's work, and the next layer needs no transposing."""
+    """Run the node channels-first, so that it fuses and the next layer needs no transpose."""
 
     def moved(value: ir.Value) -> ir.Value | np.ndarray:
         if (array := array_of(value)) is None:
@@ -74,10 +74,11 @@ def _is_rounded(x: ir.Value) -> bool:
 
 
 def _is_misread_w8(node: ir.Node) -> bool:
-    """It takes a 1x1 convolution for a MatMul, whatever the axes around it are.
+    """Whether OpenVINO would mishandle this `w8` layer.
 
-    And where the input was rounded for other layers, as before a pooling that they share, it would
-    run this one in integers too, although its weights can overflow the sums.
+    It takes a 1x1 convolution for a MatMul, whatever the axes around it. And if the input was
+    quantized for other layers, it would run this one in integers too, where its weights can
+    overflow.
     """
     x = operand(node)
     return not _is_rounded(x) and (node.op_type == "Conv" or may_be_rounded(x))
@@ -89,7 +90,7 @@ def _is_large_int8_sequence(node: ir.Node) -> bool:
 
 
 def _reads_only_images(node: ir.Node) -> bool:
-    """Besides numbers, and vectors with one for each channel."""
+    """Whether every operand is a channels-first tensor, a scalar or a per-channel vector."""
     operands = list(filter(None, node.inputs))
     others = [array_of(x) for x in operands if _IMAGE not in x.meta]
     ranks = {rank(x) for x in operands if _IMAGE in x.meta}

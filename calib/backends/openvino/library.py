@@ -52,7 +52,7 @@ def _core() -> Any:
 
 
 def _shift(node: Any) -> Any:
-    """OpenVINO's importer multiplies or divides by a power of two, in floating point."""
+    """Convert BitShift exactly. OpenVINO's importer multiplies or divides in floating point."""
     operators, direction = import_module("openvino.opset15"), node.get_attribute("direction")
     shift = getattr(operators, f"bitwise_{direction.lower()}_shift")
     return shift(node.get_input(0), node.get_input(1)).outputs()

@@ -1,4 +1,4 @@
-"""The nodes that OpenVINO lacks or gets wrong, and how each is respelt."""
+"""Rewrites for the nodes that OpenVINO lacks or gets wrong."""
 
 import numpy as np
 import onnx_ir as ir
@@ -27,7 +27,7 @@ _PEEPHOLES = 7
 
 @rewrites("DFT")
 def _whole_dft_along_the_second_axis(node: ir.Node, build: Builder) -> Replacement:
-    """It takes no other axis, and gives a one-sided result another shape."""
+    """OpenVINO transforms only the second axis, and gives a one-sided result the wrong shape."""
     x, axis = operand(node), dft_axis(node, build.opset)
     inverse, onesided = attribute(node, "inverse", 0), attribute(node, "onesided")
     if inverse and onesided:
@@ -48,14 +48,17 @@ def _whole_dft_along_the_second_axis(node: ir.Node, build: Builder) -> Replaceme
 
 @rewrites("NonMaxSuppression")
 def _keep_boxes_at_the_threshold(node: ir.Node, build: Builder) -> None:
-    """It drops a box whose overlap equals the threshold."""
+    """Raise the threshold slightly, since OpenVINO drops a box whose overlap equals it."""
     if (threshold := array_of(input_at(node, 3))) is not None:
         node.replace_input_with(3, build.constant(np.nextafter(threshold, np.float32(2))))
 
 
 @rewrites("Unique")
 def _unique_by_sorting(node: ir.Node, build: Builder) -> list[ir.Value]:
-    """Asked for the order of first appearance, it is wrong unless every output is read."""
+    """Derive an unsorted Unique from a sorted one.
+
+    OpenVINO's is wrong unless all outputs are used.
+    """
     axis = attribute(node, "axis")
     values, firsts, inverse, counts = build.several(4, "Unique", operand(node), axis=axis)
     firsts, order = build.several(2, "TopK", firsts, build.Shape(firsts), largest=0)
@@ -68,19 +71,19 @@ def _unique_by_sorting(node: ir.Node, build: Builder) -> list[ir.Value]:
 def _exact_remainder(node: ir.Node, build: Builder) -> ir.Value | None:
     x, divisor = operand(node), operand(node, 1)
     if x.dtype in (ir.DataType.INT32, ir.DataType.INT64):
-        # It divides integers in float32, which holds 24 bits, so most is taken away first.
+        # OpenVINO divides integers in float32, exact to 24 bits, so reduce the dividend first.
         near = build.Sub(x, build.Mul(build.Div(x, divisor), divisor))
         return None if attribute(node, "fmod") else build.Mod(near, divisor)
     if attribute(node, "fmod") or x.dtype is None or not x.dtype.is_floating_point():
         return None
-    rest = build.Mod(x, divisor, fmod=1)  # For floats it lacks the remainder of the divisor's sign.
+    rest = build.Mod(x, divisor, fmod=1)  # OpenVINO has only `fmod` for floats.
     is_opposed = build.Less(build.Mul(build.Sign(rest), divisor), 0)
     return build.Where(is_opposed, build.Add(rest, divisor), rest)
 
 
 @rewrites("Add", "Mul", "Sub")
 def _wrap_around(node: ir.Node, build: Builder) -> ir.Value | None:
-    """It saturates where integers of 8 or 16 bits overflow."""
+    """Make 8-bit and 16-bit integers wrap around on overflow, where OpenVINO saturates."""
     dtype = operand(node).dtype
     if dtype is None or not dtype.is_integer() or dtype.bitwidth > 16:
         return None
@@ -92,7 +95,7 @@ def _wrap_around(node: ir.Node, build: Builder) -> ir.Value | None:
 
 @rewrites("ReduceMax", "ReduceMin")
 def _infinity_for_no_elements(node: ir.Node, build: Builder) -> ir.Value | None:
-    """For an empty axis it gives the largest finite number."""
+    """Give an infinity for an empty axis, where OpenVINO gives the largest finite number."""
     x, axes = operand(node), attribute(node, "axes", array_of(input_at(node, 1)))
     if x.shape is None or x.dtype is None or not x.dtype.is_floating_point():
         return None
@@ -106,7 +109,7 @@ def _infinity_for_no_elements(node: ir.Node, build: Builder) -> ir.Value | None:
 
 @rewrites("GlobalAveragePool", "GlobalMaxPool")
 def _name_the_pooled_axis(node: ir.Node, build: Builder) -> ir.Value | None:
-    """Its importer computes the axes, and fusions.py must know them where there is only one."""
+    """Write 1-D global pooling as a reduction with a constant axis, which fusions.py must know."""
     if len(operand(node).shape or ()) != 3:
         return None
     reduction = "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"
@@ -115,7 +118,7 @@ def _name_the_pooled_axis(node: ir.Node, build: Builder) -> ir.Value | None:
 
 @rewrites("Conv")
 def _drop_a_bias_of_zeros(node: ir.Node, build: Builder) -> None:
-    """The optimiser would drop it later, and fusions.py must know which layers have none."""
+    """Drop an all-zero bias now, as OpenVINO would later, so that fusions.py sees that it has none."""
     rounding = made_by(input_at(node, 2), "DequantizeLinear")
     if rounding is not None and not known(rounding, 0).any():
         node.resize_inputs(2)
@@ -123,14 +126,14 @@ def _drop_a_bias_of_zeros(node: ir.Node, build: Builder) -> None:
 
 @rewrites("Range")
 def _count_down_no_further_than_the_start(node: ir.Node, build: Builder) -> None:
-    """It takes the distance to a limit that lies the other way, where it should give nothing."""
+    """Make a falling Range empty if its limit is above its start, which OpenVINO does not."""
     if (step := array_of(node.inputs[2])) is not None and step < 0:
         node.replace_input_with(1, build.Min(*node.inputs[:2]))
 
 
 @rewrites("AveragePool", "Conv")
 def _pad_with_the_zero_point(node: ir.Node, build: Builder) -> None:
-    """Where its own padding of 8-bit values would be wrong, that is done before the node."""
+    """Pad 8-bit values with the zero-point before the node, where OpenVINO's padding is wrong."""
     rounding, pads = made_by(node.inputs[0], "DequantizeLinear"), attribute(node, "pads", [])
     if rounding is not None and any(pads):
         integers, scale, zero_point = rounding.inputs
@@ -142,7 +145,7 @@ def _pad_with_the_zero_point(node: ir.Node, build: Builder) -> None:
 
 @rewrites("AveragePool")
 def _average_in_float(node: ir.Node, build: Builder) -> None:
-    """An average that is then corrected for its padding must not be rounded in between."""
+    """Keep a padded average in float, so that it is not quantized before it is corrected."""
     is_padded = any(attribute(node, "pads", [])) or _has_implied_padding(node)
     if is_padded and made_by(node.inputs[0], "DequantizeLinear"):
         node.replace_input_with(0, build.Max(-np.inf, operand(node)))
@@ -178,7 +181,7 @@ def _is_unusual_recurrence(node: ir.Node) -> bool:
 
 @rewrites("Conv")
 def _keep_apart_from_a_pad(node: ir.Node, build: Builder) -> None:
-    """Joined with the Pad before it, a float convolution would forget its own implied padding."""
+    """Separate a convolution from a Pad. Fused, it would lose its own `auto_pad`."""
     if made_by(node.inputs[0], "Pad"):
         node.replace_input_with(0, build.Max(-np.inf, operand(node)))
 
@@ -198,7 +201,7 @@ def _rounds_down(node: ir.Node) -> bool:
 
 _COUNTS_PADDING = differs(count_include_pad=0)
 RULES = (
-    # In 8 bits it pads with the integer 0, and not with the zero-point.
+    # In 8 bits OpenVINO pads with the integer 0, and not with the zero-point.
     _pad_with_the_zero_point.on("AveragePool").when(_COUNTS_PADDING).when(_rounds_down),
     _average_in_float.when(_COUNTS_PADDING),
     average_without_padding,
@@ -210,7 +213,7 @@ RULES = (
     unroll.when(_is_unusual_recurrence),
     explicit_deconvolution.when(_has_implied_padding),
     _keep_apart_from_a_pad.when(_has_implied_padding),
-    # Its INT8 kernel for grouped volumes miscounts the zero-point where it pads.
+    # Its INT8 kernel for grouped 3-D convolutions gets the zero-point wrong in the padding.
     explicit_convolution.when(_is_grouped_int8_volume).when(_has_implied_padding),
     _pad_with_the_zero_point.on("Conv").when(_is_grouped_int8_volume),
     _whole_dft_along_the_second_axis,

@@ -16,13 +16,13 @@ def insert_after(node: Any, make: Callable[[Any], Any]) -> None:
 
 
 def readers_in_line(node: Any) -> Iterator[Any]:
-    """The nodes that could be joined to this one, each being the only reader of the last."""
+    """The chain of sole consumers after a node, all of which could be fused with it."""
     while len(readers := readers_of(node)) == 1:
         yield (node := readers[0])
 
 
 def readers_of(node: Any) -> list[Any]:
-    """Those that read its values. The importer also reads a layer's shape, to place the bias."""
+    """The nodes that read a node's values, and not just its shape."""
     readers = (each.get_node() for each in node.output(0).get_target_inputs())
     return [reader for reader in readers if not is_one_of(reader, "ShapeOf")]
 

@@ -7,7 +7,7 @@ _SERVE = "from calib.backends.process.child import serve; serve(int(sys.argv[1])
 
 
 def child_command(interpreter: str | None, descriptor: int) -> list[str]:
-    """A child of this Python gets our search path, and so finds the very same modules."""
+    """The command for a child. In this Python it gets our `sys.path`, and so the same modules."""
     if interpreter is not None:
         return [*foreign_command(interpreter, _SERVE), str(descriptor)]
     code = f"import sys; sys.path[:] = sys.argv[2:]; {_SERVE}"

@@ -93,7 +93,7 @@ class RelayBackend(Backend):
         found, nodes = self.census(program), {node.name for node in model.onnx.graph}
         for name in found["float_nodes"]:
             float_ops.setdefault(source_of(name, nodes) or name, "Relay left it float")
-        # The census knows only the products that Relay has; the plan counts every operator.
+        # The census sees only Relay's products, while the plan counts every operator.
         shares: list[Any] = [export.integer_share, found["integer_share"]]
         share = None if None in shares else min(shares)
         return replace(export, float_ops=float_ops, integer_share=share)
@@ -108,7 +108,7 @@ class RelayBackend(Backend):
         return RelayRunner(program, lambda fixed: self._compile(fixed, executor), threads)
 
     def save(self, program: Program, path: Path) -> None:
-        """Write a shared library for the graph executor, for the usual shapes."""
+        """Write a shared library for the graph executor, for the opt shapes."""
         from calib.backends.relay.compiler import save_library
 
         self._compile(program, partial(save_library, path=path))
@@ -135,7 +135,7 @@ class RelayBackend(Backend):
         return take_census(self.relay_module(program)[0])
 
     def relay_module(self, program: Program) -> tuple[Any, dict[str, Any]]:
-        """The `(mod, params)` for the usual shapes. This one needs Relay in this interpreter."""
+        """The `(mod, params)` for the opt shapes. This needs Relay in this interpreter."""
         from calib.backends.relay.frontend import import_onnx
         from calib.backends.relay.library import explained, host_target
         from calib.backends.relay.qnn import to_integer

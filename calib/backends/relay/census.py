@@ -12,7 +12,7 @@ _PRODUCTS = ("conv", "dense", "matmul")
 
 
 def take_census(mod: tvm.IRModule) -> dict[str, Any]:
-    """Plain data, so that it can leave the interpreter that has Relay.
+    """Describe the module as plain data, which can be sent to another interpreter.
 
     `float_nodes` names the layers and poolings that compute in float, `integer_share` is of the
     multiply-adds with weights, and `scales` holds `[scale, zero_point]` for each `qnn.quantize`.

@@ -66,7 +66,7 @@ def _start(library: Any) -> GraphModule:
 
 @contextmanager
 def _untuned() -> Iterator[None]:
-    """Relay would download tuning logs, and then warn of every kernel that they lack."""
+    """Stop Relay from downloading tuning logs, and from warning of every kernel they lack."""
     # It leaves the network alone under any context but the default one.
     with silenced("autotvm"), tvm.autotvm.apply_history_best([]):
         yield

@@ -13,7 +13,7 @@ from calib.graph.storage import read_onnx
 
 
 def source_of(name: str, sources: Container[str | None]) -> str | None:
-    """The one of these nodes that a node of the prepared graph is, or was written for."""
+    """The node among `sources` that a node of the rewritten graph came from."""
     while name and name not in sources:
         name = name.rpartition("/")[0]
     return name or None

@@ -78,5 +78,5 @@ def _examine(path: str) -> Interpreter:
 
 
 def _sources(package: Path) -> dict[Path, bytes]:
-    """Two checkouts may share a version number and nothing else."""
+    """The package's source files, to compare, since two checkouts may share a version number."""
     return {file.relative_to(package): file.read_bytes() for file in package.rglob("*.py")}

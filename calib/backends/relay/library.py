@@ -54,7 +54,7 @@ def host_target(target: str | None = None) -> Any:
 
 
 def target_text(target: str | None) -> str:
-    """The target as TVM spells it. It always has a triple: some builds default to another's."""
+    """The target as a TVM string. It always has a triple, as some builds default to a wrong one."""
     name = next(filter(runs_here, TARGETS)) if target is None else target
     if name in _X86:
         return f"llvm -mtriple={_triple('x86_64')} -mcpu={_X86[name]}"

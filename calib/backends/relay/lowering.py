@@ -1,4 +1,4 @@
-"""Spelling out QNN's operators where Relay's own way is inexact or slow."""
+"""Lowering QNN's operators ourselves, where Relay's own way is inexact or slow."""
 
 from collections.abc import Callable
 
@@ -42,7 +42,7 @@ def without_overflow(call: relay.Call, typed: relay.Call) -> relay.Expr | None:
 
 
 def _as_qnn(call: relay.Call, typed: relay.Call) -> relay.Call:
-    """The int8 convolutions of `relay.quantize` end in the same kernel as QNN's."""
+    """Rewrite an int8 convolution of `relay.quantize` as QNN's, which ends in the same kernel."""
     if op_name(call) != "nn.conv2d" or call.attrs.kernel_layout != "OIHW":
         return call
     if [each.checked_type.dtype for each in (*typed.args, typed)] != ["int8", "int8", "int32"]:
@@ -72,7 +72,7 @@ def _is_one_value(zero_point: relay.Expr) -> bool:
 
 
 def _zero_points(call: relay.Call) -> list[int]:
-    """Those of a layer's data and of its weights."""
+    """The zero-points of a layer's data and of its weights."""
     return [int(each.data.numpy().flat[0]) for each in call.args[2:4]]
 
 
@@ -82,7 +82,7 @@ def _has_symmetric_weights(call: relay.Call) -> bool:
 
 
 def _round_to_even(call: relay.Call) -> relay.Expr | None:
-    """Relay rounds halves away from zero, unlike every other backend, and slowly."""
+    """Quantize with ties to even. Relay rounds them away from zero, and slowly."""
     scale, zero_point = map(value_of, call.args[1:])
     dtype = str(call.attrs.out_dtype)
     if scale is None or zero_point is None or scale.ndim or zero_point.ndim or "int8" not in dtype:
@@ -113,9 +113,9 @@ def _in_8_bits(call: relay.Call, vnni: bool) -> relay.Expr:
 
 
 def _in_halves(data: relay.Expr, weights: np.ndarray) -> tuple[relay.Expr, np.ndarray]:
-    """Without VNNI, pairs of products are added in 16 bits, which 8-bit weights overflow.
+    """Duplicate each input channel and split its weights in two, so that 16-bit sums are safe.
 
-    So each channel is read twice, once for each half of its weight.
+    Without VNNI, pairs of products are added in 16 bits, which full 8-bit weights overflow.
     """
     half = weights >> 1
     return relay.concatenate([data, data], axis=1), np.concatenate([half, weights - half], axis=1)

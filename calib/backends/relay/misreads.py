@@ -35,14 +35,14 @@ _SOUND_LINEAR_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytor
 
 @rewrites(*_REDUCTIONS)
 def scalar_has_no_axes(node: ir.Node, build: Builder) -> None:
-    """It would give the scalar one."""
+    """Make reducing a scalar a no-op, since Relay would give the result an axis."""
     if operand(node).shape == ():
         node.attributes["noop_with_empty_axes"] = ir.AttrInt64("noop_with_empty_axes", 1)
 
 
 @rewrites(*_REDUCTIONS)
 def axes_as_attribute(node: ir.Node, build: Builder) -> None:
-    """Of axes that come as an input, only the first would be reduced."""
+    """Move the axes to an attribute. From an input, Relay reduces only the first."""
     if (axes := known(node, 1)) is not None:
         node.attributes["axes"] = ir.AttrInt64s("axes", axes.ravel().tolist())
     node.resize_inputs(1)
@@ -50,7 +50,7 @@ def axes_as_attribute(node: ir.Node, build: Builder) -> None:
 
 @rewrites("Clip")
 def clip_by_comparing(node: ir.Node, build: Builder) -> ir.Value | None:
-    """A Clip with one bound would be dropped, and of bounds that cross the wrong one would win."""
+    """Use Max and Min. Relay drops a Clip with one bound, and mishandles bounds that cross."""
     x, bounds = operand(node), [input_at(node, 1), input_at(node, 2)]
     low, high = map(array_of, bounds)
     if low is not None and high is not None and low <= high:
@@ -62,7 +62,7 @@ def clip_by_comparing(node: ir.Node, build: Builder) -> ir.Value | None:
 
 @rewrites("MatMul")
 def product_of_matrices(node: ir.Node, build: Builder) -> ir.Value | None:
-    """Only a product of two matrices becomes `nn.dense` in every release, and vectors fail."""
+    """Reshape to two matrices, which alone become `nn.dense` in every release. Vectors fail."""
     left, right = operand(node), operand(node, 1)
     left_rank, right_rank = (each.shape and len(each.shape) for each in (left, right))
     if right_rank == 1:
@@ -83,7 +83,7 @@ def _product(build: Builder, left: ir.Value, matrix: ir.Value) -> ir.Value:
 
 @rewrites("Unsqueeze")
 def nonnegative_new_axes(node: ir.Node, build: Builder) -> None:
-    """Several axes that count from the end would each be counted in a different tensor."""
+    """Make the axes non-negative. Relay counts each negative one in a different tensor."""
     axes = known(node, 1)
     if axes.size > 1 and axes.min() < 0:
         node.replace_input_with(1, build.constant(axes % (rank(operand(node)) + axes.size)))
@@ -91,7 +91,7 @@ def nonnegative_new_axes(node: ir.Node, build: Builder) -> None:
 
 @rewrites("Slice")
 def slice_of_stated_axes(node: ir.Node, build: Builder) -> None:
-    """Without axes, it would take the steps for those of every axis."""
+    """State the axes, without which Relay expects a step for every axis."""
     if input_at(node, 3) is None and (starts := array_of(node.inputs[1])) is not None:
         node.resize_inputs(max(len(node.inputs), 4))
         node.replace_input_with(3, build.constant(np.arange(starts.size, dtype=starts.dtype)))
@@ -107,13 +107,13 @@ def older_names_of_modes(node: ir.Node, build: Builder) -> None:
 
 @rewrites("Constant")
 def constant_as_initializer(node: ir.Node, build: Builder) -> ir.Value:
-    """It knows only one of the attributes that can hold the value."""
+    """Make a Constant an initializer. Relay knows only one of the attributes for its value."""
     return build.constant(array_of(node.outputs[0]))
 
 
 @rewrites("TopK")
 def smallest_as_largest(node: ir.Node, build: Builder) -> list[ir.Value] | None:
-    """Its way to the smallest values overflows."""
+    """Find the smallest values as the largest of their reverse, since Relay's own way overflows."""
     x, count = operand(node), node.inputs[1]
     if attribute(node, "largest", 1) or x.dtype is None:
         return None
@@ -126,7 +126,7 @@ def smallest_as_largest(node: ir.Node, build: Builder) -> list[ir.Value] | None:
 
 @rewrites("Trilu")
 def triangle_by_masking(node: ir.Node, build: Builder) -> ir.Value:
-    """Its kernel fails to build once an operator is fused behind it."""
+    """Write Trilu as a Where. Relay's kernel fails to build once an operator is fused after it."""
     x = operand(node)
     rows, columns = (build.Range(0, build.size(x, axis), 1) for axis in (-2, -1))
     diagonals = build.Sub(columns, build.Unsqueeze(rows, [1]))
@@ -141,7 +141,7 @@ def mean_by_adding(node: ir.Node, build: Builder) -> ir.Value:
 
 @rewrites("GlobalLpPool")
 def norm_of_each_channel(node: ir.Node, build: Builder) -> ir.Value:
-    """It would keep the signs under an odd power."""
+    """Decompose GlobalLpPool, since Relay omits the absolute value."""
     x, power = operand(node), attribute(node, "p", 2)
     sums = build.reduce("ReduceSum", build.Pow(build.Abs(x), power), range(2, rank(x)))
     return build.Pow(sums, 1 / power)
@@ -149,7 +149,7 @@ def norm_of_each_channel(node: ir.Node, build: Builder) -> ir.Value:
 
 @rewrites("Cast")
 def refuse_narrow_types(node: ir.Node, build: Builder) -> None:
-    """Floats of 8 bits or fewer and integers of 4 would be stored wider, and so never rounded."""
+    """Refuse 4-bit integers and floats of 8 bits or fewer, which Relay would widen unrounded."""
     for dtype in (operand(node).dtype, ir.DataType(attribute(node, "to"))):
         if dtype not in (None, ir.DataType.BFLOAT16) and dtype.numpy().isbuiltin != 1:
             raise UnsupportedError(f"it has no type {dtype.name}")
@@ -157,7 +157,7 @@ def refuse_narrow_types(node: ir.Node, build: Builder) -> None:
 
 @rewrites("Resize")
 def sound_resize(node: ir.Node, build: Builder) -> Replacement:
-    """Relay's own kernel is faster, and right for the usual enlargement of images."""
+    """Keep Relay's faster kernel for plain whole-factor upsampling, and decompose the rest."""
     sizes = _whole_enlargement(node)
     mode = attribute(node, "mode", "nearest")
     coordinates = attribute(node, "coordinate_transformation_mode", "half_pixel")

@@ -1,4 +1,4 @@
-"""The graph that Relay's importer reads: fixed in shape, respelt where it errs, and guarded."""
+"""The graph that Relay's importer reads: with fixed shapes, rewrites and input checks."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -35,7 +35,7 @@ from calib.graph.storage import read_onnx
 
 
 def _is_unusual_pooling(node: ir.Node) -> bool:
-    """Anything but the plain maxima or averages of neighbours, in up to three axes."""
+    """Whether this is anything but an undilated max or average pooling in up to three axes."""
     return (
         node.op_type == "LpPool"
         or len(node.outputs) > 1
@@ -46,7 +46,7 @@ def _is_unusual_pooling(node: ir.Node) -> bool:
 
 
 def _is_unusual_recurrence(node: ir.Node) -> bool:
-    """The importer is far quicker at writing out the steps, but only of layers such as torch's."""
+    """Whether this cell differs from torch's, which are all that Relay unrolls correctly."""
     sequence_lengths, peepholes = input_at(node, 4), input_at(node, 7)
     return bool(
         sequence_lengths
@@ -58,7 +58,7 @@ def _is_unusual_recurrence(node: ir.Node) -> bool:
 
 
 def _is_shaped_by_an_input(node: ir.Node) -> bool:
-    """The shape that the model declares for its result is then only a hope."""
+    """Whether a model input gives the node's shape, so that the declared one cannot be trusted."""
     return operand(node).is_graph_input()
 
 
@@ -156,7 +156,7 @@ _RULES = (*_REFUSED, shapes.fold_empty_tensors, *tables.RULES, *_GUARDS, *_LACKI
 
 
 def respell_early(model: ir.Model) -> None:
-    """What must not be left to Relay's Python, whose onnx and ONNX Runtime tend to be old."""
+    """Apply the rewrites that need a newer onnx or ONNX Runtime than Relay's Python may have."""
     operators = {op for rule in _EARLY for op in rule.operators}
     if any(node.op_type in operators for node in model.graph.all_nodes()):
         apply_rules(model, _EARLY, "Relay")

@@ -133,13 +133,13 @@ def _convolution(
 
 
 def _as_one_row(operand: relay.Expr) -> relay.Expr:
-    """A constant stays one, since only constant weights get the 8-bit kernel."""
+    """Add an axis of height 1. A constant stays constant, which the 8-bit kernel needs."""
     array = value_of(operand)
     return relay.expand_dims(operand, 2) if array is None else relay.const(array[:, :, None])
 
 
 def _mean(call: relay.Call, typed: relay.Call, data: _Quantized) -> relay.Expr | None:
-    """The sum is exact, and the division goes into its scale."""
+    """A mean as an exact integer sum, with the division folded into its scale."""
     count = math.prod(shape_of(typed.args[0])) // math.prod(shape_of(typed))
     if count * 255 > _LARGEST_SUM:
         return None
@@ -151,7 +151,7 @@ def _mean(call: relay.Call, typed: relay.Call, data: _Quantized) -> relay.Expr |
 
 
 def _average_pool(call: relay.Call, typed: relay.Call, data: _Quantized) -> relay.Expr | None:
-    """Integer pooling drops the remainder, so the values first get all the spare bits."""
+    """An integer average pooling, with values scaled up first so that truncation loses little."""
     window = getattr(call.attrs, "pool_size", shape_of(typed.args[0])[2:])
     gain = _LARGEST_SUM // (255 * math.prod(map(int, window)))
     if gain < 16:

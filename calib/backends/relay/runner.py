@@ -33,7 +33,7 @@ class _Executor:
 
 
 class RelayRunner(PerShapeRunner):
-    """`load` gives the executor for a program's usual shapes."""
+    """A runner whose `load` builds the executor for a program's opt shapes."""
 
     def __init__(
         self, program: Program, load: Callable[[Program], GraphModule], threads: int | None

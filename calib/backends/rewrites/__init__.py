@@ -1,4 +1,4 @@
-"""Respelling the operators that a runtime lacks or gets wrong, and refusing what cannot be.
+"""Rewriting the operators that a runtime lacks or gets wrong, and refusing what cannot be.
 
 A backend lists its rules and calls `apply_rules`. The files beside this one hold the rewrites, one
 for each family of operators.

@@ -15,7 +15,7 @@ _MASK, _PAST_KEY, _PAST_VALUE, _VALID_KEYS = range(3, 7)
 
 @rewrites("Attention")
 def spell_out_attention(node: ir.Node, build: Builder) -> list[ir.Value]:
-    """ONNX's own function body needs a recent onnx, and takes several times as many nodes."""
+    """Decompose Attention. ONNX's own function body needs a recent onnx, and far more nodes."""
     query = _by_head(build, operand(node), attribute(node, "q_num_heads"))
     key, value = (
         _with_past(node, build, operand(node, index), input_at(node, past))
@@ -38,7 +38,7 @@ def spell_out_attention(node: ir.Node, build: Builder) -> list[ir.Value]:
 
 
 def _by_head(build: Builder, x: ir.Value, heads: int) -> ir.Value:
-    """As [batch, head, position, feature]."""
+    """Reshape to [batch, head, position, feature]."""
     if rank(x) == 4:
         return x
     split = build.Reshape(x, [0, 0, heads, length(x, 2) // heads])
@@ -51,7 +51,7 @@ def _with_past(node: ir.Node, build: Builder, x: ir.Value, past: ir.Value | None
 
 
 def _repeated(build: Builder, x: ir.Value, heads: ir.Value) -> ir.Value:
-    """Neighbouring heads of the query may share one of the keys and values."""
+    """Repeat the heads of keys or values to match the queries', for grouped-query attention."""
     sharing = build.Div(heads, build.size(x, 1))
     if array_of(sharing) == 1:
         return x
@@ -95,7 +95,7 @@ def _visible(node: ir.Node, build: Builder, queries: ir.Value, keys: ir.Value) -
 
 
 def _softmax(build: Builder, scores: ir.Value, bias: ir.Value | None) -> ir.Value:
-    """A query that sees no key gets zeros, where Softmax alone would give NaN."""
+    """Softmax, with zeros instead of NaN for a query that sees no key."""
     if bias is None:
         return build.Softmax(scores, axis=-1)
     sees_any = build.Greater(build.reduce("ReduceMax", bias, [-1]), -math.inf)

@@ -1,4 +1,4 @@
-"""Reading 4-bit weights out of a Q/DQ graph, for runtimes that have their own spelling of them."""
+"""Reading 4-bit weights out of a Q/DQ graph, for runtimes that have their own form for them."""
 
 from typing import NamedTuple
 
@@ -29,17 +29,17 @@ class Blocks(NamedTuple):
 
     @property
     def padding(self) -> int:
-        """What the last block lacks."""
+        """How many weights the last block is short of a whole one."""
         return -self.width % self.size
 
     def integers(self) -> np.ndarray:
-        """As int8 of [outputs, blocks, size], with zeros after a short last block."""
+        """The weights as int8 of [outputs, blocks, size], with zeros after a short last block."""
         padded = np.zeros((self.outputs, self.width + self.padding), np.int8)
         padded[:, : self.width] = self._by_output(known(self.node, 0))
         return padded.reshape(self.outputs, -1, self.size)
 
     def scales(self) -> np.ndarray:
-        """As [outputs, blocks]."""
+        """The scales as [outputs, blocks]."""
         return np.ascontiguousarray(self._by_output(known(self.node, 1)))
 
     def _by_output(self, matrix: np.ndarray) -> np.ndarray:
@@ -66,7 +66,7 @@ def blocks_of(node: ir.Node) -> Blocks | None:
 
 
 def leave_rounding_to_the_kernel(layer: ir.Node) -> bool:
-    """Bypass the dynamic rounding of a layer's input, and say whether it had any."""
+    """Bypass the dynamic quantization of a layer's input, and return whether it had any."""
     restoring = made_by(layer.inputs[0], "DequantizeLinear")
     rounding = restoring and made_by(restoring.inputs[0], "QuantizeLinear")
     dividing = rounding and made_by(rounding.inputs[0], "Div")
@@ -83,7 +83,7 @@ def leave_rounding_to_the_kernel(layer: ir.Node) -> bool:
 
 
 def with_bias(build: Builder, layer: ir.Node, product: ir.Value) -> ir.Value:
-    """What a Gemm adds to its product."""
+    """The product plus the Gemm's bias, if it has one."""
     if len(layer.inputs) < 3 or (bias := layer.inputs[2]) is None:
         return product
     beta = attribute(layer, "beta", 1)

@@ -47,7 +47,7 @@ class Builder:
         return [self.constant(array) for array in arrays]
 
     def unfolded(self, count: int, op_type: str, *operands: Any, **attributes: Any) -> ir.Node:
-        """The same node, which stays one even if its inputs are constant."""
+        """Like `several`, but returns the node, and never folds it into constants."""
         types = [each.dtype for each in operands if isinstance(each, ir.Value) and each.dtype]
         inputs = [self._operand(each, types[-1] if types else None) for each in operands]
         outputs = [ir.Value(name=self.name(f"{op_type}_output")) for _ in range(count)]
@@ -78,7 +78,7 @@ class Builder:
         return value
 
     def reduce(self, op_type: str, x: ir.Value, axes: Sequence[int], keepdims: int = 1) -> ir.Value:
-        """A reduction, spelt as the model's opset wants it."""
+        """A reduction, with its axes as an input or an attribute, as the model's opset requires."""
         if op_type == "ReduceSum" or self.opset >= _AXES_AS_INPUT:
             return self.op(op_type, x, list(axes), keepdims=keepdims)
         return self.op(op_type, x, axes=list(axes), keepdims=keepdims)

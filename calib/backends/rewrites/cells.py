@@ -70,7 +70,7 @@ class Cell:
     def step(
         self, build: Builder, states: list[ir.Value], driven: ir.Value, is_due: ir.Value | None
     ) -> list[ir.Value]:
-        """The next states, and then the output. Sequences that are not due keep their states."""
+        """The next states, and then the output. Sequences that have ended keep their states."""
         new = getattr(self, f"_{self.node.op_type.lower()}")(build, driven, *states)
         if is_due is None:
             return [*new, new[0]]
@@ -131,7 +131,7 @@ class Cell:
         return build.slice(x, -1, first * self.width, (first + gates) * self.width)
 
     def _share(self, position: int, first: int, gates: int) -> ir.Value:
-        """The same of this direction's weights, biases or peepholes."""
+        """Some gates' columns of this direction's weights, biases or peepholes."""
         key, build = (position, first, gates), self.build
         if key not in self._parts:
             own = build.Gather(operand(self.node, position), np.int64(self.index))
@@ -141,7 +141,7 @@ class Cell:
 
 
 def _activations(node: ir.Node) -> list[list[Activation]]:
-    """Those of each direction."""
+    """The activation functions of each direction."""
     usual, count = USUAL_ACTIVATIONS[node.op_type], len(directions(node))
     pools = {name: iter(attribute(node, f"activation_{name}", [])) for name in ("alpha", "beta")}
     spellings = {name.lower(): name for name in _PARAMETERS}

@@ -1,4 +1,4 @@
-"""Convolutions with their padding spelt out."""
+"""Convolutions with explicit padding."""
 
 from collections.abc import Sequence
 
@@ -14,12 +14,12 @@ from calib.graph.editing import input_at
 
 @rewrites("Conv")
 def explicit_convolution(node: ir.Node, build: Builder) -> None:
-    """No `auto_pad` is left."""
+    """Replace `auto_pad` with explicit `pads`."""
     mode = attribute(node, "auto_pad", "NOTSET")
     node.attributes.pop("auto_pad", None)
     if mode.startswith("SAME"):
         strides = np.array(attribute(node, "strides", 1))
-        sizes = _sizes(node) if strides.max() > 1 else 1  # Which lets them be free.
+        sizes = _sizes(node) if strides.max() > 1 else 1  # Without a stride, sizes may be dynamic.
         totals = np.maximum((sizes - 1) // strides * strides + _window(node) - sizes, 0)
         before = (totals + (mode == "SAME_LOWER")) // 2
         _set(node, "pads", [*before, *(totals - before)])
@@ -27,7 +27,7 @@ def explicit_convolution(node: ir.Node, build: Builder) -> None:
 
 @rewrites("ConvTranspose")
 def explicit_deconvolution(node: ir.Node, build: Builder) -> ir.Value | None:
-    """No `auto_pad` or `output_shape` is left, and `output_padding` is less than the stride."""
+    """Replace `auto_pad` and `output_shape`, and keep `output_padding` below the stride."""
     x, weights = node.inputs[:2]
     axes = rank(weights) - 2
     mode, wanted = attribute(node, "auto_pad", "NOTSET"), attribute(node, "output_shape")

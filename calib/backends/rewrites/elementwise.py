@@ -12,7 +12,7 @@ from calib.backends.rewrites.values import UnsupportedError, array_of, attribute
 
 @rewrites("Softplus")
 def stable_softplus(node: ir.Node, build: Builder) -> ir.Value:
-    """No exponential overflows."""
+    """Softplus in a form whose exponential cannot overflow."""
     x = node.inputs[0]
     return build.Add(build.Relu(x), build.Log(build.Add(build.Exp(build.Neg(build.Abs(x))), 1)))
 
@@ -28,7 +28,7 @@ def infinity_by_comparing(node: ir.Node, build: Builder) -> ir.Value:
 
 @rewrites("Pow")
 def power_of_like_floats(node: ir.Node, build: Builder) -> ir.Value | None:
-    """Base and exponent get one floating-point type."""
+    """Cast the base and the exponent to one floating-point type."""
     base, exponent = node.inputs
     assert base is not None and exponent is not None
     if base.dtype is None or (base.dtype.is_floating_point() and exponent.dtype == base.dtype):
@@ -41,7 +41,7 @@ def power_of_like_floats(node: ir.Node, build: Builder) -> ir.Value | None:
 
 @rewrites("Pow")
 def small_power_by_multiplying(node: ir.Node, build: Builder) -> ir.Value | None:
-    """The cube in GELU, for one, would call the maths library once for each element."""
+    """Write a cube or fourth power, as in GELU, as products, to avoid a libm call per element."""
     x, exponent = node.inputs[0], array_of(node.inputs[1])
     if exponent is None or exponent.ndim or exponent not in (3, 4):
         return None
@@ -62,7 +62,7 @@ def drop_nothing(node: ir.Node, build: Builder) -> list[ir.Value]:
 
 @rewrites("BitShift")
 def shift_out_every_bit(node: ir.Node, build: Builder) -> ir.Value:
-    """A shift by the type's width or more leaves no bit, where a processor would wrap the count."""
+    """Make a shift by the type's width or more clear every bit. A processor wraps the count."""
     x, count = node.inputs
     assert x is not None and x.dtype is not None
     last = x.dtype.bitwidth - 1

@@ -1,4 +1,4 @@
-"""Operators whose attributes would depend on a free size, with that size read at run time."""
+"""Rewrites for operators whose attributes would depend on a dynamic size."""
 
 from itertools import accumulate, pairwise
 
@@ -26,7 +26,7 @@ def split_by_slicing(node: ir.Node, build: Builder) -> list[ir.Value] | None:
 
 @rewrites("Conv")
 def pad_before_striding(node: ir.Node, build: Builder) -> None:
-    """With a stride, how much `SAME` pads depends on the size."""
+    """Replace strided `SAME` padding, which depends on the size, with a Pad computed at run time."""
     x, mode = operand(node), attribute(node, "auto_pad", "NOTSET")
     if not mode.startswith("SAME") or max(strides := attribute(node, "strides", [1])) == 1:
         return
@@ -46,7 +46,7 @@ def pad_before_striding(node: ir.Node, build: Builder) -> None:
 
 
 def _padded(build: Builder, x: ir.Value, pads: ir.Value) -> ir.Value:
-    """A rounded tensor is padded as integers, so that its layer still reads those."""
+    """Pad a tensor. A quantized one is padded as integers, so that its layer still reads those."""
     source = x.producer()
     if source is None or source.op_type != "DequantizeLinear":
         return build.Pad(x, pads)

@@ -16,19 +16,19 @@ from calib.graph.operators import Role, operators_in
 
 DOMAIN, REFUSE_NAN = "calib", "RefuseNaN"
 
-# Past these, a test for NaN is about what the model computed, not about what it was given.
+# Past these nodes, a model's own NaN test is about its results and not its inputs.
 _LAYERS = {*operators_in(Role.LAYER), "QuantizeLinear"}
-# Compilers do with a NaN just what ONNX says in these, so an input that meets no others is safe.
+# Compilers propagate NaN correctly through these, so an input that meets only them needs no check.
 _TRUE_TO_NAN = frozenset(
     """Abs Add And Cast CastLike Concat Div Equal Greater Identity IsInf Less Mod Mul Neg Not Or
     Reshape Slice Sub Transpose Where Xor""".split()  # noqa: SIM905
 )
-# The inputs that count rows of another input.
+# By operator: each input that holds row indices, and the input that it indexes.
 _ROWS_OF = {"RoiAlign": {2: 0}, "com.microsoft.EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}}
 
 
 def guard_inputs(graph: ir.Graph) -> None:
-    """Rounding to 8 bits, and a clamp, would turn an input's NaN into an ordinary number."""
+    """Check float inputs for NaN, which quantizing or clamping would turn into a number."""
     places = {node: place for place, node in enumerate(graph)}
     for source in graph.inputs:
         if not (source.uses() and source.dtype and source.dtype.is_floating_point()):
@@ -46,7 +46,7 @@ def guard_inputs(graph: ir.Graph) -> None:
 
 @rewrites(*INDEXED)
 def guard_indices(node: ir.Node, build: Builder) -> None:
-    """Compiled code reads and writes wherever an index points."""
+    """Check that indices are in range. Compiled code would read or write wherever they point."""
     indices, limits = node.inputs[1], index_limits(node, build)
     if array_of(indices) is None or array_of(limits) is None:
         is_valid = build.And(
@@ -66,7 +66,7 @@ def guard_rows(node: ir.Node, build: Builder) -> None:
 
 @rewrites("MaxRoiPool")
 def guard_regions(node: ir.Node, build: Builder) -> None:
-    """Each region's first number is that of its sample."""
+    """Check each region's first number, which is the index of its sample."""
     samples = build.slice(operand(node, 1), 1, 0, 1)
     is_valid = build.And(build.Greater(samples, -1), build.Less(samples, length(operand(node), 0)))
     _require(node, build, 1, is_valid, "an index that is out of range")
@@ -74,7 +74,7 @@ def guard_regions(node: ir.Node, build: Builder) -> None:
 
 @rewrites("Div", "Mod")
 def guard_divisor(node: ir.Node, build: Builder) -> None:
-    """Dividing integers by zero would kill the process."""
+    """Check that an integer divisor is not zero, which would kill the process."""
     divisor = node.inputs[1]
     if divisor is not None and divisor.dtype is not None and divisor.dtype.is_integer():
         _require(node, build, 1, build.Not(build.Equal(divisor, 0)), "a divisor of zero")
@@ -100,7 +100,7 @@ def _checked(node: ir.Node, value: ir.Value, message: str) -> ir.Value:
 
 
 def _where_nan_is_a_fault(source: ir.Value) -> list[ir.Value]:
-    """The input itself, or, if the model looks for NaN in it, what its first layers read."""
+    """The tensors to check: the input, or if the model tests for NaN, what its first layers read."""
     readers: set[ir.Node] = set()  # Up to the first layers.
     reached = [source]
     for value in reached:

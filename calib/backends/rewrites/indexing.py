@@ -1,4 +1,4 @@
-"""Operators that pick or place elements, with nothing counted from the end."""
+"""Rewrites for operators that gather or scatter, with no negative indices left."""
 
 import math
 
@@ -22,7 +22,7 @@ INDEXED = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND
 
 
 def lengths(value: ir.Value | None) -> list[int]:
-    """A shape that must be fixed."""
+    """The value's shape, which must be fixed."""
     return [length(value, axis) for axis in range(rank(value))]
 
 
@@ -42,7 +42,7 @@ def index_limits(node: ir.Node, build: Builder) -> ir.Value:
 
 @rewrites(*INDEXED)
 def nonnegative_indices(node: ir.Node, build: Builder) -> None:
-    """The axis too. Constant indices that are out of range are refused."""
+    """Make the indices and the axis non-negative. Constant indices out of range are refused."""
     data, indices = node.inputs[:2]
     assert data is not None
     if attribute(node, "axis", 0) < 0 and data.shape is not None:

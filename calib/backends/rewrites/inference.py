@@ -21,7 +21,7 @@ _INFERRED_AS = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
 def infer(node: ir.Node, opset: int) -> None:
     """Set the types and shapes of the outputs, as far as ONNX can tell them."""
     inputs = {name_of(value): value for value in node.inputs if value is not None}
-    if node.domain and node.op_type in QDQ:  # To 16 bits, which ONNX's own gained late.
+    if node.domain and node.op_type in QDQ:  # 16-bit Q/DQ, from `com.microsoft`.
         node.outputs[0].shape = _merged(operand(node).shape, node.outputs[0].shape)
     if node.domain or bodies(node) or any(v.type is None for v in inputs.values()):
         return
@@ -91,7 +91,7 @@ def _measure(node: ir.Node, value: ir.Value) -> list[np.ndarray] | None:
 
 
 def _drop_windows_beyond_the_input(node: ir.Node) -> None:
-    """Runtimes drop a last window that starts in the padding. Older opsets' inference keeps it."""
+    """Correct a pooling's inferred shape: runtimes drop a last window that starts in the padding."""
     given, pooled = operand(node).shape, node.outputs[0].shape
     if given is None or pooled is None or attribute(node, "auto_pad", "").startswith("SAME"):
         return

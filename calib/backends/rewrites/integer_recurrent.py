@@ -22,7 +22,7 @@ _OWN_DOMAIN = "com.microsoft"
 
 
 def use_integer_products(model: ir.Model, float_nodes: Collection[str]) -> None:
-    """Change the model in place. Layers among `float_nodes` only store their weights in 8 bits."""
+    """Rewrite quantized recurrent layers in place. `float_nodes` keep float arithmetic."""
     rules = (_restore_at_load.when(lambda node: node.name in float_nodes), _fused_lstm, _scans)
     if any(node.op_type in RECURRENT for node in model.graph):
         apply_rules(model, [rule.when(has_integer_weights) for rule in rules], "ONNX Runtime")
@@ -30,7 +30,7 @@ def use_integer_products(model: ir.Model, float_nodes: Collection[str]) -> None:
 
 @rewrites(*RECURRENT)
 def _restore_at_load(node: ir.Node, build: Builder) -> None:
-    """The runtime folds a Cast and a Mul, but would run a DequantizeLinear at every call."""
+    """Dequantize with Cast and Mul, which fold at load. DequantizeLinear would run every call."""
     for position in (WEIGHTS, RECURRENCE):
         levels, scales = integer_weights(node, position)
         [steps] = build.unfolded(1, "Cast", levels, to=int(ir.DataType.FLOAT)).outputs
@@ -39,7 +39,7 @@ def _restore_at_load(node: ir.Node, build: Builder) -> None:
 
 @rewrites("LSTM")
 def _fused_lstm(node: ir.Node, build: Builder) -> list[ir.Value] | None:
-    """The runtime's own operator rounds the input itself, with one scale for the whole call."""
+    """Use DynamicQuantizeLSTM, which quantizes the input itself with one scale for the call."""
     if (x := unrounded_input(node)) is None:
         return None
     stored = [integer_weights(node, position) for position in (WEIGHTS, RECURRENCE)]
@@ -62,7 +62,7 @@ def _scans(node: ir.Node, build: Builder) -> list[ir.Value]:
 
 
 class _IntegerCell(Cell):
-    """The runtime fuses each of these products into one integer kernel."""
+    """A cell whose matrix products ONNX Runtime fuses into integer kernels."""
 
     def multiply_input(self, x: ir.Value) -> ir.Value:
         weights = integer_weights(self.node, WEIGHTS).part(self.index)

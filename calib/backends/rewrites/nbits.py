@@ -20,7 +20,7 @@ _LEVEL, _PACKED = "calib.accuracy_level", "calib.packed"  # Keys of notes on nod
 
 
 def use_nbits_kernels(model: ir.Model) -> None:
-    """Change the model in place. Tied weights are still stored once."""
+    """Rewrite 4-bit layers and tables in place. Tied weights are still stored once."""
     holders = [x for x in model.graph if x.op_type in ("Gather", "Gemm", "MatMul") and blocks_of(x)]
     for layer in (node for node in holders if node.op_type != "Gather"):
         layer.meta[_LEVEL] = _INT8_INPUT if leave_rounding_to_the_kernel(layer) else _FLOAT_INPUT
@@ -51,7 +51,7 @@ def _multiply(node: ir.Node, build: Builder) -> ir.Value | None:
 
 @rewrites("Gather")
 def _look_up(node: ir.Node, build: Builder) -> ir.Value | None:
-    """Each gathered byte picks its two weights from a list of all 256."""
+    """Gather rows of packed bytes, and unpack each byte through a table of all 256."""
     if (blocks := blocks_of(node)) is None:
         return None
     (pairs, scales), ids = _packed(blocks, build), operand(node, 1)
@@ -65,9 +65,9 @@ def _look_up(node: ir.Node, build: Builder) -> ir.Value | None:
 
 
 def _packed(blocks: Blocks, build: Builder) -> tuple[ir.Value, ir.Value]:
-    """Bytes of [outputs, blocks, size / 2], the earlier weight in the low half, and the scales.
+    """The weights as bytes of [outputs, blocks, size / 2], low half first, and their scales.
 
-    Those stay float32: behind a Cast, and with the optimiser off, the kernel would give zeros.
+    The scales stay float32: behind a Cast, with the optimiser off, the kernel would give zeros.
     """
     if _PACKED not in blocks.node.meta:
         integers = blocks.integers()

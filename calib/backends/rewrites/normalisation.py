@@ -34,7 +34,10 @@ def spell_out_layer_norm(node: ir.Node, build: Builder) -> list[ir.Value]:
 
 @rewrites("BatchNormalization")
 def spell_out_batch_norm(node: ir.Node, build: Builder) -> list[ir.Value]:
-    """In training mode it uses the batch's own statistics, and gives the running ones too."""
+    """Decompose BatchNorm.
+
+    In training mode it uses batch statistics and updates the running ones.
+    """
     x, *parameters = node.inputs
     column = [-1, *[1] * (rank(x) - 2)]
     gain, bias, mean, variance = (build.Reshape(each, column) for each in parameters)
@@ -58,7 +61,7 @@ def spell_out_standardising(node: ir.Node, build: Builder) -> ir.Value:
 
 @rewrites("LpNormalization")
 def spell_out_unit_norm(node: ir.Node, build: Builder) -> ir.Value:
-    """A row of zeros stays zeros."""
+    """Decompose LpNormalization, so that a row of zeros stays zeros."""
     x, reduction = operand(node), f"ReduceL{attribute(node, 'p', 2)}"
     norm = build.reduce(reduction, x, [attribute(node, "axis", -1)])
     return build.Div(x, build.Where(build.Equal(norm, 0), 1, norm))

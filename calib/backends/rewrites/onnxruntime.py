@@ -18,7 +18,7 @@ from calib.graph.session import use_known_quantizers
 
 @rewrites("AveragePool")
 def _dilated_average_in_float(node: ir.Node, build: Builder) -> ir.Value | None:
-    """Its integer kernel has no `dilations`, even of 1. A change of sign keeps the node from it."""
+    """Keep a dilated average from the integer kernel, which has no `dilations`, by negating twice."""
     if "dilations" not in node.attributes:
         return None
     if not _is_dilated(node):
@@ -29,7 +29,7 @@ def _dilated_average_in_float(node: ir.Node, build: Builder) -> ir.Value | None:
 
 @rewrites("Pad")
 def _pad_every_axis(node: ir.Node, build: Builder) -> None:
-    """It moves a change of layout past the node, and takes no notice of `axes`."""
+    """Give pads for every axis, since ONNX Runtime ignores `axes` when it changes the layout."""
     pads, axes = array_of(node.inputs[1]), array_of(input_at(node, 3))
     if pads is not None and axes is not None:
         widths = np.zeros((2, rank(operand(node))), np.int64)
@@ -43,7 +43,7 @@ def _is_ranked(node: ir.Node) -> bool:
 
 
 def _breaks_in_another_layout(node: ir.Node) -> bool:
-    """Near an integer Conv it puts the channels last, which breaks these forms of Resize."""
+    """Whether this Resize breaks when ONNX Runtime makes it channels-last near an integer Conv."""
     return "axes" in node.attributes or attribute(node, "mode") == "cubic"
 
 
@@ -58,10 +58,11 @@ def _has_fixed_image(node: ir.Node) -> bool:
 
 _ROUNDS_UP = differs(ceil_mode=0)
 _RULES = (
-    # Its integer kernel counts what hangs over the padding too.
+    # The integer kernel wrongly counts the part of a window that is beyond the padding.
     average_without_padding.when(_ROUNDS_UP),
-    # It would infer a shape with one window more than it computes. The first of these two rules
-    # may widen the padding beyond the kernel, which it refuses, but only if that is dilated.
+    # ONNX Runtime would infer one more window than it computes. The first rule fixes that with more
+    # padding, which for a dilated pooling may exceed the kernel and be refused, so the second
+    # slices.
     no_window_in_the_padding.when(lambda node: not _is_dilated(node)),
     pooling_by_slices.when(_ROUNDS_UP).when(_is_dilated).when(_has_fixed_image),
     _dilated_average_in_float,
@@ -71,6 +72,6 @@ _RULES = (
 
 
 def avoid_misreads(model: ir.Model) -> None:
-    """Change the model in place. Tensors keep their names."""
+    """Apply the rewrites in place. Tensors keep their names."""
     apply_rules(model, _RULES, "ONNX Runtime")
     use_known_quantizers(model)

@@ -44,7 +44,7 @@ class Windows:
 
 @rewrites("AveragePool")
 def average_without_padding(node: ir.Node, build: Builder) -> ir.Value | None:
-    """For kernels that count the padding wrongly. Sizes may be free."""
+    """Replace `count_include_pad` with a correction factor. Sizes may be dynamic."""
     if not attribute(node, "count_include_pad"):
         return None
     del node.attributes["count_include_pad"]
@@ -55,9 +55,9 @@ def average_without_padding(node: ir.Node, build: Builder) -> ir.Value | None:
 
 @rewrites(*_POOLS)
 def no_window_in_the_padding(node: ir.Node, build: Builder) -> None:
-    """For kernels that, with `ceil_mode`, keep a last window that starts beyond the input.
+    """Replace `ceil_mode` with padding, for kernels that keep a window that starts past the input.
 
-    More padding at the end gives the right windows at any size. An average must not count it.
+    That gives the right windows at any size, unless an average counts the padding.
     """
     axes = _declared(node)
     if not attribute(node, "ceil_mode") or attribute(node, "count_include_pad") or _is_same(node):
@@ -68,7 +68,7 @@ def no_window_in_the_padding(node: ir.Node, build: Builder) -> None:
 
 @rewrites(*_POOLS)
 def pad_for_the_last_window(node: ir.Node, build: Builder) -> None:
-    """`ceil_mode` as more padding, at any size. For nodes that do not count their padding."""
+    """Replace `ceil_mode` with more padding, for nodes that do not count their padding."""
     if attribute(node, "ceil_mode"):
         axes = _declared(node)
         after = [min(each.after + each.stride, each.extent) - 1 for each in axes]
@@ -174,7 +174,7 @@ def _count_padding(node: ir.Node, build: Builder, axes: list[Windows]) -> ir.Val
 
 
 def _count_whole_windows(node: ir.Node, build: Builder) -> ir.Value:
-    """Likewise where the padding depends on the size."""
+    """Like `_count_padding`, for `SAME` padding, which depends on the size."""
     x, shares = operand(node), []
     pooled = build.AveragePool(x, **node.attributes)
     for each in _declared(node):

@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN in simpler operators: written out step by step, or as a Scan."""
+"""LSTM, GRU and RNN in simpler operators: unrolled step by step, or as a Scan."""
 
 from collections.abc import Callable
 

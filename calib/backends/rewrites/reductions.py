@@ -23,7 +23,7 @@ _OF_ONE = {
 
 @rewrites(*_OF_ONE)
 def reduce_some_axes(node: ir.Node, build: Builder) -> ir.Value | None:
-    """A reduction that is left has constant axes, and reduces all if it names none."""
+    """Remove `noop_with_empty_axes`, so that a reduction with no axes always reduces them all."""
     x = node.inputs[0]
     if _axes(node):
         node.attributes.pop("noop_with_empty_axes", None)
@@ -47,7 +47,7 @@ def reduce_booleans_as_integers(node: ir.Node, build: Builder) -> ir.Value | Non
 
 @rewrites("ReduceLogSumExp")
 def stable_log_sum_exp(node: ir.Node, build: Builder) -> ir.Value | None:
-    """The largest value is taken out first, unless it is infinite. List it after the axes' rule."""
+    """LogSumExp with its finite maximum subtracted first. List it after `reduce_some_axes`."""
     x = node.inputs[0]
     if x is None or x.dtype is None or not x.dtype.is_floating_point():
         return None
@@ -61,7 +61,7 @@ def stable_log_sum_exp(node: ir.Node, build: Builder) -> ir.Value | None:
 
 @rewrites("CumProd")
 def running_product_by_doubling(node: ir.Node, build: Builder) -> ir.Value:
-    """Each step multiplies by a copy that is shifted twice as far as the last."""
+    """CumProd in log2(n) steps, each of which multiplies by a copy shifted twice as far."""
     x = node.inputs[0]
     assert x is not None
     axes, backwards = rank(x), attribute(node, "reverse", 0)

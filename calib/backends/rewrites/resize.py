@@ -16,7 +16,7 @@ from calib.backends.rewrites.values import UnsupportedError, array_of, attribute
 from calib.graph.editing import input_at
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
-_TIE = 1e-6  # A position this near to a half is one, but for float32 rounding.
+_TIE = 1e-6  # A position this near to a half counts as a tie, to allow for float32 rounding.
 
 
 class _Axis(NamedTuple):

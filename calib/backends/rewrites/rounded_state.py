@@ -1,8 +1,8 @@
-"""Saying in ONNX that a recurrent layer rounds its hidden state, for a backend with such a kernel.
+"""Marking in ONNX that a recurrent layer quantizes its hidden state, as TVM's kernel does.
 
-ONNX's own operators cannot. So the node keeps its name, inputs and attributes, and moves to a
-domain in which the model defines it as a Scan. That is what ONNX Runtime computes, when it stands
-in for the backend or checks its build. The backend itself reads the node and not its definition.
+ONNX's own operators cannot say so. The node therefore keeps its name, inputs and attributes, but
+moves to a custom domain where the model defines it as a Scan. ONNX Runtime runs that definition
+when it simulates or checks the backend. The backend itself reads only the node.
 """
 
 from collections.abc import Collection
@@ -25,7 +25,7 @@ _IR_WITH_FUNCTIONS = 8
 
 
 def define_rounded_states(model: ir.Model, float_nodes: Collection[str]) -> None:
-    """Change the model in place. Layers among `float_nodes` only store their weights in 8 bits."""
+    """Give each quantized recurrent node its definition. `float_nodes` keep float arithmetic."""
     nodes = [node for node in model.graph if operator(node) in RECURRENT]
     for node in (x for x in nodes if has_integer_weights(x) and x.name not in float_nodes):
         node.domain = f"{_DOMAIN}{len(model.functions)}"
@@ -36,7 +36,7 @@ def define_rounded_states(model: ir.Model, float_nodes: Collection[str]) -> None
 
 
 def drop_definitions(model: ir.Model) -> None:
-    """Make those nodes ONNX's own again, but for a mark that `rounds_state` reads."""
+    """Move the nodes back to ONNX's domain, leaving a mark that `rounds_state` reads."""
     for node in (node for node in model.graph if node.domain.startswith(_DOMAIN)):
         del model.functions[node.op_identifier()]
         node.domain, node.metadata_props[_MARK] = "", "true"
@@ -67,7 +67,7 @@ def _definition(node: ir.Node, opset: int) -> ir.Function:
 
 
 class _RoundingCell(Cell):
-    """Each sample's state has a scale of its own at each step."""
+    """A cell that quantizes each sample's state at each step, with a scale of its own."""
 
     def multiply_hidden(self, build: Builder, hidden: ir.Value, first: int, gates: int) -> ir.Value:
         peak = build.Max(build.reduce("ReduceMax", build.Abs(hidden), [1]), SMALLEST_PEAK)

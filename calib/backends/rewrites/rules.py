@@ -13,7 +13,7 @@ from calib.backends.rewrites.values import UnsupportedError, attribute
 from calib.errors import BackendError
 from calib.graph.editing import Editor, bodies, name_of, operator
 
-Shapes = Mapping[str, Sequence[int | str]]  # By input. A free size has a name.
+Shapes = Mapping[str, Sequence[int | str]]  # By input. A dynamic size is a name.
 Condition = Callable[[ir.Node], object]
 # The values that replace the node's outputs, or `None` if the node stays, changed or not.
 Replacement = ir.Value | Sequence[ir.Value | None] | None
@@ -27,11 +27,11 @@ class Rule:
     conditions: tuple[Condition, ...] = ()
 
     def when(self, condition: Condition) -> "Rule":
-        """The same rule, for fewer nodes."""
+        """A copy of the rule that applies only to nodes that meet the condition."""
         return replace(self, conditions=(*self.conditions, condition))
 
     def on(self, *operators: str) -> "Rule":
-        """The same rule, for these operators only."""
+        """A copy of the rule that applies only to these operators."""
         return replace(self, operators=operators)
 
 
@@ -69,10 +69,10 @@ def apply_rules(
     backend: str,
     shapes: Shapes | None = None,
 ) -> bool:
-    """Change the model in place, subgraphs included, and say whether any rule met a node.
+    """Rewrite the model in place, subgraphs included, and return whether any rule matched.
 
-    The nodes that a rule writes meet the rules in turn. Tensors keep their names. With `shapes`,
-    the inputs get those, and whatever follows from them becomes constant.
+    New nodes are rewritten in turn. Tensors keep their names. With `shapes`, the inputs get those,
+    and whatever follows from them is folded into constants.
     """
     walk = _Walk(model, rules, backend, shapes)
     for node in list(model.graph):
@@ -84,7 +84,7 @@ def apply_rules(
 def apply_rules_stepwise(
     model: ir.Model, rules: Sequence[Rule], backend: str, shapes: Shapes
 ) -> Iterator[ir.Node]:
-    """The same, giving each node as soon as it is final.
+    """Like `apply_rules`, yielding each node as soon as it is final.
 
     Shapes and constants that the caller then notes on its outputs are seen by later rules.
     """
@@ -113,7 +113,7 @@ class _Walk:
         self._names, self._opset = Editor(model.graph), model.opset_imports[""]
 
     def visit(self, node: ir.Node, origin: tuple[tuple[Rule, str], ...] = ()) -> None:
-        """`origin` holds the rules that led to this node, which must not go round in a circle."""
+        """Apply the rules to a node. `origin` has the rules that made it, which must not repeat."""
         for graph in bodies(node):
             for inner in list(graph):
                 self.visit(inner, origin)
@@ -146,7 +146,7 @@ class _Walk:
         shapes = [output.shape for output in node.outputs]
         if self._doubts_shapes or None in shapes or attribute(node, "ceil_mode"):
             infer(node, self._opset)
-            # ONNX may have given such a pooling, and so all that follows, a window too many.
+            # ONNX may have inferred a window too many, which makes later shapes wrong too.
             if attribute(node, "ceil_mode") and node.outputs[0].shape != shapes[0]:
                 self._doubts_shapes = True
         if not self._folds or any(output.is_graph_output() for output in node.outputs):
@@ -181,7 +181,7 @@ class _Walk:
 
 
 def _remove_unused(graph: ir.Graph) -> None:
-    """onnx-ir's own pass also drops optional outputs, which changes what some operators compute."""
+    """Drop unused nodes and weights. onnx-ir's pass also drops optional outputs that matter."""
     for node in reversed(graph):
         if not any(output.uses() or output.is_graph_output() for output in node.outputs):
             graph.remove(node, safe=True)

@@ -1,4 +1,4 @@
-"""Sequences of tensors, resolved where the graph spells out their members."""
+"""Resolving sequences of tensors, where the graph shows what their members are."""
 
 import numpy as np
 import onnx_ir as ir

@@ -61,7 +61,7 @@ def explicit_split(node: ir.Node, build: Builder) -> list[ir.Value] | None:
 
 @rewrites("Slice")
 def slice_within_bounds(node: ir.Node, build: Builder) -> None:
-    """Going backwards, a start before the first element means the first element, not nothing."""
+    """Clamp a backward Slice's start to the first element, so that it does not come out empty."""
     x, starts, axes, steps = node.inputs[0], *(array_of(input_at(node, i)) for i in (1, 3, 4))
     if starts is None or steps is None or (axes is None and input_at(node, 3) is not None):
         return
@@ -74,7 +74,9 @@ def slice_within_bounds(node: ir.Node, build: Builder) -> None:
 
 @rewrites("Pad")
 def plain_pad(node: ir.Node, build: Builder) -> ir.Value | None:
-    """Leaves a Pad that only adds, to every axis, a known constant, its edge or one reflection."""
+    """Reduce a Pad to its plain form: no cropping or `axes`, and a constant, edge or one
+    reflection.
+    """
     x, mode, filler = operand(node), attribute(node, "mode", "constant"), input_at(node, 2)
     pads = np.zeros((2, rank(x)), np.int64)
     pads[:, known(node, 3, slice(None))] = known(node, 1).reshape(2, -1)
@@ -116,7 +118,7 @@ def _is_within(x: ir.Value, axis: int, size: int) -> bool:
 
 @rewrites("Expand")
 def expand_to_whole_shape(node: ir.Node, build: Builder) -> None:
-    """A 1 in a shape that comes at run time means "keep this axis", so it is replaced there."""
+    """Replace each 1 in a run-time shape, which means "keep this axis", with the real size."""
     x, shape = operand(node), operand(node, 1)
     if array_of(shape) is not None or x.shape is None or not x.shape.is_static():
         return
@@ -135,7 +137,7 @@ def fill_by_expanding(node: ir.Node, build: Builder) -> ir.Value:
 
 @rewrites("Unique")
 def flatten_before_unique(node: ir.Node, build: Builder) -> None:
-    """NumPy, which TVM asks, shapes the inverse indices like the input, and ONNX as a list."""
+    """Flatten the input, or NumPy, which TVM calls, would shape the inverse indices like it."""
     if "axis" not in node.attributes:
         node.replace_input_with(0, build.Reshape(node.inputs[0], [-1]))
 

@@ -42,14 +42,14 @@ def integer_weights(node: ir.Node, position: int) -> Matrices:
 
 
 def input_product(node: ir.Node, build: Builder, weights: Matrices) -> ir.Value:
-    """That of a rounded input, spelt as a dense layer's is, with any scale for each token last."""
+    """The quantized input times the weights, written as a dense layer, any token scale last."""
     if (scaling := made_by(node.inputs[0], "Mul")) is None:
         return build.MatMul(operand(node), weights.restored(build))
     return build.Mul(build.MatMul(operand(scaling), weights.restored(build)), operand(scaling, 1))
 
 
 def unrounded_input(node: ir.Node) -> ir.Value | None:
-    """What the input was made of, if it is rounded with a scale for each token."""
+    """The float input behind the dynamic quantization, if the node has that."""
     value = operand(node)
     for operator in ("Mul", "DequantizeLinear", "QuantizeLinear", "Div"):
         if (maker := made_by(value, operator)) is None:

@@ -1,4 +1,4 @@
-"""Tables in 8 bits, spelt in plain operators that restore only the rows that are gathered."""
+"""Rewriting 8-bit tables so that only the gathered rows are dequantized."""
 
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +16,7 @@ def stored_weights(value: ir.Value | None) -> ir.Node | None:
 
 
 def layer_weights(layer: ir.Node) -> ir.Node | None:
-    """The same for a layer, which reads them through a Transpose if a table does too."""
+    """The DequantizeLinear of a layer's weights, looking through a tied table's Transpose."""
     transposing = made_by(layer.inputs[1], "Transpose")
     return stored_weights(transposing.inputs[0] if transposing else layer.inputs[1])
 
@@ -46,7 +46,7 @@ def _has_a_scale_for_each_row(table: ir.Node, gather: ir.Node) -> bool:
 
 @rewrites("Transpose")
 def transpose_the_integers(node: ir.Node, build: Builder) -> ir.Value | None:
-    """A layer that is tied to a table then looks like any other, once constants are folded.
+    """Transpose before dequantizing, so that a tied layer looks like any other once folded.
 
     The Transpose is left for the runtime to fold, so the file holds the integers once.
     """

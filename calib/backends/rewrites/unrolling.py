@@ -1,4 +1,4 @@
-"""Control flow and sequences, written out where constants and fixed shapes decide their course."""
+"""Unrolling control flow and sequences, where constants and fixed shapes decide their course."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from calib.backends.rewrites.sequences import SEQUENCE_RULES
 from calib.backends.rewrites.values import UnsupportedError, array_of, attribute, length
 from calib.graph.editing import input_at
 
-_MOST_TURNS = 1024  # Each turn is compiled on its own.
+_MOST_TURNS = 1024  # Each iteration is compiled on its own.
 
 
 def unroll_control_flow(model: ir.Model, backend: str, shapes: Shapes) -> None:
-    """Run it before other rules, which then see the fixed shapes inside what were subgraphs."""
+    """Unroll what can be. Run it before other rules, which then see the subgraphs' fixed shapes."""
     rules = (*_RULES, *SEQUENCE_RULES)
     operators = {op for rule in rules for op in rule.operators}
     # Each round can make the conditions and counts of inner nodes constant.

@@ -1,4 +1,4 @@
-"""What a rewrite needs to know of a node. Each answer is given, or the node is refused."""
+"""What a rewrite needs to know of a node. If that is not known, `UnsupportedError` is raised."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
-"""Layers with 8-bit weights and a float input, spelt so that a runtime restores the weights once.
+"""Writing `w8` layers so that ONNX Runtime dequantizes their weights once, at load.
 
-ONNX Runtime never folds a DequantizeLinear. Before a convolution it would run at every call, and
-the layer would miss the fast layout. With a MatMul it would become a kernel that rounds the input.
+It never folds a DequantizeLinear. Before a convolution that would run at every call, and the layer
+would miss the fast layout. With a MatMul it would become a kernel that quantizes the input.
 """
 
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from calib.graph.operators import Role, role
 
 
 def restore_weights_at_load(graph: ir.Graph, float_nodes: Collection[str]) -> None:
-    """Spell the weights of these layers as a Cast and a Mul, which are folded."""
+    """Dequantize these layers' weights with a Cast and a Mul, which the runtime folds."""
     editor = Editor(graph)
     for node in [node for node in graph if node.name in float_nodes and role(node) is Role.LAYER]:
         source = made_by(node.inputs[1], "DequantizeLinear")
@@ -34,9 +34,9 @@ def restore_weights_at_load(graph: ir.Graph, float_nodes: Collection[str]) -> No
 
 
 def _bound_by_clip(editor: Editor, node: ir.Node) -> None:
-    """`min(relu(x), b) = b * clip(x / b, 0, 1)`, all of which folds into the layers around it.
+    """Rewrite `min(relu(x), b)` as `b * clip(x / b, 0, 1)`, which folds into the layers around it.
 
-    Refinement turns a Clip into that Min when it amplifies the channels.
+    Refinement turns a Clip into that Min when it rescales the channels.
     """
     limiting = made_by(node.inputs[0], "Min")
     if limiting is None or len(limiting.inputs) != 2:
@@ -54,9 +54,9 @@ def _bound_by_clip(editor: Editor, node: ir.Node) -> None:
 
 
 def _take_gains(node: ir.Node, weights: ir.Value) -> list[np.ndarray]:
-    """Bypass a Mul of the input's channels, and give its factors, shaped for the weights.
+    """Bypass a per-channel Mul of the input, and return its factors, shaped for the weights.
 
-    Refinement adds such a Mul to help the rounding, which this layer does not do.
+    Refinement adds that Mul to help quantize the input, which this layer keeps in float.
     """
     scaling = made_by(node.inputs[0], "Mul")
     gains = constant(scaling.inputs[1]) if scaling else None

@@ -171,7 +171,10 @@ class TensorRTBackend(Backend):
         return program.graph.with_name(FLOAT_GRAPH) if uses_float else program.graph
 
     def _build(self, program: Program, graph: Path, cache: Path | None) -> bytes:
-        """A calibrator serves the scales in `cache`; with none, TensorRT finds its own."""
+        """Build an engine.
+
+        A calibrator serves the scales in `cache`, or else TensorRT finds its own.
+        """
         installed, inputs, int8 = library.load(), program.inputs, None
         if self._uses_calibrator(program) and cache is not None:
             int8 = calibrator.serving(installed, "entropy", inputs, read_cache(cache).scales)

@@ -34,7 +34,7 @@ class Int8Calibrator:
     """What both modes share. Build inside `with calibrator:`, to see what its callbacks raise."""
 
     def __init__(self, library: Library, inputs: Sequence[TensorSpec]) -> None:
-        super().__init__()  # TensorRT's class, without which it crashes.
+        super().__init__()  # Without TensorRT's own initialiser, it crashes.
         self.callbacks = Callbacks()
         self._library = library
         self._inputs = {spec.name: spec for spec in inputs}
@@ -76,7 +76,7 @@ class _Serving(Int8Calibrator):
         self.callbacks.call(self._refuse)
 
     def write_calibration_cache(self, cache: memoryview) -> None:
-        """It holds nothing new."""
+        """Ignore the cache that TensorRT offers, which is the one that it was given."""
 
     def _refuse(self) -> None:
         raise self._library.error("use the scales: it passed over their cache and asked for data")
@@ -116,7 +116,7 @@ class _Streaming(Int8Calibrator):
         return self
 
     def read_calibration_cache(self) -> None:
-        """Nothing ties an earlier cache to this model and this data, so none is offered."""
+        """Offer no cache, since nothing shows that an earlier one fits this model and data."""
 
     def get_batch(self, names: Sequence[str]) -> list[int] | None:
         addresses = self.callbacks.call(self._next, names)
@@ -190,7 +190,7 @@ def _fed_type(library: Library, dtype: np.dtype) -> np.dtype:
 
 @cache
 def _subclass(mode: type, library: Library, algorithm: str) -> type:
-    """Made on demand, since TensorRT 11 and RTX have nothing to derive from."""
+    """Create the calibrator class on demand, as TensorRT 11 and RTX have no base class for it."""
     library.require_calibrators()
     base = getattr(library.trt, ALGORITHMS[algorithm][0])
     return type(base)("Int8Calibrator", (mode, base), {"__module__": __name__})

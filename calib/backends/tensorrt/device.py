@@ -39,7 +39,7 @@ def _runtime() -> Any:
 
 
 def _call(function: str, *arguments: Any) -> Any:
-    """CUDA returns its errors rather than raising them."""
+    """Call a CUDA function, and raise the error that it would only return."""
     status, *results = getattr(_runtime(), function)(*arguments)
     if status.value != 0:
         raise BackendError(f"{function} failed with {status.name}")

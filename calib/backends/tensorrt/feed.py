@@ -17,7 +17,7 @@ Batches = Iterable[list[np.ndarray]]
 
 
 class EvenBatches:
-    """A recording, regrouped to its usual batch size. A short last batch is filled up."""
+    """A recording, regrouped to its commonest batch size. A short last batch is padded."""
 
     def __init__(self, recording: Recording, inputs: Sequence[TensorSpec]) -> None:
         for name, shapes in recording.shapes.items():

@@ -18,7 +18,7 @@ from calib.graph.rules import as_layer
 _HEADROOM = 4  # Later data may exceed the calibration's by this factor.
 _LARGEST = float(np.finfo(np.float16).max) / _HEADROOM
 _SMALLEST = float(np.finfo(np.float16).smallest_normal)
-_MOST_TERMS = 2048  # A sum of more terms stops growing, since each is under half of its last digit.
+_MOST_TERMS = 2048  # A longer FP16 sum stops growing, as each term is under half of its last digit.
 _MOST_CANCELLED = 32  # A difference this much smaller than its operands keeps 6 of their 11 bits.
 _LARGEST_ANGLE = 8
 
@@ -40,7 +40,7 @@ _HALF_OPERATORS = (
     | {"ArgMax", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "Resize", "TopK"}
     | {"Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual"}
 )
-# The input whose tiny values an operator makes large.
+# By operator, the input whose tiny values cause large errors.
 _MAGNIFIED = {"BatchNormalization": 4, "Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "Sqrt": 0}
 # The inputs that are positions, or that become whole numbers.
 _POSITIONS = {"GridSample": (1,), "Range": (0, 1, 2), "Resize": (1, 2), "RoiAlign": (1,)}
@@ -98,7 +98,8 @@ def _out_of_range(nodes: Iterable[ir.Node], seen: Magnitudes) -> set[ir.Value]:
                 huge.add(value)
             elif largest == np.inf or 0 < largest < _SMALLEST:
                 others.add(value)
-        # A mask's fill value gets this far as soon as a sequence is padded, even if none was yet.
+        # A mask's fill value reaches these results once a sequence is padded, even if no
+        # calibration sample was.
         if operator(node) in {*_MOVES, "Add", "Mul", "Sub"} and huge.intersection(node.inputs):
             huge.update(node.outputs)
     return huge | others
@@ -122,7 +123,10 @@ def _magnified(node: ir.Node, seen: Magnitudes) -> list[ir.Value]:
 
 
 def _can_be_tiny(value: ir.Value | None, seen: Magnitudes) -> bool:
-    """A tiny epsilon counts even if the calibration never came near it: a row of zeros will."""
+    """Whether the value can be below FP16's normal range.
+
+    A tiny epsilon counts, for zero inputs.
+    """
     if value is None:
         return False
     if seen.smallest(value) < _SMALLEST:
@@ -167,7 +171,7 @@ def _sources(
 
 
 def _with_their_rounding(nodes: set[ir.Node]) -> set[ir.Node]:
-    """A Cast between a Q/DQ pair and its readers would cost them their INT8 kernels."""
+    """The nodes plus their Q/DQ pairs and those pairs' consumers, which a Cast must not separate."""
     pending, closed = list(nodes), set()
     while pending:
         if (node := pending.pop()) in closed:

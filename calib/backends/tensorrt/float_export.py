@@ -20,13 +20,16 @@ from calib.graph.storage import write_onnx
 from calib.interface.base import Backend
 
 FLOAT_GRAPH, CACHE, BATCHES = "float.onnx", "scales.cache", "batches"
-_ANY_VERSION = "10.0"  # Serving and saving give the cache the header of the TensorRT that reads it.
+_ANY_VERSION = "10.0"  # A placeholder: serving or saving the cache writes the real version.
 
 
 def add_scales(
     exported: Export, model: Model, calibration: Calibration, explicit: Backend
 ) -> Export:
-    """`explicit` places Q/DQ pairs anew, if the cache leaves more layers float than they did."""
+    """Write the float graph and the cache beside an export.
+
+    If the cache leaves more layers float than the export did, `explicit` exports the Q/DQ again.
+    """
     program, graph = exported.program, calibration.adjusted(model).onnx.graph
     scales = cache_scales(calibration, graph)
     unscaled = {
@@ -52,7 +55,7 @@ def add_data(
 ) -> Export:
     if data is None:
         raise OptionError(f"the route {route!r} needs data for TensorRT to calibrate on")
-    # What "auto" kept float answers to calib's scales, which these routes do not use.
+    # Layers that "auto" kept float were chosen for calib's scales, which these routes do not use.
     choices = exported.plan.choices.values() if exported.plan else ()
     if any(each.asked and each.format == FLOAT.name for each in choices):
         raise OptionError(

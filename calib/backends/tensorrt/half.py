@@ -59,5 +59,6 @@ def _converted(editor: Editor, value: ir.Value) -> ir.Value:
         return cast(editor, value, _FLOAT if value.dtype == _HALF else _HALF)
     array = array.astype(np.float16)
     if any(operator(node) in QDQ and index == 1 for node, index in value.uses()):
-        array = np.asarray(np.maximum(array, _SMALLEST_SCALE))  # A dead channel's would be zero.
+        # A dead channel's scale would round to zero.
+        array = np.asarray(np.maximum(array, _SMALLEST_SCALE))
     return editor.constant(f"{value.name}_float16", array)

@@ -66,7 +66,7 @@ def import_cache(model: ModelSource, path: PathLike) -> ImportedCache:
 
 
 def _mismatch(model: Model, entries: Collection[str]) -> str | None:
-    """Why the cache is another model's. Inputs and outputs prove nothing: many are `x` and `y`."""
+    """Why the cache is another model's, if so. Input and output names are too common to count."""
     graph = model.onnx.graph
     ends = {value.name for value in (*graph.inputs, *graph.outputs)}
     tensors = [name_of(value) for value in _activations(graph)]
@@ -100,7 +100,7 @@ def _activations(graph: ir.Graph) -> list[ir.Value]:
 
 
 def _is_never_negative(value: ir.Value, known: set[ir.Value | None]) -> bool:
-    """A cache holds only magnitudes. Knowing the sign gives asymmetric backends a bit more."""
+    """Whether the tensor is known to be non-negative, which gives asymmetric schemes an extra bit."""
     node = value.producer()
     if node is None:
         return False

@@ -14,7 +14,7 @@ _log = logging.getLogger("calib.tensorrt")
 
 
 class Library:
-    """One TensorRT. Its features are looked up, as RTX numbers its releases on its own."""
+    """One TensorRT, whose features are detected, since RTX has its own version numbers."""
 
     def __init__(self, module: Any) -> None:
         self.trt = module

@@ -12,7 +12,7 @@ from calib.graph.operators import Role, role
 
 
 class Magnitudes:
-    """Infinities are left out, since every float type holds them. The unknown is the worst case."""
+    """Tensor magnitudes, ignoring infinities. Where nothing is known, the worst case is assumed."""
 
     def __init__(self, calibration: Calibration) -> None:
         self._statistics, self._ranges = calibration.statistics, calibration.ranges
@@ -24,7 +24,8 @@ class Magnitudes:
         if (extremes := self._extremes(value)) is not None:
             return max(map(abs, extremes))
         node = None if value is None else value.producer()
-        # Queries that are scaled first are a product, and so are stored integers with their scales.
+        # Pre-scaled queries and dequantized weights have no statistics, but are products of known
+        # tensors.
         if node is not None and (operator(node) == "Mul" or _restores_constant(node)):
             factors = [self.largest(each) for each in node.inputs[:2]]
             return math.inf if math.inf in factors else math.prod(factors)
@@ -56,7 +57,9 @@ class Magnitudes:
         return sizes[0].size / max(sizes[1].size, 1) if sizes[0] and sizes[1] else math.inf
 
     def _extremes(self, value: ir.Value | None) -> tuple[float, ...] | None:
-        """A range may be clipped, and statistics are from before refinement, so both count."""
+        """The ends of both the range, which may be clipped, and the statistics, which are
+        unrescaled.
+        """
         name = (value and value.name) or ""
         statistics = self._statistics.get(name)
         seen = (statistics.low, statistics.high) if statistics else ()
@@ -74,7 +77,7 @@ def _before_rounding(value: ir.Value | None) -> ir.Value | None:
 
 
 def _passed_on(value: ir.Value | None) -> ir.Value | None:
-    """The tensor whose values this one repeats, rounded, rearranged or filled up with zeros."""
+    """The tensor that this one only quantizes, rearranges or pads with zeros."""
     node = None if value is None else value.producer()
     if node and (role(node) is Role.MOVE or (operator(node) == "Pad" and not input_at(node, 2))):
         return node.inputs[0]

@@ -1,4 +1,4 @@
-"""What TensorRT's ONNX parser reads wrongly and without a word, most of it in 8.6.
+"""What TensorRT's ONNX parser silently misreads, most of it in 8.6.
 
 calib writes these operators in forms that every version reads alike, since a saved file may meet
 any of them.
@@ -70,7 +70,7 @@ def _slice_the_whole_shape(node: ir.Node, build: Builder) -> ir.Value:
 
 @rewrites("Split")
 def _state_the_sizes(node: ir.Node, build: Builder) -> list[ir.Value]:
-    """The parser rounds the size of the parts down, and drops what is left over."""
+    """Give a Split explicit sizes. The parser rounds them down, and drops the remainder."""
     x, axis, count = node.inputs[0], attribute(node, "axis", 0), len(node.outputs)
     total = build.Gather(build.Shape(x), [axis % rank(x)])
     part = build.Div(build.Add(total, count - 1), count)
@@ -108,7 +108,7 @@ def _state_the_default(node: ir.Node, build: Builder) -> None:
 
 @rewrites("ScatterElements", "ScatterND")
 def _drop_the_reduction(node: ir.Node, build: Builder) -> None:
-    """TensorRT 10 refuses the attribute even where it says "none", as torch writes it."""
+    """Remove `reduction="none"`, which torch writes and TensorRT 10 refuses."""
     del node.attributes["reduction"]
 
 

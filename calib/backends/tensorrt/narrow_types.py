@@ -18,7 +18,7 @@ def narrow_format(model: ir.Model) -> str | None:
 
 @rewrites("Gemm", "MatMul")
 def fill_the_last_block(node: ir.Node, build: Builder) -> None:
-    """The parser refuses a short last block. Zeros in the weights and the input make it whole."""
+    """Pad the weights and the input with zeros, since the parser refuses a short last block."""
     restoring = made_by(node.inputs[1], "DequantizeLinear")
     if restoring is None or not (size := attribute(restoring, "block_size")):
         return

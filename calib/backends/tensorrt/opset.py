@@ -35,7 +35,7 @@ def lower_opset(model: ir.Model) -> None:
 
 
 def is_spelt_anew(node: ir.Node) -> bool:
-    """Whether opset 17 has the node's operator, but spells it differently."""
+    """Whether opset 17 has the node's operator, but in a different form."""
     return _has_axes_input(node) or _has_renamed_mode(node)
 
 

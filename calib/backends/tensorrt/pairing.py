@@ -19,7 +19,7 @@ _WRITE_IT = (
 def write_model(model: ModelSource, calibration: Calibration, path: PathLike) -> None:
     """Write the float model that TensorRT is to parse beside the calibration's scales.
 
-    It is `calibration.adjusted(model, rounded=True)`, spelt so that TensorRT 8.6 reads it rightly.
+    It is `calibration.adjusted(model, rounded=True)`, rewritten so that TensorRT 8.6 reads it.
     """
     calibration.in_8_bits()  # It refuses the formats that a calibrator cannot have.
     adjusted = model_for_scales(calibration, model)
@@ -38,7 +38,7 @@ def check_pair(
     calibration: Calibration, model: ModelSource | None, version: str
 ) -> ir.Graph | None:
     """The graph of `model`, which this TensorRT will parse, unless the scales do not fit it."""
-    calibration.in_8_bits()  # No other model would mend a format that a calibrator cannot have.
+    calibration.in_8_bits()  # Refuse other formats first, since no choice of model would help.
     is_file = model is not None and not torch_export.is_module(model)
     loaded = load_model(model) if is_file else model
     if not (isinstance(loaded, Model) and is_adjusted(loaded, calibration)):

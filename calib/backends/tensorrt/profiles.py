@@ -40,7 +40,7 @@ def network_inputs(library: Library, network: Any) -> list[TensorSpec]:
 def make_profile(
     builder: Any, inputs: Sequence[TensorSpec], shapes: Mapping[str, ShapeRange]
 ) -> Any:
-    """A profile for the inputs that have free dimensions, or `None` if there are none."""
+    """A profile for the inputs that have dynamic axes, or `None` if there are none."""
     dynamic = [spec.name for spec in inputs if "?" in (spec.shape or ())]
     if not dynamic:
         return None

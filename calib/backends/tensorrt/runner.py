@@ -111,7 +111,7 @@ class TensorRTRunner(Runner):
 
 
 def _allocator(trt: Any, buffer: Buffer, callbacks: Callbacks) -> Any:
-    """For an output whose shape depends on values, as after NonZero or NonMaxSuppression."""
+    """An allocator for an output whose shape depends on values, as after NonZero."""
 
     class Allocator(trt.IOutputAllocator):
         def reallocate_output(self, name: str, memory: int, size: int, *ignored: int) -> int:

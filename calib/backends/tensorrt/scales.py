@@ -13,7 +13,7 @@ from calib.plan.fragile import fragile_tensors
 
 
 def cache_scales(calibration: Calibration, graph: ir.Graph | None = None) -> dict[str, float]:
-    """The symmetric scale of every tensor that may be rounded. TensorRT keeps the rest float.
+    """The symmetric scale of every tensor that may be quantized. TensorRT keeps the rest float.
 
     `graph` is the one that TensorRT parses, where refinement may have given layers new inputs.
     """
@@ -56,7 +56,7 @@ def write_cache(
 
 
 def _header_version(version: str | None) -> str:
-    """A guess would not do: `trtexec` passes over another version's cache for random data."""
+    """The version for the header. It is never guessed, as `trtexec` ignores a cache of another."""
     version = version or installed_version()
     if version is None:
         raise OptionError(

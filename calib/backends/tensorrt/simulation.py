@@ -84,7 +84,7 @@ def _rounded(editor: Editor, value: ir.Value) -> ir.Value:
 
 
 def _rounded_mean(editor: Editor, node: ir.Node) -> ir.Value:
-    """The sum inside a mean has to fit FP16 too."""
+    """A mean with its inner sum rounded to FP16 too, where it may overflow."""
     operand, mean = node.inputs[0], node.outputs[0]
     assert operand is not None
     sizes = [cast(editor, editor.node("Size", "size", [each]), _FLOAT) for each in (operand, mean)]

@@ -85,7 +85,7 @@ class TvmBackend(Backend):
         return Cache(program.graph, cpu_here(program)).check_mark(Coverage.first(program))
 
     def save(self, program: Program, path: Path) -> None:
-        """Write a shared library for every shape that can be symbolic."""
+        """Write a shared library that takes as many shapes as the graph allows."""
         self.require()
         from calib.backends.tvm.cpu import find_cpu
         from calib.backends.tvm.library import write_widest_library
@@ -93,7 +93,7 @@ class TvmBackend(Backend):
         write_widest_library(program, find_cpu(program.target), path)
 
     def relax_module(self, program: Program, stage: str = "after") -> Any:
-        """The `tvm.IRModule` for the usual shapes, `"before"` or `"after"` calib's passes."""
+        """The `tvm.IRModule` for the opt shapes, `"before"` or `"after"` calib's passes."""
         if stage not in ("before", "after"):
             raise OptionError(f"unknown stage {stage!r}; choose from before, after")
         self.require()

@@ -1,4 +1,4 @@
-"""The one road to an executable for the Relax VM: import, calib's passes, and TVM's lowering."""
+"""From a graph to an executable for the Relax VM: import, calib's passes, and TVM's lowering."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -35,14 +35,14 @@ def plain_module(graph: Path, inputs: Sequence[TensorSpec]) -> tvm.IRModule:
 
 
 def relax_module(graph: Path, inputs: Sequence[TensorSpec], cpu: Cpu) -> tvm.IRModule:
-    """The same after calib's passes: calls of fused, scheduled functions."""
+    """The model after calib's passes: calls of fused, scheduled functions."""
     return tvm.transform.Sequential(pipeline(cpu))(plain_module(graph, inputs))
 
 
 def build_module(
     module: tvm.IRModule, cpu: Cpu, passes: Passes | None = None
 ) -> relax.VMExecutable:
-    """Compile any module. What other `passes` than calib's leave gets the general schedule."""
+    """Compile any module. Whatever custom `passes` leave gets the general schedule."""
     passes = pipeline(cpu) if passes is None else [*passes, ScheduleLoops(cpu)]
     with _explained(lambda: "the module"):
         # A pass that is written in Python may change its module in place.
@@ -50,7 +50,7 @@ def build_module(
 
 
 def lowered_module(graph: Path, coverage: Coverage, cpu: Cpu) -> tvm.IRModule:
-    """A function for the usual shapes, one for the free axes, or both, behind one `main`."""
+    """The module with a function for the opt shapes, for dynamic axes, or both, behind one `main`."""
     inputs, module, model = coverage.usual_inputs, None, None
     accepted = Accepted([tuple(map(int, spec.shape or ())) for spec in inputs])
 

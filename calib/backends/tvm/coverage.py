@@ -6,16 +6,16 @@ from calib.backends.axes import FreeAxes
 from calib.interface.base import Program
 from calib.signature import TensorSpec
 
-REFUSAL = "this library takes only"  # Its error for other shapes begins so, and says which.
+REFUSAL = "this library takes only"  # How the error for other shapes begins.
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """Its `repr` goes into the cache's key."""
+    """The axes that a library keeps dynamic. Its `repr` goes into the cache's key."""
 
     axes: FreeAxes
-    free: tuple[str, ...] = ()  # The other axes keep their usual lengths.
-    is_specialised: bool = True  # Whether the usual shapes have code of their own.
+    free: tuple[str, ...] = ()  # The other axes keep their opt lengths.
+    is_specialised: bool = True  # Whether the opt shapes have code of their own.
 
     @classmethod
     def usual(cls, program: Program) -> "Coverage":
@@ -23,7 +23,7 @@ class Coverage:
 
     @classmethod
     def choices(cls, program: Program) -> list["Coverage"]:
-        """Those with free axes, the widest first. A graph may not allow each."""
+        """The coverages with dynamic axes, widest first. A graph may not allow them all."""
         axes = FreeAxes.of(program)
         return [cls(axes, tuple(free), axes.has_usual) for free in axes.choices()]
 

@@ -31,7 +31,10 @@ _MOST_ELEMENTS = 2**31 - 2**16  # Kernels count in int32, and may look a little 
 def with_entry(
     module: tvm.IRModule, usual: Sequence[TensorSpec], accepted: Accepted
 ) -> tvm.IRModule:
-    """For a module with either function or both. The VM stores their equal constants once."""
+    """Add a `main` that checks shapes and calls the specialised or the general function.
+
+    The module may have either or both. The VM stores their equal constants once.
+    """
     builder = relax.BlockBuilder(module)
     callees = [module.get_global_var(x) for x in (ANY_SHAPE, USUAL_SHAPE) if x in module]
     check = _shape_check(usual, accepted).without_attr("global_symbol").with_attr(LAYER, "check")
@@ -49,9 +52,9 @@ def with_entry(
 
 
 def _shape_check(usual: Sequence[TensorSpec], accepted: Accepted) -> tirx.PrimFunc:
-    """It raises an error for shapes that are not accepted, and says whether they are the usual."""
+    """A function that raises an error for shapes that are not accepted, and tells if they are opt."""
     program = Program()
-    given: list[tuple[Size, Size, int]] = []  # Each axis as it is, must be, and usually is.
+    given: list[tuple[Size, Size, int]] = []  # Each axis's actual, required and opt length.
     for spec, shape in zip(usual, accepted.shapes, strict=True):
         lengths = [free_axis("length") for _ in shape]
         program.parameter("input", lengths, spec.dtype.name)
@@ -92,7 +95,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _relation(size: Size, sign: str) -> str:
-    """`size >= 0` or `size == 0` without a minus, and with a number on the right."""
+    """The condition `size >= 0` or `size == 0` as readable text, with no negative terms."""
     left = from_terms(term for term in terms_of(size).items() if term[1] > 0)
     right = left - size
     return (

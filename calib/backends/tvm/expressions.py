@@ -68,7 +68,7 @@ def with_arguments(call: relax.Call, arguments: Sequence[relax.Expr]) -> relax.C
 
 
 def constant(array: np.ndarray) -> relax.Expr:
-    """Left to itself, `relax.const` narrows 64-bit types to 32 bits, and copies twice."""
+    """A Relax constant. Given an array, `relax.const` narrows 64-bit types and copies twice."""
     return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")), array.dtype.name)
 
 

@@ -47,7 +47,7 @@ def choose_config(target: Target | None, options: Mapping[str, Any]) -> Any:
 
 
 def saturates(target: Target | None = None) -> bool:
-    """On x86 without VNNI, Relay adds pairs of 8-bit products in 16 bits, where they do not fit."""
+    """Whether the target is x86 without VNNI, where Relay's 16-bit sums of products overflow."""
     target = target or Target.current() or host_target()
     return is_x86(target) and bool(target.mcpu) and not has_vnni(target)
 

@@ -24,7 +24,7 @@ _ANNOTATIONS = (_SITE, "annotation.cast_hint", "annotation.stop_fusion")
 
 
 class Annotated:
-    """A float function with named tensors, and the sites at which Relay would round them."""
+    """A float function with named tensors, and the sites at which Relay would quantize them."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Annotated:
         if config.partition_conversions == "fully_integral":
             passes.insert(0, quantize.partition())
         else:
-            equalize = config.weight_scale == "max"  # Powers of two are asked for to be kept.
+            equalize = config.weight_scale == "max"  # Rescaling would spoil `"power2"` scales.
             function = boundaries.end_integers_after_layers(function, equalize=equalize)
         context = quantize.quantize_context()
         with expressions.running_passes("annotate the module", target), config, context:
@@ -98,12 +98,12 @@ class Annotated:
 
 
 def threshold(limits: Range) -> float:
-    """The largest magnitude on the symmetric grid that covers a range."""
+    """The largest magnitude of the symmetric INT8 encoding that covers a range."""
     return Encoding.covering(INT8, *limits).limits[1]
 
 
 def _without_rounding(function: relay.Function, layers: Collection[str | None]) -> relay.Function:
-    """Relay can skip convolutions by number, but dense layers only all at once."""
+    """Remove the quantization before these layers. Relay can skip dense ones only all at once."""
 
     def rule(call: relay.Call, operands: list[Any]) -> relay.Call:
         if op_name(call) in expressions.LAYERS and name_of(call) in layers:
@@ -119,7 +119,7 @@ def _without_rounding(function: relay.Function, layers: Collection[str | None]) 
 
 
 def _buildable(call: relay.Call, operands: list[Any]) -> relay.Call:
-    """Relay's 8-bit rules for AVX-512 fail if `units` is given, or `kernel_size` is not."""
+    """Adjust a layer for Relay's AVX-512 rules, which fail with `units` or without `kernel_size`."""
     layer = call
     if op_name(call) == "nn.dense":
         layer = relay.nn.dense(*operands, out_dtype=call.attrs.out_dtype)

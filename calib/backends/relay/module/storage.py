@@ -12,7 +12,7 @@ from calib.interface.base import Program
 
 
 def write_module(module: tvm.IRModule, path: Path) -> None:
-    """Inside the JSON, weights would be text, and a third larger than they are."""
+    """Write the graph as JSON, and the weights apart, since as text they are a third larger."""
     variables: dict[relay.Constant, relay.Var] = {}
 
     def lift(operand: Any) -> Any:

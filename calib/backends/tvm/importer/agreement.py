@@ -1,4 +1,4 @@
-"""The sizes that an operator needs to be equal, though a graph may spell them differently."""
+"""The sizes that an operator needs to be equal, though a graph may express them differently."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _BROADCASTING = frozenset(
 
 
 def agreed_shapes(node: ir.Node, shapes: Sequence[Sizes], facts: Facts) -> list[Sizes]:
-    """The shapes of the node's inputs, with one spelling for sizes that must be equal."""
+    """The shapes of the node's inputs, with one expression for sizes that must be equal."""
     if node.op_type in _BROADCASTING:
         shapes = broadcastable(shapes, facts)
     elif node.op_type == "MatMul" and min(map(len, shapes)) > 1:
@@ -31,7 +31,7 @@ def agreed_shapes(node: ir.Node, shapes: Sequence[Sizes], facts: Facts) -> list[
 
 
 def broadcastable(shapes: Sequence[Sizes], facts: Facts) -> list[Sizes]:
-    """An axis that is stretched at the usual shape must always be 1, and any other never."""
+    """Make the shapes broadcast as they do at the opt shapes: an axis is always 1, or never."""
     agreed = [list(shape) for shape in shapes]
     for axis in range(-max(map(len, shapes)), 0):
         longer = [shape for shape in agreed if len(shape) >= -axis and shape[axis] != 1]

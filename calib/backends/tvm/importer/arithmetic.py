@@ -1,4 +1,4 @@
-"""The arithmetic that a graph does on its own shapes, on arrays that hold free sizes."""
+"""Evaluating the arithmetic that a graph does on its own shapes, with symbolic sizes."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ Evaluate = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 _WHOLE = (ir.DataType.INT64, ir.DataType.INT32)
 _MOST_ELEMENTS = 64  # A larger tensor is data, and no shape.
 _FIRST_CODE = 2**31 - 2**20  # No real size comes near it.
-# These only move elements. With each, the inputs whose elements they are.
+# Operators that only move elements, each with the inputs that they come from.
 _MOVES = {
     "Concat": slice(None),
     "Where": slice(1, None),
@@ -58,7 +58,7 @@ def fold_sizes(
 
 
 def _move(node: ir.Node, arrays: Sequence[np.ndarray], run: Evaluate) -> list[np.ndarray] | None:
-    """ONNX's evaluator does it, on numbers that stand for the sizes."""
+    """Evaluate a node that only moves elements, with placeholder integers for the symbolic sizes."""
     moved = range(len(arrays))[_MOVES[node.op_type]]
     if any(is_free(x) for index, x in enumerate(arrays) if index not in moved):
         return None
@@ -73,7 +73,7 @@ def _translated(array: np.ndarray, table: dict[Any, Any]) -> np.ndarray:
 
 
 def _elementwise(name: str, facts: Facts) -> Callable[..., Any] | None:
-    """It gives `None` where the answer is not the same for all sizes."""
+    """The operator as a function of sizes, which gives `None` if the answer depends on them."""
 
     def equal(a: Size, b: Size) -> bool | None:
         low, high = facts.bounds(a - b)

@@ -89,7 +89,10 @@ class Converters(onnx_frontend.ONNXGraphImporter):
     def _convert_operator(
         self, op_name: str, inputs: list[relax.Expr], attrs: dict[str, Any], opset: int
     ) -> relax.Expr:
-        """TVM calls this for the nodes of subgraphs too."""
+        """Convert one operator, refusing attributes that go unread.
+
+        TVM calls this in subgraphs too.
+        """
         attributes = _WatchedAttributes(attrs)
         result = None
         if op_name in OWN_CONVERTERS and not isinstance(inputs[0].ty, relax.ShapeType):
@@ -119,7 +122,7 @@ class Converters(onnx_frontend.ONNXGraphImporter):
         return branch(*captured.values())
 
     def _as_tensor(self, expr: relax.Expr) -> relax.Expr:
-        """TVM keeps sizes that depend on the data as shapes and numbers."""
+        """Turn a shape or a number, as TVM keeps data-dependent sizes, into a tensor."""
         if tvm.ir.is_prim_expr(expr):
             vector = self._as_tensor(self.bb.normalize(relax.ShapeExpr([expr])))
             return self.bb.emit(relax.op.reshape(vector, ()))
@@ -127,7 +130,9 @@ class Converters(onnx_frontend.ONNXGraphImporter):
         return self.bb.emit(relax.op.shape_to_tensor(expr)) if is_shape else expr
 
     def _bound(self, result: Any, name: str) -> Any:
-        """A tensor as a variable. Its readers can be lowered only if unknown sizes have names."""
+        """Bind a result to a variable, naming its unknown sizes so that its consumers can be
+        lowered.
+        """
         kind = getattr(result, "ty", None)
         if not isinstance(kind, relax.TensorType) or not isinstance(result, relax.Call):
             return result

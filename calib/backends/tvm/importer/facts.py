@@ -1,7 +1,7 @@
-"""What is known of the free sizes, and what a graph demands of them.
+"""What is known of the symbolic sizes, and what a graph requires of them.
 
-Where a graph makes sense only if two sizes agree, or can be read in two ways, the way of the usual
-shape is taken and its condition is noted. The built model tests each condition before it runs.
+Where a graph is valid only if two sizes agree, or can be read in two ways, calib assumes what holds
+at the opt shapes and records that condition. The built model tests each before it runs.
 """
 
 import math
@@ -54,13 +54,16 @@ class Facts:
         return self.settled(a + b - self.smaller(a, b))
 
     def is_negative(self, size: Size) -> bool:
-        """As at the usual shape, and from now on at every other."""
+        """Whether the size is negative at the opt shapes.
+
+        The same is then required at all others.
+        """
         is_negative = self.usual(size) < 0
         self.require(-size - 1 if is_negative else size)
         return is_negative
 
     def require(self, size: Size) -> None:
-        """That the size is not negative."""
+        """Require that the size is not negative."""
         if self.bounds(size := self.settled(size))[0] < 0:
             if self.usual(size) < 0:
                 raise NotSymbolicError(f"{size} is negative at the usual shape")
@@ -82,7 +85,9 @@ class Facts:
         return zero, [x for x in rest if not any(_is_stricter(other, x) for other in rest)]
 
     def _choose_minimum(self, size: Size) -> bool:
-        """A slice that must have some length is cut short either always or never."""
+        """Resolve a minimum in the size to the side that is smaller at the opt shapes, if it has
+        one.
+        """
         minimum = next((x for x in sizes.factors_in(size) if isinstance(x, Minimum)), None)
         if minimum is not None:
             sides = minimum.left, minimum.right
