@@ -60,7 +60,7 @@ def find_linker(cpu: Cpu) -> str:
 
 
 def write_widest_library(program: Program, cpu: Cpu, path: Path) -> None:
-    """With as many free axes as the graph allows. A warning names any that it does not."""
+    """Write a library with as many dynamic axes as possible, and warn of those that are fixed."""
     cause = None
     for coverage in (*Coverage.choices(program), Coverage.usual(program)):
         try:

@@ -16,7 +16,10 @@ _ALIGNMENT = 64  # Of the tensors that TVM's code reads.
 
 
 class Machine:
-    """With `lends`, outputs stay in TVM's memory, so a decoder's cache comes back in uncopied."""
+    """Runs a built module.
+
+    With `lends`, outputs are views of TVM's memory, to spare copying a KV cache.
+    """
 
     def __init__(self, executable: Any, threads: int | None, lends: bool = False) -> None:
         self.vm = VirtualMachine(executable, tvm.cpu())

@@ -72,7 +72,7 @@ class OwnModule(TvmBackend):
 
     @property
     def batch_size(self) -> int | None:
-        """The only one that the module takes, if it has one."""
+        """The module's batch size, if it is fixed."""
         size = batch_dimension(self._stored.inputs)
         return size if isinstance(size, int) else None
 
@@ -83,7 +83,7 @@ class OwnModule(TvmBackend):
         return StoredModule(Path(self._file))
 
     def finish_export(self, export: Export, model: Model, calibration: Calibration) -> Export:
-        """What calib planned says nothing of this module, and no graph can check its build."""
+        """Check the module's inputs and outputs, and drop calib's plan, which does not describe it."""
         program = export.program
         timed = [replace(spec, shape=program.shapes[spec.name].opt) for spec in model.inputs]
         self._check("input", self._stored.inputs, timed)

@@ -42,7 +42,7 @@ def profile_kernels(
 
 
 def _names_by_function(module: tvm.IRModule) -> dict[str, dict[int, str]]:
-    """Layers of one shape share a function, so each call is known by the variable that it binds."""
+    """Each kernel's layer names, by call number, since layers of one shape share a function."""
     names: dict[str, dict[int, str]] = {
         name.name_hint: {}
         for name, function in module.functions_items()

@@ -22,7 +22,7 @@ from calib.errors import BackendError, BackendUnavailableError, CalibWarning
 from calib.files import data_file
 from calib.interface.base import Program, Runner
 
-_SMALL_GRAPH = 2**22  # A second copy of so few weights costs less than compiling once more.
+_SMALL_GRAPH = 2**22  # Below this size, a second copy of the weights costs less than recompiling.
 
 
 class LibraryRunner(Runner):
@@ -48,14 +48,14 @@ class LibraryRunner(Runner):
 
 
 class TvmRunner(PerShapeRunner):
-    """Builds for every shape once it meets an unusual one, and for one shape where that fails."""
+    """Builds symbolic code on meeting a non-opt shape, or if that fails, code for each shape."""
 
     def __init__(self, program: Program, cpu: Cpu, threads: int | None) -> None:
         self._cpu, self._threads = cpu, threads
         self._cache = Cache(program.graph, cpu)
         self._untried = Coverage.choices(program)
         self._general: tuple[Coverage, Machine] | None = None
-        self._is_checked = False  # The general build, at an unusual shape.
+        self._is_checked = False  # Whether the symbolic build has passed, at a non-opt shape.
         super().__init__(program)
 
     def profile(self, inputs: Sequence[np.ndarray], runs: int = 20) -> list[tuple[str, float]]:
@@ -68,7 +68,7 @@ class TvmRunner(PerShapeRunner):
         if self._general and not self._general[0].axes.has_usual:
             coverage = self._general[0]
         module = lowered_module(self._program.graph, coverage, self._cpu)
-        machine = self._load(coverage)  # One of its own, since watching a VM slows it for good.
+        machine = self._load(coverage)  # A separate VM, since instrumenting one slows it for good.
         return profile_kernels(module, machine.vm, lambda: machine(arrays), runs)
 
     def close(self) -> None:
@@ -97,11 +97,11 @@ class TvmRunner(PerShapeRunner):
             coverage = self._untried.pop(0)
             if sum(file.stat().st_size for file in files if file.exists()) < _SMALL_GRAPH:
                 coverage = replace(coverage, is_specialised=False)
-            with suppress(BackendError):  # If the fault is not with free sizes, it comes again.
+            with suppress(BackendError):  # Any other fault will recur in the fixed build.
                 self._general = coverage, self._load(coverage)
 
     def _passes(self, shapes: Shapes) -> bool:
-        """Check the general build. If it is right, it takes the place of the usual one."""
+        """Check the symbolic build. If it is right, it replaces the build for the opt shapes."""
         assert self._general is not None
         coverage, machine = self._general
         mark = self._cache.check_mark(coverage, unusual=True)

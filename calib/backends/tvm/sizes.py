@@ -1,7 +1,7 @@
-"""Lengths that are known only at run time, with the arithmetic of whole numbers.
+"""Symbolic sizes: lengths that are known only at run time, with integer arithmetic.
 
-A `Free` size is a polynomial in one normal form, so `==` says whether two are always equal, and
-`a + b - a` is `b` again. It has no order: to choose between ways, ask `usual`.
+A `Free` size is a polynomial in a normal form, so `==` says whether two are always equal, and `a +
+b - a` is `b` again. Sizes have no order; to choose a strategy, ask `usual` for the opt length.
 """
 
 from __future__ import annotations
@@ -18,8 +18,9 @@ import tvm
 from tvm import tirx
 from tvm_ffi import ObjectConvertible, structural_map
 
-_USUAL_MARK = "@"  # A variable is `tokens@128`: only its name outlasts all of TVM's passes.
-_TYPICAL = 32  # Stands in where no length is usual.
+# The opt length rides in the name, as in `tokens@128`, which alone survives TVM's passes.
+_USUAL_MARK = "@"
+_TYPICAL = 32  # For an axis with no opt length.
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ _ONE: Product = frozenset()
 
 @dataclass(frozen=True, repr=False)
 class Free(ObjectConvertible):
-    """In a kernel it mixes with TIR expressions, as an int32."""
+    """A symbolic size. In a kernel it mixes with TIR expressions, as an int32."""
 
     terms: frozenset[tuple[Product, int]]
 
@@ -118,12 +119,12 @@ def free_axis(name: str, usual: int | None = None) -> Free:
 
 
 def usual(size: Size) -> int:
-    """The value to choose tiles and layouts for. Results must not depend on it."""
+    """The size at the opt shapes, to choose tiles and layouts. Results must not depend on it."""
     return evaluate(size, lambda axis: _usual_of(axis) or _TYPICAL)
 
 
 def has_usual(size: Size) -> bool:
-    """Not if every call is expected to differ, as with a decoder's prompts and steps."""
+    """Whether the size has an opt length. A decoder's do not, since every call differs."""
     return all(_usual_of(axis) is not None for axis in axes_in(size))
 
 
@@ -143,7 +144,7 @@ def size_of(value: Any) -> Any:
 
 
 def expression(size: Size) -> Any:
-    """The size in int64, for Relax. Equal sizes are spelt alike."""
+    """The size as an int64 expression for Relax. Equal sizes give identical expressions."""
     if not isinstance(size, Free):
         return tirx.const(int(size), "int64") if _is_size(size) else size
 
@@ -181,7 +182,7 @@ def evaluate(size: Size, value_of: Callable[[Axis], Any], known: Mapping[Any, Si
 
 
 def factors_in(size: Size) -> Iterator[Factor]:
-    """The inner ones too, in a fixed order."""
+    """Every factor in the size, nested ones included, in a fixed order."""
     for factors, _ in _in_order(size):
         for x in factors:
             yield x
@@ -210,7 +211,7 @@ def from_terms(terms: Iterable[tuple[Product, int]]) -> Any:
 
 
 def _divide(size: Size, divisor: Size) -> Any:
-    """Rounding down. What divides evenly is taken out, and a quotient of a quotient is one."""
+    """Floor division, simplified: exact parts are taken out, and nested quotients merged."""
     terms, ((product, count), *others) = terms_of(size), terms_of(divisor).items()
     if size == divisor:
         return 1

@@ -45,7 +45,7 @@ class StoredModule:
 
     @property
     def size_bytes(self) -> int:
-        """Of its constants."""
+        """The total size of the module's constants."""
         sizes = {}
 
         def note(expression: Any) -> None:
@@ -58,7 +58,7 @@ class StoredModule:
         return sum(sizes.values())
 
     def at(self, shapes: tuple[Shape, ...]) -> tvm.IRModule:
-        """The module for just these shapes, as calib's own model is built for its usual ones."""
+        """The module specialised for these shapes, as calib's own is for the opt shapes."""
         module, main = self.module.clone(), self.module["main"]
         sizes = {
             symbol: size

@@ -42,7 +42,9 @@ def _pipeline() -> tuple[Any, ...]:
 
 
 def _threaded_if_large(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Waking the threads takes longer than the work on a single token does."""
+    """Make parallel loops serial for small sizes, where waking threads would cost more than the
+    work.
+    """
 
     def choose(loop: tirx.For) -> tirx.Stmt:
         if loop.kind != tirx.ForKind.PARALLEL:

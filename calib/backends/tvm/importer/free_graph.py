@@ -1,4 +1,4 @@
-"""Import a graph with its free axes as Relax's symbolic variables."""
+"""Import a graph with its dynamic axes as Relax's symbolic variables."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -40,7 +40,7 @@ class Accepted(NamedTuple):
 def import_free(
     graph: Path, axes: FreeAxes, free: Collection[str]
 ) -> tuple[tvm.IRModule, Accepted]:
-    """Its function `ANY_SHAPE` takes any lengths of the `free` axes that the graph does."""
+    """Import the graph as a function `ANY_SHAPE`, with the `free` axes symbolic."""
     lengths = {name: free_axis(name, axes.usual[name] if axes.has_usual else None) for name in free}
     variables = {name: axes_in(size)[0] for name, size in lengths.items()}
     shapes = dict(zip((spec.name for spec in axes.inputs), axes.shapes(lengths), strict=True))
@@ -57,11 +57,11 @@ def import_free(
         module = walk.write(ANY_SHAPE, axes.inputs, shapes, nodes)
         if len(facts.known) == known:
             return module, Accepted([*shapes.values()], *facts.conditions(), [*walk.volumes])
-        nodes = iter(model.graph)  # Sizes have turned out equal, so all of it can be simpler.
+        nodes = iter(model.graph)  # Some sizes turned out equal, so import again, more simply.
 
 
 def _only_extended(graph: ir.Graph) -> set[str]:
-    """The axes of inputs that are read only to be joined to more along them, as a past is."""
+    """The input axes that are only ever concatenated along, as a KV cache's is."""
     verdicts: dict[str, bool] = {}
     for x in graph.inputs:
         checks = [node.outputs[0] for node, _ in x.uses() if node.op_type == REFUSE_NAN]
@@ -76,12 +76,12 @@ def _only_extended(graph: ir.Graph) -> set[str]:
 
 
 class _FreeWalk(Walk):
-    """Shapes are folded as formulas. What it finds out is noted in the graph, for the rewrites."""
+    """A walk that folds shapes symbolically, and notes them in the graph for later rewrites."""
 
     def __init__(self, model: ir.Model, facts: Facts) -> None:
         super().__init__(model)
         self.facts, self.free = facts, FreeShapes(self.converters.bb, facts)
-        self.sizes: dict[ir.Value, np.ndarray] = {}  # Arrays with a free size in them.
+        self.sizes: dict[ir.Value, np.ndarray] = {}  # Arrays that hold a symbolic size.
         self.volumes: dict[Size, None] = {}
 
     def visit(self, node: ir.Node) -> None:
@@ -122,7 +122,7 @@ class _FreeWalk(Walk):
         return results is not None
 
     def _shape(self, node: ir.Node) -> bool:
-        """Write a node whose other inputs give its shape, if a free size is involved."""
+        """Emit a node whose other inputs give its shape, if a size is symbolic. False otherwise."""
         name, inputs = operator(node), inputs_of(node)
         if name not in (*self.free.operators, "Range", "Resize"):
             return False
@@ -151,7 +151,7 @@ class _FreeWalk(Walk):
         return True
 
     def _agree(self, node: ir.Node) -> None:
-        """Relax must see that sizes which have to be equal are."""
+        """Give the inputs one expression for sizes that must be equal, so that Relax sees they are."""
         inputs = inputs_of(node)
         shapes: list[Any] = [
             shape_of(self.computed[x]) if x in self.computed else x.shape for x in inputs

@@ -1,4 +1,4 @@
-"""The tables of a Resize along a free axis, which are computed at run time."""
+"""The tables of a Resize along a dynamic axis, which are computed at run time."""
 
 from fractions import Fraction
 
@@ -8,8 +8,8 @@ from tvm import relax, te, tirx
 from calib.backends.tvm.importer.facts import NotSymbolicError
 from calib.backends.tvm.sizes import Size, expression
 
-TIE = 1e-6  # A position this near to a half is one, but for float32 rounding.
-_FINEST = 256  # A length times such a fraction is exact in float32.
+TIE = 1e-6  # A position this near to a half counts as a tie, to allow for float32 rounding.
+_FINEST = 256  # The largest denominator of a scale whose product with a length is exact in float32.
 
 
 def scaled(length: Size, scale: float) -> Size:

@@ -1,4 +1,4 @@
-"""The operators whose result has a shape that a graph computes, on free sizes.
+"""Operators whose output shape the graph computes, for symbolic sizes.
 
 Each takes its first input as a tensor and the others as lists of sizes.
 """
@@ -34,7 +34,7 @@ class FreeShapes:
         }
 
     def resized(self, x: relax.Expr, shape: Sequence[Size]) -> relax.Expr:
-        """The tensor with its sizes in other terms, or repeated along its axes of length 1."""
+        """The tensor with this shape: its sizes restated, or its axes of length 1 broadcast."""
         had = shape_of(x)
         if had == tuple(shape):
             return x
@@ -51,7 +51,7 @@ class FreeShapes:
         return self._builder.emit_te(resize, x, shape_expr(shape))
 
     def tensor(self, array: np.ndarray, dtype: str) -> relax.Expr:
-        """Sizes as data."""
+        """A tensor that holds these sizes as its values."""
 
         def sizes(values: list[tirx.Expr]) -> te.Tensor:
             def element(*index: tirx.Var) -> tirx.Expr:
@@ -84,7 +84,7 @@ class FreeShapes:
         return self.resized(self.resized(x, had), [b if a == 1 else a for a, b in pairs][::-1])
 
     def _pad(self, node: ir.Node, x: relax.Expr, pads: list[Size], *given: Any) -> relax.Expr:
-        """With a constant. Negative widths crop."""
+        """Pad with a constant. Negative widths crop."""
         filler, axes = (*given, None, None)[:2]
         if all(width == 0 for width in pads):
             return x
@@ -108,7 +108,8 @@ class FreeShapes:
         had, keeps_zeros = shape_of(x), node.attributes.get_int("allowzero", 0)
         shape = [had[i] if n == 0 and not keeps_zeros else n for i, n in enumerate(shape)]
         for axis, size in enumerate(shape):
-            if not isinstance(size, int):  # Below this it would have another meaning.
+            # At run time it must not be 0 or -1, which mean something else.
+            if not isinstance(size, int):
                 self._facts.require(size if keeps_zeros or had[axis:][:1] == (size,) else size - 1)
         old, new = Counter(had), Counter(shape)
         total, given = (math.prod(each.elements()) for each in (old - new, new - old))
@@ -140,7 +141,7 @@ class FreeShapes:
         is_fixed = all(
             isinstance(n, int) for a in cut for n in (firsts[a], shape[a], shape_of(x)[a])
         )
-        if is_fixed and min(strides) > 0:  # The passes know this spelling.
+        if is_fixed and min(strides) > 0:  # Later passes recognise this form.
             spans = [
                 (firsts[a], firsts[a] + (shape[a] - 1) * strides[a] + 1, strides[a]) for a in cut
             ]
@@ -162,7 +163,7 @@ class FreeShapes:
         return self._facts.smaller(index, high)
 
     def _squeeze(self, node: ir.Node, x: relax.Expr, axes: list[int] | None = None) -> relax.Expr:
-        """Without axes it drops those of length 1, so no other may ever be as short."""
+        """Squeeze. With no axes given, the kept ones are required never to have length 1."""
         had, kept = shape_of(x), []
         named = {axis % len(had) for axis in axes or ()}
         for axis, size in enumerate(had):

@@ -37,7 +37,7 @@ def import_graph(
 
 
 class Walk:
-    """What each value has become so far. Shapes and the arithmetic on constants are folded."""
+    """Imports nodes in order, tracking what each value became. Shapes and constants are folded."""
 
     def __init__(self, model: ir.Model, beside: tvm.IRModule | None = None) -> None:
         self.graph = model.graph

@@ -1,4 +1,4 @@
-"""Converters for calib's checks, and for the nodes that no respelling makes TVM get right.
+"""Converters for calib's checks, and for the nodes that no rewrite makes TVM get right.
 
 Indices have been checked and made non-negative by now. TVM's own converters would do the latter
 again, through a call into Python at every run.
@@ -21,14 +21,14 @@ from calib.backends.tvm.kernels.layer import Kernel
 from calib.backends.tvm.kernels.nan import build_nan_check
 from calib.backends.tvm.kernels.suppression import build_suppression
 
-Inputs = Sequence[relax.Expr]  # It gives `None` for those that are left out.
+Inputs = Sequence[relax.Expr]  # An omitted input is `None`.
 Attributes = Mapping[str, Any]
 # It may give `None`, to leave the node to TVM's converter.
 Converter = Callable[[relax.BlockBuilder, Inputs, Attributes], relax.Expr | None]
 
 
 def _refuse_nan(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
-    """Relax takes the check for a change in place, so it neither copies nor drops anything."""
+    """Emit the NaN check as an in-place call, which Relax neither copies for nor drops."""
     x = inputs[0]
     kernel = build_nan_check(shape_of(x), str(x.ty.dtype), attributes["message"].decode())
     check = _added(builder, kernel, "refuse_nan")
@@ -36,7 +36,10 @@ def _refuse_nan(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attribu
 
 
 def _suppress(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
-    """TVM's pads its result, takes thresholds only as constants, and drops scores below zero."""
+    """Call our own NMS.
+
+    TVM's pads its result, needs constant thresholds, and drops negative scores.
+    """
     op, defaults = relax.op, (np.int64(0), np.float32(0), np.float32(np.nan))
     limits = [
         constant(np.array([default])) if inputs[index] is None else op.reshape(inputs[index], [1])
@@ -54,7 +57,10 @@ def _suppress(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attribute
 
 
 def _extreme(reduce: Callable[..., relax.Expr]) -> Converter:
-    """TVM starts from the last finite number. Doubled, that becomes the infinity it should be."""
+    """A converter for ReduceMax or ReduceMin that keeps infinities.
+
+    TVM starts from the last finite number. Doubled, that becomes the infinity that it should be.
+    """
 
     def convert(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
         x, given = inputs[0], inputs[1]
@@ -69,18 +75,18 @@ def _extreme(reduce: Callable[..., relax.Expr]) -> Converter:
 
 
 def _in_pairs(combine: Callable[..., relax.Expr]) -> Converter:
-    """TVM stacks the inputs and reduces them, which costs a copy and loses infinities."""
+    """A converter that combines inputs pairwise. TVM's stacks them, which loses infinities."""
     return lambda builder, inputs, attributes: functools.reduce(combine, inputs)
 
 
 def _flatten(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
-    """TVM's passes a size as a NumPy scalar, which from NumPy 2.6 on it takes for a tensor."""
+    """Flatten as a reshape. TVM's passes a NumPy scalar, which from NumPy 2.6 it misreads."""
     sizes, axis = list(inputs[0].ty.shape.values), attributes.get("axis", 1)
     return relax.op.reshape(inputs[0], [math.prod(sizes[:axis]), math.prod(sizes[axis:])])
 
 
 def _clip(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr | None:
-    """TVM's writes loops, in which no pass could recognise a clamp."""
+    """Clip as `R.clip`. TVM's converter writes loops, in which no pass could recognise it."""
     bounds = [-math.inf, math.inf]
     for side, given in enumerate((inputs[1], inputs[2])):
         if given is not None:
@@ -91,7 +97,10 @@ def _clip(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -
 
 
 def _gemm(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
-    """TVM's multiplies the input by `alpha`, which would hide its `dequantize` from the product."""
+    """Gemm with `alpha` applied last.
+
+    On the input, it would hide the `dequantize` from the product.
+    """
 
     def transposed(x: relax.Expr, flag: str) -> relax.Expr:
         return relax.op.permute_dims(x, [1, 0]) if attributes.get(flag) else x

@@ -1,4 +1,4 @@
-"""The ONNX graph that the importer reads: respelt where TVM errs, and guarded."""
+"""The ONNX graph that the importer reads: rewritten where TVM errs, and with input checks."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -42,13 +42,13 @@ from calib.signature import TensorSpec
 
 
 def _is_unusual_pooling(node: ir.Node) -> bool:
-    """With indices, in more than three axes, or an average of values that are not neighbours."""
+    """Whether the pooling returns indices, has over three axes, or is a dilated average."""
     is_dilated = node.op_type != "MaxPool" and max(attribute(node, "dilations", [1])) > 1
     return len(node.outputs) > 1 or len(attribute(node, "kernel_shape")) > 3 or is_dilated
 
 
 def _has_free_window(node: ir.Node) -> bool:
-    """Whether it pools over free sizes, with padding that does not depend on them."""
+    """Whether it pools over dynamic sizes, with padding that does not depend on them."""
     shape = operand(node).shape
     is_free = shape is not None and not all(isinstance(size, int) for size in shape[2:])
     return is_free and not differs(auto_pad="NOTSET", count_include_pad=0)(node)
@@ -59,13 +59,13 @@ def _has_computed_pads(node: ir.Node) -> bool:
 
 
 def _is_unusual_roi_align(node: ir.Node) -> bool:
-    """TVM shifts boxes by half a pixel before it scales them, and has another kind of maximum."""
+    """Whether TVM gets this RoiAlign wrong, as it does with `half_pixel` or `max`."""
     is_shifted = attribute(node, "coordinate_transformation_mode", "half_pixel") == "half_pixel"
     return is_shifted or attribute(node, "mode") == "max"
 
 
 def _is_unusual_rms_norm(node: ir.Node) -> bool:
-    """TVM's cannot reduce over every axis."""
+    """Whether TVM's RMSNorm cannot take this node, as when it reduces over every axis."""
     axis = attribute(node, "axis", -1) % rank(node.inputs[0])
     return axis == 0 or normalisation.is_unusual_layer_norm(node)
 
@@ -134,7 +134,7 @@ _RULES = (shapes.fold_empty_tensors, guards.guard_rows, *_LACKING, *_MISREAD, *_
 
 
 def prepare(graph: Path, inputs: Sequence[TensorSpec]) -> ir.Model:
-    """For inputs of fixed shapes."""
+    """Load and rewrite the graph for inputs of fixed shapes."""
     model = _load(graph)
     sizes = {spec.name: tuple(map(int, spec.shape or ())) for spec in inputs}
     _forget_empty_axes(model.graph)
@@ -146,7 +146,10 @@ def prepare(graph: Path, inputs: Sequence[TensorSpec]) -> ir.Model:
 
 
 def prepare_stepwise(graph: Path, sizes: Shapes) -> tuple[ir.Model, Iterator[ir.Node]]:
-    """For free sizes, which ONNX loses track of. The importer notes them as it takes each node."""
+    """Load the graph for dynamic sizes, with an iterator that rewrites it node by node.
+
+    ONNX's shape inference loses track of such sizes, so the importer notes them as it goes.
+    """
     model = _load(graph)
     for value in model.graph.inputs:
         value.shape = ir.Shape(sizes[str(value.name)])
@@ -169,7 +172,7 @@ def _load(graph: Path) -> ir.Model:
 
 
 def _forget_empty_axes(graph: ir.Graph) -> None:
-    """An exporter may have noted that its example had no results. True zeros are found again."""
+    """Forget declared sizes of 0, which may only describe the exporter's example."""
     for node in graph.all_nodes():
         for value in node.outputs:
             if value.shape is not None and 0 in value.shape:
@@ -177,7 +180,7 @@ def _forget_empty_axes(graph: ir.Graph) -> None:
 
 
 def _make_rounding_standard(graph: ir.Graph) -> None:
-    """Before opset 21 only ONNX Runtime's Q/DQ has 16 bits, and ONNX infers no shapes past it."""
+    """Move 16-bit Q/DQ from `com.microsoft` to ONNX's domain, so that shapes are inferred past it."""
     for node in graph.all_nodes():
         if operator(node) in ("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear"):
             node.domain = ""

@@ -29,14 +29,14 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def is_common_resize(node: ir.Node) -> bool:
-    """Of the common kind, from and to fixed sizes."""
+    """Whether the node `is_common_kind`, with fixed input and output sizes."""
     x, factors = operand(node), [each for each in node.inputs[2:] if each is not None]
     is_fixed = x.shape is not None and x.shape.is_static()
     return is_fixed and all(array_of(x) is not None for x in factors) and is_common_kind(node)
 
 
 def is_common_kind(node: ir.Node) -> bool:
-    """Nearest or linear, in float32."""
+    """Whether the Resize is plain nearest or linear interpolation in float32."""
     return (
         operand(node).dtype == ir.DataType.FLOAT
         and attribute(node, "mode", "nearest") in ("nearest", "linear")
@@ -46,7 +46,7 @@ def is_common_kind(node: ir.Node) -> bool:
 
 
 def enlarges_evenly(node: ir.Node) -> bool:
-    """Relax's Resize is kept for enlarging an image by whole factors. It can get others wrong."""
+    """Whether it upsamples an image by whole factors, which Relax's own Resize gets right."""
     shape, scales, sizes = lengths(operand(node)), known(node, 2), known(node, 3)
     if "axes" in node.attributes or len(shape) != 4 or (scales is not None and sizes is not None):
         return False
@@ -57,7 +57,7 @@ def enlarges_evenly(node: ir.Node) -> bool:
 def emit_resize(
     builder: relax.BlockBuilder, node: ir.Node, x: relax.Expr, scales: Any, sizes: Any
 ) -> relax.Expr:
-    """For a node that `is_common_kind`, with the arrays of its last two inputs."""
+    """Emit a Resize that `is_common_kind`, given the arrays of its last two inputs."""
     shape = shape_of(x)
     for index, axis in enumerate(node.attributes.get_ints("axes", range(len(shape)))):
         length = shape[axis]

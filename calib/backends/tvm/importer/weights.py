@@ -1,4 +1,4 @@
-"""Quantized constants in plain Relax, where their integers stay in sight of the passes."""
+"""Quantized constants in plain Relax, written so that the passes can find their integers."""
 
 import numpy as np
 import onnx_ir as ir
@@ -25,7 +25,7 @@ def is_table(value: ir.Value) -> bool:
 def restore_blocks(
     builder: relax.BlockBuilder, node: ir.Node, arrays: list[np.ndarray]
 ) -> relax.Expr:
-    """`R.dequantize` has neither 4 bits nor blocks, so each level takes its block's scale."""
+    """Dequantize block weights as `levels * take(scales)`, since `R.dequantize` has no blocks."""
     levels, scales, *zero_points = arrays
     axis, size = (
         node.attributes.get_int("axis", 1) % levels.ndim,

@@ -25,7 +25,8 @@ from calib.backends.tvm.sizes import usual
 
 __all__ = ["Kernel", "Layer", "build_kernel"]
 
-_LEAST_PAIRED_DEPTH = 128  # In a shorter sum, padding and two short loops cost what pairs save.
+# For shorter sums, padding and loop overhead cancel the gain from pairing.
+_LEAST_PAIRED_DEPTH = 128
 
 
 def build_kernel(layer: Layer, cpu: Cpu) -> Kernel:
@@ -59,7 +60,7 @@ def _build_w8a8(layer: Layer, cpu: Cpu) -> Kernel:
 
 
 def _dot_for(layer: Layer, cpu: Cpu) -> Dot:
-    """For an input in int16 or float32."""
+    """The dot-product instruction for an input in int16 or float32."""
     if layer.weight_scales is None:
         return FLOAT_DOTS[cpu.name]
     # The depthwise kernel keeps one sum for a whole window, so a huge window is summed in float32.

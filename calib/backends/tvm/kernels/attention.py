@@ -55,7 +55,7 @@ def build_attention(attention: Attention, dot: Dot) -> Kernel:
 
 
 def may_have_few(queries: Size) -> bool:
-    """Then the kernel is fastest on queries and keys whose depth adjoins in memory."""
+    """Whether the few-query kernel may run, which needs queries and keys contiguous in depth."""
     return not isinstance(queries, int) or queries <= FEW_QUERIES
 
 
@@ -81,7 +81,7 @@ class AttentionWriter:
             with share as task:
                 matrix = program.let(tirx.truncdiv(task, as_expr(chunks)))
                 self.tensors.select(matrix)
-                # The last chunk steps back rather than overhang.
+                # The last chunk overlaps the one before, instead of running past the end.
                 fresh = program.let((task - matrix * chunks) * width)
                 first = program.let(tirx.min(fresh, as_expr(form.queries) - self.used))
                 self.seen = self.count_keys(first)
@@ -96,7 +96,7 @@ class AttentionWriter:
         self.query_panel = self.program.scratch("panel", self.form.depth * self.width, "float32")
 
     def count_keys(self, first: Expr) -> Expr:
-        """Up to the last that one of the chunk's queries sees. If one sees none, all count."""
+        """How many keys to process: up to the last that any query sees, or all if one sees none."""
         program, width, keys = self.program, self.width, as_expr(self.form.keys)
         if self.tensors.mask is None:
             return keys

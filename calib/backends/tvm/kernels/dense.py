@@ -1,7 +1,7 @@
 """A dense layer with 8-bit or 4-bit weights, for any number of rows, from one copy of them.
 
-Threads share out the panels of outputs. Under a tile of rows, the time goes into fetching weights,
-so each is used as it arrives. For more rows a panel is unpacked first, and serves them all.
+Threads split the panels of outputs. With fewer rows than a register tile the layer is bound by
+memory, so weights are used as they arrive. With more, each panel is unpacked once for them all.
 """
 
 from dataclasses import dataclass, replace
@@ -30,18 +30,18 @@ from calib.backends.tvm.kernels.small_inputs import SmallProducts, SmallRows
 from calib.backends.tvm.kernels.tiling import on_change
 from calib.backends.tvm.kernels.words import Blocks
 
-_CHUNK_ROWS = 64  # They stay in the second-level cache, and pay for unpacking a panel.
-_TASK_WORDS = 4 * 1024  # With fewer weights, taking a task would cost too much of its time.
+_CHUNK_ROWS = 64  # This many rows stay in the L2 cache, and pay for unpacking a panel.
+_TASK_WORDS = 4 * 1024  # A task with fewer weights would be dominated by scheduling overhead.
 _MOST_SPANS = 128
 _STREAMS = 3  # A core fetches much more from several places in memory at once than from one.
-_STREAMED_REST = 2  # So many rows past the last whole tile cost less than one more tile.
+_STREAMED_REST = 2  # Up to this many leftover rows are cheaper to stream than one more tile.
 
 
 @dataclass(frozen=True)
 class Dense(Layer):
     """A 1x1 layer on one row of pixels, whose weights are integers."""
 
-    blocks: Blocks | None = None  # Of 4-bit weights. They have `weight_scales` besides.
+    blocks: Blocks | None = None  # For 4-bit weights, in addition to `weight_scales`.
     # If set, the input is float32. The kernel divides each row by its largest magnitude, or by this
     # if it is more, rounds it to `input_grid`, and multiplies the row's sums by the same number.
     least_peak: float | None = None
@@ -112,7 +112,7 @@ class _Writer:
             program.loop("i", tirx.min(_STREAMS, self.panels - start)) as i,
         ):
             self._multiply_tiles(program.let(start + i), first, count, tiles)
-        # Without tiles, the panels are far apart, and the next bundle's follow on from them.
+        # With no tiles, each stream is a distant panel, and the next bundle continues each stream.
         numbers = (tirx.Select(tiles > 0, start + i, bundle + i * bundles) for i in range(_STREAMS))
         panels = [program.let(tirx.min(number, self.panels - 1)) for number in numbers]
         with program.loop("row", count - tiles * height) as rest:
@@ -126,7 +126,7 @@ class _Writer:
         products.unpack(panel)
         with program.loop("tile", tiles) as tile:
             products.fetch(panel + 1, tile, tiles)
-            # The last tile steps back rather than overhang.
+            # The last tile overlaps the one before, instead of running past the end.
             top = program.let(tirx.min(tile * height, count - height))
             places = [top + row for row in range(height)]
             self._write(products.tile(self.rows, places, panel), panel, first, top)

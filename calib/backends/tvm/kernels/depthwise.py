@@ -59,7 +59,7 @@ class _Depthwise:
         batch, height, _, channels = self.layer.output_shape
         vectors, length = ceil_div(channels, lanes), self.bands * self.line * self.size
         with program.threads(batch * height * vectors) as share:
-            # A tile may be wider than a row whose width is free, and then reads past its end.
+            # With a dynamic width, a tile may be wider than the row, and read past its end.
             overhang = _MAX_PIXELS * self.layer.strides[1] * self.size
             bands = program.scratch("bands", length + overhang, self.dot.input_type)
             with program.loop("column", self.bands * self.line) as column:
@@ -83,7 +83,7 @@ class _Depthwise:
         inside = [tirx.all(y >= 0, y < height) for y in ys]
         nearest = (tirx.min(tirx.max(y, 0), height - 1) for y in ys)
         starts = [program.let(image.offset(sample, y, 0) + channel) for y in nearest]
-        # What is repeated to fill the vector meets zero weights.
+        # Lanes that are repeated to fill the vector are multiplied by zero weights.
         order = [
             min(tap, len(taps) - 1) * used + min(lane, used - 1)
             for lane in range(dot.lanes)

@@ -13,7 +13,7 @@ from calib.backends.tvm.kernels.windows import Windows
 from calib.backends.tvm.sizes import usual
 
 _CHUNK_BYTES = 128 * 1024  # Gathered windows stay in the second-level cache.
-_MIN_PIXELS, _MAX_PIXELS = 56, 100  # Of a chunk. With fewer, weights are reused too little.
+_MIN_PIXELS, _MAX_PIXELS = 56, 100  # Pixels per chunk. Fewer reuse weights too little.
 _TASK_WEIGHT_BYTES = 32 * 1024
 _CACHED_WEIGHT_BYTES = 256 * 1024  # Larger weights are prefetched.
 _MIN_TASKS = 16

@@ -1,4 +1,4 @@
-"""From sums to outputs: scale, bias, residual, activation and rounding, all in registers."""
+"""From sums to outputs: scale, bias, residual, activation and requantization, in registers."""
 
 import math
 from collections.abc import Sequence
@@ -88,9 +88,9 @@ class Epilogue:
 
 
 def _numbers(layer: Layer) -> dict[str, Bound]:
-    """What the epilogue needs to know of each channel."""
+    """The epilogue's constants, per channel: scale, bias, factors and clamp bounds."""
     output, residual = layer.output_grid or _REAL, layer.residual_grid or _REAL
-    # Everything is measured in steps of the output's grid, unless an activation needs real numbers.
+    # Everything is in units of the output's scale, unless an activation needs real numbers.
     step = float(output.scale) / np.asarray(1 if layer.gains is None else layer.gains, np.float64)
     unit = 1.0 if layer.activation else step
     scales = np.asarray(1 if layer.weight_scales is None else layer.weight_scales, np.float64)

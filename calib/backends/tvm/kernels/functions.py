@@ -20,9 +20,10 @@ from calib.backends.tvm.kernels.program import (
 ROUNDER = 1.5 * 2**23
 LOWEST = float(np.finfo(np.float32).min)
 
-_NEGLIGIBLE = -60.0  # Its exponential is nothing beside 1, yet products with it are not denormal.
+_NEGLIGIBLE = -60.0  # exp of this is negligible beside 1, yet large enough to avoid denormals.
 _POWER_OF_TWO = [math.log(2) ** n / math.factorial(n) for n in range(7)]
-# `exp(-x)` is the 32nd power of this. Up to `_SILU_REACH` it falls, and there the sigmoid is 1.
+# `exp(-x)` is the 32nd power of this polynomial. It decreases up to `_SILU_REACH`, where the
+# sigmoid is 1.
 _ROOT_OF_EXP = [(-1 / 32) ** n / math.factorial(n) for n in range(5)]
 _SILU_REACH = 20.0
 # `1 / erfc(x)` is the 16th power of this: Abramowitz and Stegun, formula 7.1.28.

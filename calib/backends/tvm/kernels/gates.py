@@ -9,16 +9,16 @@ from tvm import tirx
 from calib.backends.tvm.kernels.functions import number
 from calib.backends.tvm.kernels.program import Expr, Program, lanes_of
 
-_TANH_REACH = 8.0  # From here on, float32 hardly tells it from 1.
+_TANH_REACH = 8.0  # Beyond this, tanh is 1 in float32, or nearly so.
 
 
 class Units(NamedTuple):
     """One vector of hidden units, of one sequence at one step. Gates are in ONNX's order."""
 
     program: Program
-    place: Expr  # In the states.
-    driven: list[Expr]  # What the input adds to each gate,
-    recalled: list[Expr]  # and what the hidden state adds.
+    place: Expr  # Its offset in the states.
+    driven: list[Expr]  # What the input adds to each gate.
+    recalled: list[Expr]  # What the hidden state adds to each gate.
     states: list[Expr]
 
     def next_states(self, operator: str, resets_last: bool) -> list[Expr]:
@@ -41,13 +41,13 @@ class Units(NamedTuple):
         return self.driven[gate] + self.recalled[gate]
 
     def _gate(self, gate: int) -> Expr:
-        """The sigmoid of its sum."""
+        """A gate's value: the sigmoid of its sum."""
         half = number(0.5, lanes_of(self.states[0]))
         return _tanh(self.program, self._sum(gate) * half) * half + half
 
 
 def _tanh(program: Program, x: Expr) -> Expr:
-    """To within 1e-6, and as well for its size near zero."""
+    """tanh to within 1e-6, with a small relative error near zero too."""
     lanes = lanes_of(x)
     x = program.let(tirx.Max(number(-_TANH_REACH, lanes), tirx.Min(number(_TANH_REACH, lanes), x)))
     square = program.let(x * x)

@@ -8,7 +8,7 @@ from tvm import tirx
 from calib.backends.tvm.kernels.program import Expr, cast, join, lanes_of, splat, vector_type, zeros
 
 VECTORS = 2  # A register tile is this many vectors of output channels wide.
-MOST_WIDE_TERMS = (2**31 - 1) // (2**15 * 2**7)  # So many products of int16 and int8 fit int32.
+MOST_WIDE_TERMS = (2**31 - 1) // (2**15 * 2**7)  # This many int16 x int8 products fit int32.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Dot:
 
     @property
     def stored_type(self) -> str:
-        """That of the weights in memory."""
+        """The type of the weights in memory."""
         return "int8" if self.keeps_bytes else self.weight_type
 
 
@@ -66,7 +66,7 @@ def _vpmaddwd(sums: Expr, x: Expr, w: Expr) -> Expr:
 
 
 def add_pairs(sums: Expr, unsigned: Expr, signed: Expr) -> Expr:
-    """Each lane has two 16-bit sums. It saturates if a pair of products leaves 16 bits."""
+    """Add pairs of products to two 16-bit sums per lane. A pair saturates beyond 16 bits."""
     whole = max(unsigned, signed, key=lanes_of)
     factors = (_to_every_lane(each, whole) for each in (unsigned, signed))
     return sums + tirx.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.pmadd.ub.sw", *factors)
@@ -126,7 +126,8 @@ INTEGER_DOTS = {
 }
 # Faster than vpmaddwd, and exact on the weights that `pairing` has arranged.
 PAIRED_DOT = Dot(8, 4, 5, "uint8", "int8", "int32", _vpmaddubsw, _native_fma)
-# The same with the signs the other way round, and exact on the rows of `small_inputs`.
+# The same instruction with signed inputs and unsigned weights. It is exact on the rows that
+# `small_inputs` prepares.
 SMALL_INPUT_DOT = replace(PAIRED_DOT, max_rows=3, input_type="int8", weight_type="uint8")
 # On AVX2, 16 products of 255 and -8 still fit each of a lane's two 16-bit sums.
 W4A8_DOTS = {
@@ -135,7 +136,7 @@ W4A8_DOTS = {
         8, 4, 6, "uint8", "int8", "int16", add_pairs, _native_fma, most_terms=32, widen=join_pairs
     ),
 }
-# For Winograd's 16-bit factors, each with the cost of an 8-bit product in products of its own.
+# For Winograd's 16-bit operands: the instruction, and an 8-bit product's cost relative to it.
 WIDE_DOTS = {
     "avx512-vnni": (Dot(16, 2, 7, "int16", "int16", "int32", _vpdpwssd, _native_fma), 0.5),
     "avx-vnni": (Dot(8, 2, 6, "int16", "int16", "int32", _vpdpwssd, _native_fma), 0.5),

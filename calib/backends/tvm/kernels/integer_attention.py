@@ -1,7 +1,7 @@
-"""Attention whose two matrix products are in 8 bits. The softmax between them stays in float32.
+"""Attention whose two matrix products are in 8 bits. The softmax stays in float32.
 
-Dot products want one factor signed, so queries and values are moved down by 128. The zero-points
-are then made good with sums of the factors.
+Dot-product instructions need one signed operand, so queries and values are shifted down by 128.
+Zero-points are then corrected for with sums of the operands.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,7 @@ from calib.backends.tvm.kernels.tiling import on_change
 from calib.formats import Encoding
 
 _MIDDLE = 128
-_MOST_ROWS = 4  # Of a tile of outputs. They divide a chunk, and fit every target's registers.
+_MOST_ROWS = 4  # Rows of an output tile. This divides a chunk, and fits every target's registers.
 
 
 class Grids(NamedTuple):
@@ -45,7 +45,7 @@ class Grids(NamedTuple):
 
 
 def build_integer_attention(attention: Attention, grids: Grids, dot: Dot) -> Kernel:
-    """For queries and keys whose depth adjoins in memory, and is a multiple of the dot's."""
+    """The INT8 attention kernel. Depth must be contiguous, and a multiple of `dot.depth`."""
     writer = _IntegerWriter(attention, grids, dot)
     writer.write()
     return writer.program.finish()
@@ -85,7 +85,7 @@ class _IntegerWriter(AttentionWriter):
         self.value_offsets = scratch("value_offsets", self.panels * dot.width, "int32")
 
     def count_keys(self, first: Expr) -> Expr:
-        """All of them, since values are packed once for every chunk."""
+        """All the keys, since the packed values are shared by every chunk."""
         return as_expr(self.form.keys)
 
     def prepare(self, matrix: Expr, first: Expr) -> None:
@@ -103,7 +103,7 @@ class _IntegerWriter(AttentionWriter):
             program.store(self.query_panel, at, cast(dot.weight_type, part))
 
     def scores(self, keys: list[Expr]) -> list[Expr]:
-        """They are off by a constant for each query, which the softmax ignores."""
+        """The scores for these keys, off by a constant per query, which the softmax ignores."""
         depth, width = self.form.depth, self.width
         starts = [cast("int64", key) * depth for key in keys]
         steps = depth // self.dot.depth

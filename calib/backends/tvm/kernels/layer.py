@@ -16,7 +16,8 @@ Bound = float | np.ndarray  # For all channels, or one for each.
 class Layer:
     """`clamp(gains * activation(convolution(x) * factors + bias + residual))` on NHWC tensors.
 
-    A dense layer is a 1x1 convolution. A tensor with a grid is uint8 or int16, any other float32.
+    A dense layer is a 1x1 convolution. A `*_grid` is a tensor's `Encoding`, in uint8 or int16, or
+    `None` for float32.
     """
 
     input_shape: tuple[Size, Size, Size, int]
@@ -28,11 +29,11 @@ class Layer:
     groups: int = 1
     input_grid: Encoding | None = None  # If it is int16, its zero-point is 0.
     weight_scales: np.ndarray | None = None  # One per output channel, for int8 weights.
-    # How many factors come at run time, each for an equal run of pixels: a row or a sample.
+    # The number of dynamic scales, each for an equal run of pixels: a row or a sample.
     factors: Size = 0
     has_residual: bool = False  # The residual has the output's shape.
     residual_grid: Encoding | None = None
-    is_gated: bool = False  # Then the residual, in float32, multiplies the sum.
+    is_gated: bool = False  # If so, the residual is float32, and multiplies the sum.
     activation: str | None = None  # A name in `functions.ACTIVATIONS`.
     gains: np.ndarray | None = None  # One per output channel.
     clamp: tuple[Bound, Bound] = (-math.inf, math.inf)
@@ -44,7 +45,7 @@ class Layer:
 
     @property
     def ends_in_sum(self) -> bool:
-        """Whether nothing follows the bias and the residual, but perhaps the rounding."""
+        """Whether nothing follows the bias and the residual, except perhaps quantization."""
         return not (self.activation or self.is_gated or self.is_clamped) and self.gains is None
 
     @property

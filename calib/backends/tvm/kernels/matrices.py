@@ -15,7 +15,7 @@ class Layout(NamedTuple):
 
     size: Size
     strides: Sizes
-    sharing: int = 1  # So many neighbouring heads read one matrix.
+    sharing: int = 1  # How many neighbouring heads share one matrix.
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class Attention:
     stack: Sizes  # The axes before the matrices: samples and heads.
     queries: Size
     keys: Size
-    depth: int  # Of a query or key.
-    outputs: int  # Of a value.
+    depth: int  # The length of a query or key.
+    outputs: int  # The length of a value.
     scale: float
     query_layout: Layout  # [query, depth]
     key_layout: Layout  # [depth, key]
-    value_layout: Layout  # [key, output], with adjoining outputs.
+    value_layout: Layout  # [key, output], with contiguous outputs.
     output_layout: Layout  # [query, output], likewise.
-    mask_layout: Layout | None  # [query, key], with adjoining or broadcast queries.
+    mask_layout: Layout | None  # [query, key], with contiguous or broadcast queries.
 
 
 class Matrices:
@@ -68,7 +68,7 @@ class Operands:
         self.output = Matrices(program, "output", form.output_layout)
 
     def select(self, matrix: Expr) -> None:
-        """From here on they stand for this matrix of the stack."""
+        """Point every tensor at this matrix of its stack."""
         index = unravel(self._program, matrix, self._stack)
         for matrices in (self.queries, self.keys, self.values, self.mask, self.output):
             if matrices is not None:
@@ -85,5 +85,5 @@ def unravel(program: Program, flat: Expr, shape: Sizes) -> list[Expr]:
 
 
 def _wide(value: Expr) -> Expr:
-    """In 32 bits, LLVM would widen each index anew in the inner loops."""
+    """The value as int64. With int32, LLVM would widen each index anew in the inner loops."""
     return cast("int64", as_expr(value))

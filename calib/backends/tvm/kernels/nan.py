@@ -13,7 +13,7 @@ _CHUNK = 1 << 15  # Fewer values take less time than handing them to another thr
 
 
 def build_nan_check(shape: Sequence[Size], dtype: str, message: str) -> Kernel:
-    """It raises `message`, or else does nothing."""
+    """A kernel that raises `message` if the tensor holds NaN, and otherwise does nothing."""
     program, size = Program(), math.prod(shape)
     values = program.parameter("values", shape, dtype)
 

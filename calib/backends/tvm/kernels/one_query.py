@@ -22,13 +22,13 @@ from calib.backends.tvm.kernels.program import (
 from calib.backends.tvm.kernels.spans import filled, spans
 
 FEW_QUERIES = 4
-_MIXED_VECTORS = 8  # Of outputs at a time. So many sums do not wait for one another.
+_MIXED_VECTORS = 8  # Output vectors at a time: enough independent sums to hide latency.
 
 
 def attend_one_by_one(
     program: Program, form: Attention, tensors: Operands, scale: Expr, dot: Dot
 ) -> None:
-    """For queries and keys whose depth adjoins in memory."""
+    """Emit attention query by query. Queries and keys must be contiguous along their depth."""
     lanes, count = dot.lanes, as_expr(form.keys)
     vectors = ceil_div(form.keys, lanes)
     with program.threads(math.prod(form.stack) * form.queries) as share:
@@ -60,7 +60,7 @@ def attend_one_by_one(
 def _products(
     program: Program, tensors: Operands, depth: int, query: Expr, keys: list[Expr]
 ) -> Expr:
-    """A lane for each key."""
+    """One query's dot products with these keys, as a vector with a lane for each key."""
     lanes = len(keys)
     sums = [program.variable("sum", zeros("float32", lanes)) for _ in keys]
     for step, used in spans(program, depth, lanes):
@@ -77,7 +77,7 @@ def _products(
 
 
 def _exponentiate(program: Program, weights: Buffer, vectors: Expr, tops: Expr, lanes: int) -> Expr:
-    """Return what normalises the weights: zero if every key is masked out."""
+    """Exponentiate the scores in place, and return 1 / their sum, or 0 if all keys are masked."""
     top = across_lanes(program, tirx.Max, tops)
     level = program.let(tirx.max(top, tirx.const(LOWEST, "float32")))
     total = program.variable("total", zeros("float32", lanes))

@@ -47,7 +47,7 @@ class PairedPanels:
 
     @property
     def pays(self) -> bool:
-        """With more repeats than there is room for, 16-bit products are as fast."""
+        """Whether pairing beats 16-bit products, as it does unless too many blocks run twice."""
         return bool(self._runs.sum() <= self._capacity)
 
     def declare(self, program: Program) -> None:

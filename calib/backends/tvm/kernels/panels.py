@@ -29,7 +29,7 @@ class Panels(Protocol):
 
 
 class Lookahead(NamedTuple):
-    """The `passes` over one panel share the work of fetching the panel `distance` further on."""
+    """Prefetching: the `passes` over one panel each fetch part of the panel `distance` ahead."""
 
     distance: int
     turn: Expr
@@ -80,7 +80,7 @@ class PlainPanels:
         first: Expr,
         steps: Expr,
     ) -> Sums:
-        """Over these steps of the panel whose weights begin at `start`."""
+        """Emit the sums over some steps of the panel whose weights begin at `start`."""
         program, dot = self._program, self.dot
         size = dot.width * dot.depth
         tile = Tile(program, dot, len(rows))

@@ -15,21 +15,21 @@ from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, ceil
 from calib.backends.tvm.kernels.rows import Rows
 from calib.backends.tvm.kernels.words import Blocks, Words
 
-_LINE_WORDS = 16  # Of a cache line.
-_WORDS_AHEAD = 192  # How far before its use a streamed weight is asked for.
+_LINE_WORDS = 16  # Words in a cache line.
+_WORDS_AHEAD = 192  # How far ahead streamed weights are prefetched.
 _STREAMED_FLOATS = 16  # Short sums of floats do not wait for one another.
 
 
 class _Weights(NamedTuple):
-    """Where the inner loop gets them."""
+    """How the inner loop gets its weights."""
 
     panels: list[Expr]
-    inputs: int  # Of one turn of the loop.
-    read: Callable[[Expr], list[list[Expr]]]  # For a turn's number, the vectors of each step.
+    inputs: int  # Inputs per iteration.
+    read: Callable[[Expr], list[list[Expr]]]  # Gives an iteration's vectors, step by step.
 
 
 class Products:
-    """Sums are in float32, with the scales of blocks and the input's zero-point taken in."""
+    """Emits a dense layer's sums, in float32, with block scales and the zero-point applied."""
 
     def __init__(
         self, program: Program, levels: np.ndarray, blocks: Blocks | None, dot: Dot, zero_point: int
@@ -56,7 +56,7 @@ class Products:
         return self._sums(rows.values, [rows.start(row)], weights, most, self.words.has_blocks)[0]
 
     def unpack(self, panel: Expr) -> None:
-        """Do once for a panel what all of its tiles need. Floats get their blocks' scales."""
+        """Unpack a panel once for all of its tiles. Float weights get their block scales here."""
         if not self._needs_unpacking:
             return
         words, program = self.words, self._program
@@ -70,7 +70,7 @@ class Products:
                     program.store(self._unpacked, at, value)
 
     def tile(self, rows: Rows, places: list[Expr], panel: Expr) -> Sums:
-        """Several rows, after `unpack`."""
+        """Several rows times one panel, after `unpack`."""
         dot, size = self._dot, self._dot.lanes * self._dot.depth
 
         def read(step: Expr) -> list[list[Expr]]:
@@ -84,7 +84,7 @@ class Products:
         return self._sums(rows.values, starts, weights, dot.most_terms, is_scaled)
 
     def fetch(self, panel: Expr, part: Expr, parts: Expr) -> None:
-        """Ask for one part of a panel that is needed soon."""
+        """Prefetch one part of a panel that is needed soon."""
         share = ceil_div(self.words.count * self._dot.width, tirx.max(parts, 1) * _LINE_WORDS)
         with self._program.loop("line", share) as line:
             start = self.words.index(panel, 0) + (part * share + line) * _LINE_WORDS
@@ -104,7 +104,7 @@ class Products:
         most_terms: int | None,
         is_scaled: bool,
     ) -> Sums:
-        """Inputs are summed in runs, each within one block and too short to overflow."""
+        """Emit the sums, in runs that each lie within one block and are too short to overflow."""
         program, dot, words = self._program, self._dot, self.words
         whole = words.block if is_scaled else words.length
         fitting = range(words.per_word, min(most_terms or whole, whole) + 1, words.per_word)

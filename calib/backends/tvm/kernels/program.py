@@ -53,7 +53,7 @@ def join(vectors: Sequence[Expr], lanes: int) -> Expr:
 
 def pick(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
     """These lanes of the vectors laid end to end. A lane may be picked more than once."""
-    missing = len(lanes) - sum(map(lanes_of, vectors))  # TVM wants as many as it gives.
+    missing = len(lanes) - sum(map(lanes_of, vectors))  # TVM needs as many lanes in as out.
     filler = [vectors[-1]] * -(-missing // lanes_of(vectors[-1]))
     return tirx.Shuffle([*vectors, *filler], list(lanes))
 
@@ -80,8 +80,8 @@ def _span(start: Expr, lanes: int) -> Expr:
 class Program:
     """A kernel under construction. Its parameters stand in the order they were declared.
 
-    A `Free` size can stand wherever a number can. Those of its variables that no tensor's
-    shape gives away become the first parameters.
+    A symbolic (`Free`) size can stand wherever a number can. Variables that cannot be read from a
+    tensor's shape become the first parameters.
     """
 
     def __init__(self) -> None:
@@ -132,7 +132,7 @@ class Program:
         return name
 
     def prefetch(self, buffer: Buffer, index: Expr) -> None:
-        """Ask for a cache line. The index may lie outside the buffer."""
+        """Prefetch a cache line. The index may lie outside the buffer."""
         read, second_level, data = 0, 2, 1
         address = tirx.address_of(load(buffer, index))
         call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, second_level, data)
@@ -157,7 +157,7 @@ class Program:
         is_fixed = isinstance(tasks, int)
         begun = self.scratch("begun", tasks + _STACK_LIMIT, "uint8")
         tasks = tasks if is_fixed else self._opaque("tasks", as_expr(tasks))
-        # Few tasks get a cache line each.
+        # With few tasks, each flag gets its own cache line.
         spacing = self.let(ceil_div(_STACK_LIMIT, tirx.max(as_expr(tasks), 1)))
         with self.loop("task", tasks) as task:
             self.store(begun, task * spacing, zeros("uint8", 1))
@@ -179,9 +179,9 @@ class Program:
     def _share(
         self, tasks: Expr, start: Expr, own: Expr, begun: Buffer, spacing: Expr
     ) -> Iterator[Expr]:
-        """Take `own` tasks from `start` on, then help the thread before from the end of its share.
+        """Take `own` tasks from `start` on, then steal from the end of the previous thread's share.
 
-        Cores are seldom equally fast. There is no lock: at worst, both run the task between them.
+        Cores are seldom equally fast. There is no lock: at worst, two threads run the same task.
         """
         turn = self.variable("turn", tirx.Select(own > 0, 0, tasks))
         with self._block() as body:
@@ -204,7 +204,7 @@ class Program:
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
-        """Directly after `when`."""
+        """The `else` branch. It must directly follow a `when` block."""
         branch = self._statements.pop()
         with self._block() as body:
             yield
@@ -219,7 +219,7 @@ class Program:
         self._statements.append(tirx.AssertStmt(condition, kind, [text]))
 
     def finish(self, result: Expr = None) -> Kernel:
-        """A function that is no kernel may give one number as its `result`."""
+        """The finished function. One that is not a kernel may return a number, `result`."""
         ending = [] if result is None else [tirx.Return(result)]
         body = _sequence([*self._statements, *ending])
         shapes = [tirx.Evaluate(size) for each in self._parameters for size in each.shape]

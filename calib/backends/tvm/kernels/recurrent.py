@@ -33,7 +33,7 @@ from calib.backends.tvm.kernels.program import (
 from calib.backends.tvm.kernels.rows import spans
 from calib.backends.tvm.sizes import Sizes
 
-_ZERO_POINT = 128  # Of the rounded state.
+_ZERO_POINT = 128  # For the quantized hidden state.
 _MOST_ROWS = 4  # Sequences that share each weight as it is loaded.
 _OVERHANG = 32  # The last panel of a gate reads and writes up to so many values past its end.
 
@@ -62,7 +62,7 @@ class Steps:
         return 2 if self.operator == "LSTM" else 1
 
     def dot(self, instructions: str) -> Dot:
-        """Each weight is read once for a few rows, so integers stay bytes in memory."""
+        """The instruction to use. Weights are reused little, so integers stay bytes in memory."""
         if self.kind == "int8":
             return replace(INTEGER_DOTS[instructions], keeps_bytes=True)
         return (W8_DOTS if self.kind == "w8" else FLOAT_DOTS)[instructions]
@@ -75,10 +75,11 @@ def channel_table(weights: np.ndarray, scales: np.ndarray, bias: np.ndarray) -> 
 
 
 def build_steps(steps: Steps, weights: np.ndarray, sizes: Sizes, instructions: str) -> Kernel:
-    """`weights` are [direction and gate, output, input], and `sizes` the time and the batch.
+    """The recurrent kernel, for `weights` of [direction and gate, output, input].
 
-    It is called as `function(driven, weights, channels, lengths, *first states, y, *last states)`,
-    in ONNX's layouts. `driven` is [time, batch, direction and gate and output].
+    `sizes` are the time and the batch. It is called as `function(driven, weights, channels,
+    lengths, *first states, y, *last states)`, in ONNX's layouts. `driven` is the input's product,
+    as [time, batch, direction and gate and output].
     """
     return _Writer(steps, PlainPanels(weights, steps.dot(instructions)), sizes).build()
 
@@ -155,7 +156,7 @@ class _Writer:
             self._copy(state, 0, last, start)
 
     def _advance(self, now: Expr, row: Expr, output: Expr) -> None:
-        """A sequence that has ended keeps its states, and gives zeros."""
+        """Emit one step of one sequence. One that has ended keeps its states, and outputs zeros."""
         program, width = self.program, self.steps.width
         with program.when(now < load(self.lengths, self.top + row)):
             for units in self._units(now, row):
@@ -208,7 +209,7 @@ class _Writer:
         self.program.store(self.sums, row * self.stride + column, sums * scales + bias)
 
     def _stage(self, source: Buffer, row: Expr) -> None:
-        """One row as the product reads it: as it is, or rounded with a scale of its own."""
+        """Copy one row for the product, quantized with its own scale if the layer is INT8."""
         program, width, gain = self.program, self.steps.width, None
         if self.steps.kind == "int8":
             top = program.variable("top", number(SMALLEST_PEAK, self.dot.width))

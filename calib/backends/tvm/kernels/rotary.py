@@ -12,7 +12,7 @@ _LANES = 32
 
 
 def build_rotary(shape: Sizes, layouts: list[Layout], angles: int) -> Kernel:
-    """Called as `function(x, cosines, sines, output)`, on flat tensors whose features adjoin.
+    """Called as `function(x, cosines, sines, output)`, on flat tensors with contiguous features.
 
     There are `angles` for a row: one for each feature, or one for each pair.
     """

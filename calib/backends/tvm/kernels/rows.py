@@ -25,7 +25,7 @@ _PAIRED_ORDER = (0, 2, 1, 3)  # See `Words.steps`.
 
 
 class Rows:
-    """With a `least_peak`, float rows are divided by their peaks and rounded to the grid."""
+    """A thread's copy of some input rows. With a `least_peak`, it quantizes them dynamically."""
 
     def __init__(
         self,
@@ -48,14 +48,14 @@ class Rows:
         """Room for so many rows, each filled up with zeros to this length."""
         item_bytes = np.dtype(self._dot.input_type).itemsize
         self._length = length
-        # Or the rows of a tile would compete for one set of the cache.
+        # Pad the stride, or the rows of a tile would compete for one cache set.
         self.stride = length + (64 // item_bytes if length * item_bytes % 1024 == 0 else 0)
         self.values = self._program.scratch("rows", count * self.stride, self._dot.input_type)
         if self.measures:
             self.peaks = self._program.scratch("peaks", count, "float32")
 
     def start(self, place: Expr) -> Expr:
-        """In 64 bits, or LLVM would widen each index anew in the inner loops."""
+        """A row's offset, as int64 so that LLVM need not widen each index in the inner loops."""
         return self._program.let(cast("int64", place) * self.stride)
 
     def copy(self, row: Expr, place: Expr) -> None:
@@ -88,13 +88,13 @@ class Rows:
             program.store(to, end + written + at, zeros(dtype, lanes))
 
     def _ordered(self, x: Expr) -> Expr:
-        """Filled up to whole words, in the order that the dot product takes them."""
+        """The values padded to whole words, in the order that the dot product takes them."""
         lanes, order = lanes_of(x), _PAIRED_ORDER if self._dot.depth == 2 else range(4)
         picks = [min(word + i, lanes) for word in range(0, lanes, 4) for i in order]
         return pick([x, x - x], picks)
 
     def _peak(self, start: Expr) -> Expr:
-        """Magnitudes are in the order of their bits, in which NaN is above all."""
+        """A row's largest magnitude, found by comparing bits as integers, so that NaN wins."""
         program = self._program
         top = program.variable("top", zeros("int32", _LANES))
         for at, lanes in spans(program, self._depth, _LANES):

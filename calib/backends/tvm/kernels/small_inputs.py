@@ -31,7 +31,7 @@ _ROUNDS = 5  # Each takes 63 or more off an input of up to 255.
 
 
 class SmallRows(Rows):
-    """`values` has each row less its zero-point and its excess, in int8."""
+    """Rows in int8, each without its zero-point and its excess, which is listed apart."""
 
     def declare_scratch(self, count: int, length: int) -> None:
         super().declare_scratch(count, length)
@@ -45,7 +45,7 @@ class SmallRows(Rows):
         self._program.store(self.starts, 0, zeros("int32", 1))
 
     def copy(self, row: Expr, place: Expr) -> None:
-        """Places are filled in order, from 0."""
+        """Copy a row and list its excess. Places must be filled in order, from 0."""
         program = self._program
         self._convert(row, place, self._centred, 0, "int16")
         count = program.variable("count", load(self.starts, place))
@@ -57,7 +57,7 @@ class SmallRows(Rows):
             program.store(self.values, at, cast("int8", x))
             burden = self._burden(x, (1, _WORD))
             with program.when(across_lanes(program, tirx.Max, burden) > _MOST):
-                # Of two words that are too much together, the second is all excess.
+                # If two words together could overflow, all of the second is excess.
                 limits = [_MOST if lane & _WORD else 2**15 - 1 for lane in range(_LANES)]
                 limit = join([tirx.const(each, "int16") for each in limits], _LANES)
                 kept = program.let(
@@ -92,7 +92,7 @@ class SmallRows(Rows):
         return tirx.Select(is_large, tirx.Max(tirx.Min(x, half), -half), x)
 
     def _burden(self, x: Expr, distances: tuple[int, ...]) -> Expr:
-        """For inputs so far apart, the sum of the positive ones or the negative ones, if larger."""
+        """The larger of the positive sum and the negative sum, over inputs at these distances."""
         sums = []
         for signed in (x, -x):
             total = self._program.let(tirx.Max(signed, zeros("int16", _LANES)))
@@ -104,7 +104,7 @@ class SmallRows(Rows):
 
 
 class SmallProducts(Products):
-    """For `SmallRows`."""
+    """The products for `SmallRows`, with each row's excess added back."""
 
     def streamed(self, rows: Rows, row: Expr, panels: list[Expr]) -> list[Expr]:
         return self._exact_sums(rows, [row], panels, lambda at: self._arriving(panels, at)[0])[0]

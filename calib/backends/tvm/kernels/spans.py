@@ -15,11 +15,11 @@ from calib.backends.tvm.kernels.program import (
 )
 from calib.backends.tvm.sizes import Size
 
-_TASK_VALUES = 1 << 13  # Fewer take less time than handing them to another thread.
+_TASK_VALUES = 1 << 13  # Fewer values take less time than handing them to another thread.
 
 
 def each_row(program: Program, rows: Size, length: int) -> Iterator[Expr]:
-    """Emit the loop's body for this thread alone, and for enough rows to share among threads."""
+    """Loop over rows: on this thread if they are few, and otherwise on all threads."""
     most = ceil_div(_TASK_VALUES, length)
     with program.when(as_expr(rows) <= most), program.loop("row", rows) as row:
         yield row

@@ -16,9 +16,9 @@ class _Span(NamedTuple):
 
 
 def build_suppression(is_centred: bool) -> Kernel:
-    """Its first result lists the kept boxes of each sample and class, best first, and then -1.
+    """A kernel that lists the kept boxes of each sample and class, best first, and then -1.
 
-    Its second is working memory: the boxes that are still to be kept or suppressed.
+    Its second result is working memory: the boxes that are still to be kept or suppressed.
     """
     program = Program()
     shape = samples, classes, count = [tirx.Var(name, "int64") for name in ("n", "c", "boxes")]
@@ -66,7 +66,7 @@ def _best(program: Program, scores: Buffer, waiting: Buffer, start: Expr, remain
 
 
 def _spans(program: Program, boxes: Buffer, box: Expr, is_centred: bool) -> list[_Span]:
-    """A box is two opposite corners, or else its centre and its size."""
+    """A box's extent along each axis, from two opposite corners or from its centre and size."""
     spans = []
     for axis in range(2):
         a, b = load(boxes, box * 4 + axis), load(boxes, box * 4 + axis + 2)

@@ -1,4 +1,4 @@
-"""Rows of a quantized table, restored from the very words that a tied output layer multiplies."""
+"""Dequantizing rows of a table, from the same packed words that a tied output layer uses."""
 
 import numpy as np
 from tvm import tirx

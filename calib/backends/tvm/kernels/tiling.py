@@ -47,7 +47,7 @@ class Tiling:
             yield tile * self.rows + row, self.pixel(first, row)
 
     def pixel(self, first: Expr, row: Expr) -> Expr:
-        """That of one row of a tile. With fewer pixels than rows, the last is repeated."""
+        """The pixel in one row of a tile. With fewer pixels than rows, the last is repeated."""
         return (
             first + row if isinstance(self.pixels, int) else tirx.min(first + row, self.pixels - 1)
         )
@@ -64,7 +64,7 @@ class Tiling:
             yield tile, self.first_pixel(program, first + tile)
 
     def first_pixel(self, program: Program, tile: Expr) -> Expr:
-        """The last tile steps back rather than overhang, and repeats a few pixels."""
+        """A tile's first pixel. The last tile overlaps the one before, so as not to overrun."""
         last = tirx.max(as_expr(self.pixels - self.rows), 0)
         return program.let(tirx.min(tile * self.rows, last))
 

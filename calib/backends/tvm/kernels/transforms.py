@@ -39,7 +39,7 @@ class Transform:
         return pow(self.gain**2 >> self.shift, -1, 2**32)
 
     def is_exact(self, weights: np.ndarray) -> bool:
-        """Sums wrap at 32 bits and the shift takes some: do enough remain, whatever the input?"""
+        """Whether every possible sum fits the bits that remain of 32 after the shift."""
         signed = (weights.clip(0, None), weights.clip(None, 0))
         largest = max(abs(part.sum(axis=(1, 2, 3), dtype=np.int64)).max() for part in signed)
         return bool(255 * largest < 2 ** (31 - self.shift))

@@ -44,7 +44,7 @@ class Windows:
         with program.when(
             image.contains(top, left, (rows - 1) * down + 1, (columns - 1) * across + 1)
         ):
-            run = columns if across == 1 and channels == image.channels else 1  # Adjoining taps.
+            run = columns if across == 1 and channels == image.channels else 1  # Contiguous taps.
             with program.loop("y", rows) as y, program.loop("x", columns // run) as x:
                 source = corner + image.offset(0, y * down, x * across)
                 image.copy(target, start + (y * columns + x) * channels, source, run * channels)

@@ -1,4 +1,4 @@
-"""Quantized matrices as they lie in memory, for prompts, single tokens and tables alike.
+"""The memory layout of quantized matrices, shared by prompts, single tokens and tables.
 
 A 32-bit word holds four 8-bit or eight 4-bit weights of one output. The words of a panel's outputs
 stand side by side, so a vector of them has a lane for each output, whatever it is multiplied by.
@@ -38,7 +38,7 @@ class Words:
         padded = pad_to_multiple(levels, 1, blocks.size if blocks else _ROW_MULTIPLE)
         self.length = padded.shape[1]
         self.block = blocks.size if blocks else self.length
-        self.count = self.length // self.per_word  # Of each output.
+        self.count = self.length // self.per_word  # Words per output.
         if blocks:
             halves = (padded + _NIBBLE_OFFSET).view(np.uint8).reshape(len(padded), -1, 2, 4)
             padded = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(padded), -1)
@@ -59,7 +59,7 @@ class Words:
         return tirx.reinterpret(vector_type("float32", lanes), bits)
 
     def shift_of(self, position: int) -> int:
-        """The lowest bit of a word's weight."""
+        """The bit at which the weight at this position starts in its word."""
         return 8 * (position % 4) + 4 * (position // 4)
 
     def level(self, words: Expr, shift: Expr) -> Expr:
@@ -97,6 +97,6 @@ def _by_panel(matrix: np.ndarray, width: int) -> np.ndarray:
 
 
 def _narrowed(scales: np.ndarray) -> np.ndarray:
-    """The upper half of each float32, if the lower halves hold nothing."""
+    """The scales as bfloat16 bits if that loses nothing, and otherwise as float32."""
     bits = np.ascontiguousarray(scales, np.float32).view(np.uint32)
     return bits.view(np.float32) if (bits & 0xFFFF).any() else (bits >> 16).astype(np.uint16)

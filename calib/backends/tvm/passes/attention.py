@@ -32,7 +32,7 @@ class AttentionGroup:
     shape: Sizes
     scale: float
     grids: Grids | None  # Set where both products are in 8 bits.
-    sharing: tuple[int, ...]  # For each input, how many neighbouring heads read one of its own.
+    sharing: tuple[int, ...]  # For each input, how many query heads share each of its heads.
 
     @property
     def kind(self) -> str:
@@ -40,7 +40,7 @@ class AttentionGroup:
 
     @property
     def order(self) -> Order:
-        """Heads are joined next, so they go inside the queries."""
+        """The output's layout: heads inside queries, since the next operator merges the heads."""
         return (0, 2, 1, 3) if len(self.shape) == 4 else row_major(len(self.shape))
 
     def input_orders(self, inputs: Sequence[Tensor]) -> Sequence[Order]:

@@ -11,7 +11,7 @@ from tvm import relax
 # The attribute of a function that is one kernel. It holds the name of the layer.
 FUSED = "calib.fused"
 
-# It emits the new block's bindings.
+# A function that emits a block's new bindings.
 BlockRewrite = Callable[[relax.BlockBuilder, relax.DataflowBlock], None]
 
 

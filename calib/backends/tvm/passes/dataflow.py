@@ -38,7 +38,7 @@ _OPERATORS = {
 
 
 class Dataflow:
-    """It is also the `GraphView` through which patterns read the block."""
+    """The bindings of a block, indexed. Patterns read it as a `GraphView`."""
 
     def __init__(self, bindings: Iterable[relax.Binding] = ()) -> None:
         self.values: dict[relax.Var, relax.Expr] = {}  # In the order of the block.
@@ -96,7 +96,7 @@ class Dataflow:
         return float(self.array(value).item()) if is_single else None
 
     def encoding(self, call: relax.Call) -> Encoding | None:
-        """That of a `quantize` or `dequantize` between float32 and integers with one scale."""
+        """The encoding of a per-tensor `quantize` or `dequantize` of float32, or else `None`."""
         integers, reals = (call, call.args[0])[:: 1 if operator_of(call) == "quantize" else -1]
         scale, zero_point = map(self.number, call.args[1:])
         dtype = str(dtype_of(integers))
@@ -110,7 +110,7 @@ class Dataflow:
         return Encoding(stored, scale, int(zero_point)) if is_level else None
 
     def unrounded(self, value: relax.Expr, *dtypes: str) -> tuple[relax.Expr, Encoding | None]:
-        """The integers behind a value and their encoding, if of such a type; or else the value."""
+        """The integers and encoding behind a `dequantize` from these types; else (value, None)."""
         call = self.call(value, "dequantize")
         encoding = None if call is None else self.encoding(call)
         if call is None or encoding is None or encoding.format.dtype not in dtypes:

@@ -1,4 +1,4 @@
-"""The rounding of a dense layer's input with a scale for each row, as `plan.dynamic` spells it."""
+"""Recognising the per-row dynamic quantization of a dense layer's input, from `plan.dynamic`."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class RowRounding(NamedTuple):
 
 
 def find_row_rounding(flow: Dataflow, levels: relax.Expr, peaks: relax.Expr) -> RowRounding | None:
-    """If `levels` is `quantize(x / peaks)`, and `peaks` is `maximum(max(abs(x)), least)`."""
+    """Match `levels = quantize(x / peaks)`, where `peaks = maximum(max(abs(x)), least)`."""
     rounding, bounding = flow.call(levels, "quantize"), flow.call(peaks, "maximum")
     if rounding is None or bounding is None or (encoding := flow.encoding(rounding)) is None:
         return None
@@ -34,6 +34,6 @@ def find_row_rounding(flow: Dataflow, levels: relax.Expr, peaks: relax.Expr) -> 
 
 
 def _unscaled(flow: Dataflow, x: relax.Expr) -> tuple[float, relax.Expr]:
-    """The importer halves what it takes the maximum of, and doubles the result."""
+    """Split off a constant factor, as the importer puts on both sides of a maximum."""
     number, tensors = factors_of(flow, x)
     return (number, tensors[0]) if len(tensors) == 1 else (1, x)

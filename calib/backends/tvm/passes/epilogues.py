@@ -43,7 +43,7 @@ def find_layers(flow: Dataflow) -> dict[relax.Var, LayerGroup]:
 
 
 def _named(layer: LayerGroup, variable: relax.Var) -> LayerGroup:
-    """A layer goes by the first of its variables whose name TVM has not made up."""
+    """The layer named after this variable, unless it has a name that TVM did not make up."""
     return replace(layer, name=variable.name) if re.fullmatch(r"([gl]v\d*)?", layer.name) else layer
 
 
@@ -60,7 +60,7 @@ def _activated(
 def _stepped(
     flow: Dataflow, layers: dict[relax.Var, LayerGroup], call: relax.Expr
 ) -> Iterator[tuple[relax.Var, LayerGroup]]:
-    """The same for each layer whose result only this call reads, if it can take the call in."""
+    """Each layer that only this call reads and that can fuse it: its variable, and the two fused."""
     if (step := _STEPS.get(operator_of(call))) is None:
         return
     is_commutative = operator_of(call) in ("add", "maximum", "minimum", "multiply")
@@ -71,7 +71,7 @@ def _stepped(
 
 
 def _add(flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var) -> LayerGroup | None:
-    """A bias, or a residual."""
+    """Fuse an addition or subtraction, as a bias or a residual."""
     term, layer, is_sum = _other(call, x), group.layer, operator_of(call) == "add"
     if not layer.ends_in_sum:
         return None
@@ -86,7 +86,7 @@ def _add(flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var) -> L
 
 
 def _scale(flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var) -> LayerGroup | None:
-    """A gain for each channel, as a batch normalisation has."""
+    """Fuse a multiplication or division: per-channel factors, dynamic scales or a gate."""
     other, layer, is_product = _other(call, x), group.layer, operator_of(call) == "multiply"
     if is_product and not flow.is_constant(other):
         return (
@@ -108,7 +108,7 @@ def _scale(flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var) ->
 
 
 def _round_rows(flow: Dataflow, group: LayerGroup, peaks: relax.Expr) -> LayerGroup | None:
-    """If these factors are the peaks by which the input was divided, the kernel finds them too."""
+    """Move dynamic quantization into the kernel, if `peaks` are what the input was divided by."""
     layer = group.layer
     is_dense = isinstance(layer, Dense) and layer.least_peak is None
     found = is_dense and _is_bare(group) and find_row_rounding(flow, group.inputs[0], peaks)
@@ -118,7 +118,7 @@ def _round_rows(flow: Dataflow, group: LayerGroup, peaks: relax.Expr) -> LayerGr
 
 
 def _gate(group: LayerGroup, gate: relax.Expr) -> LayerGroup | None:
-    """A factor for each output, as in a gated feed-forward block."""
+    """Fuse an elementwise product with another tensor, as in a gated feed-forward block."""
     layer = group.layer
     fits = (known_shape(gate), dtype_of(gate)) == (group.shape, "float32")
     if not (fits and isinstance(layer, Dense) and layer.ends_in_sum) or layer.has_residual:
@@ -129,7 +129,7 @@ def _gate(group: LayerGroup, gate: relax.Expr) -> LayerGroup | None:
 def _regroup_rows(
     flow: Dataflow, group: LayerGroup, call: relax.Call, x: relax.Var
 ) -> LayerGroup | None:
-    """Exporters join samples and tokens for a Gemm, and part them before its residual."""
+    """Fuse the reshape that splits samples from tokens again after a Gemm, before its residual."""
     shape = known_shape(call)
     is_simple = isinstance(group.layer, Dense) and len(group.inputs) == 1
     if not is_simple or not shape or shape[-1] != group.shape[-1]:
@@ -142,7 +142,7 @@ def _is_bare(group: LayerGroup) -> bool:
 
 
 def _scale_at_run_time(group: LayerGroup, factors: relax.Expr) -> LayerGroup | None:
-    """A factor for each row or sample, which undoes a dynamic scale of the input."""
+    """Fuse a factor for each row or sample, which undoes the input's dynamic scale."""
     shape = known_shape(factors)
     if not _is_bare(group) or shape is None or len(shape) != len(group.shape):
         return None

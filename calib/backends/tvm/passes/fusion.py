@@ -1,4 +1,4 @@
-"""The pass that finds what calib has kernels for, and the way back from its functions to groups."""
+"""The pass that moves each kernel's operators into a function, and reading those back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class GroupCall:
     """A call of a function that `FuseQuantized` made, read back."""
 
     name: str
-    flow: Dataflow  # Of the function's body.
+    flow: Dataflow  # The function's body.
     group: Group
     result: relax.Var
     result_axes: Order  # How the function permutes the group's result.
@@ -62,7 +62,9 @@ class GroupCall:
 
     @staticmethod
     def read(module: tvm.IRModule, call: relax.Expr) -> "GroupCall | None":
-        """`None` for any other expression, or if a pass has made the function no group."""
+        """Parse a call of a fused function; `None` for anything else, or if a pass changed it too
+        much.
+        """
         if not isinstance(call, relax.Call) or not isinstance(call.op, tvm.ir.GlobalVar):
             return None
         function = module[call.op]

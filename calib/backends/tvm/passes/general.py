@@ -79,7 +79,7 @@ def _called_in_place(module: tvm.IRModule) -> set[tvm.ir.GlobalVar]:
 
 
 def _pattern(function: tirx.PrimFunc) -> int:
-    """`PlanLayout` has put a store wherever fusion should stop, so all else may fuse."""
+    """How a function may fuse. All can, if safe, as `PlanLayout` put a store where it must stop."""
     if not is_formula(function) or not all(map(_has_int64_sizes, function.params)):
         return _STANDS_ALONE
     shapes = (size_of(size) for x in function.params for size in getattr(x.ty, "shape", ()))
@@ -90,7 +90,7 @@ def _pattern(function: tirx.PrimFunc) -> int:
 
 
 def _has_int64_sizes(parameter: tirx.Var) -> bool:
-    """`FuseTIR` fails on the int32 sizes that TVMScript gives by default."""
+    """Whether a parameter's sizes are int64. `FuseTIR` fails on TVMScript's default, int32."""
     return all(size.ty.dtype == "int64" for size in getattr(parameter.ty, "shape", ()))
 
 
@@ -99,7 +99,7 @@ def _stock(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
 
 
 def _keep_views(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """The VM reshapes without copying."""
+    """Leave a reshape unlegalized, since the VM does it without copying."""
     return _stock(builder, call) if known_shape(call) is None else call
 
 
@@ -114,7 +114,7 @@ def _in_float32(name: str, compute: Callable[..., te.Tensor]) -> Callable[..., r
 
 
 def _with_one_scale(compute: Callable[..., te.Tensor]) -> Callable[..., relax.Expr]:
-    """TVM writes the scale into the code, so that no two tensors could share a function."""
+    """Legalize with the scale as an argument. TVM would inline it, and share no functions."""
 
     def legalize(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         x, scale, zero_point = call.args

@@ -1,6 +1,6 @@
-"""Rules that spell grouped heads as one `repeat`, right before the product that reads them.
+"""Rules that write grouped heads as one `repeat`, right before the product that reads them.
 
-The attention kernel takes it in, and reads each head of keys and values where it lies.
+The attention kernel absorbs it, and reads each head of keys and values in place.
 """
 
 import numpy as np
@@ -38,7 +38,7 @@ def _from_taking(block: Block, call: relax.Call) -> relax.Expr | None:
 
 
 def _from_broadcasting(block: Block, call: relax.Call) -> relax.Expr | None:
-    """`x[:, :, None].expand(...).reshape(...)`."""
+    """Rewrite `x[:, :, None].expand(...).reshape(...)` as a `repeat`."""
     spreading = block.call(call.args[0], "broadcast_to")
     widening = (
         None if spreading is None else block.call(spreading.args[0], "expand_dims", "reshape")
@@ -55,7 +55,7 @@ def _from_broadcasting(block: Block, call: relax.Call) -> relax.Expr | None:
 
 
 def _transpose_in_place(block: Block, call: relax.Call) -> relax.Expr | None:
-    """PyTorch joins samples and heads to transpose the keys, and then parts them."""
+    """Simplify PyTorch's transpose of the keys, which merges samples and heads around it."""
     swapping = block.call(call.args[0], "permute_dims")
     joining = None if swapping is None else block.call(swapping.args[0], "reshape")
     shape = None if joining is None else known_shape(joining.args[0])

@@ -28,7 +28,7 @@ def _select_before_dequantizing(block: Block, call: relax.Call) -> relax.Expr | 
 
 
 def _quantize_unsigned(block: Block, call: relax.Call) -> relax.Expr | None:
-    """The kernels take uint8. Rounding again to the same levels is dropped."""
+    """Quantize to uint8, which kernels take, and drop requantization to the same encoding."""
     encoding, x = block.encoding(call), call.args[0]
     if encoding is None or block.is_constant(x):
         return None

@@ -68,7 +68,7 @@ def start_layer(flow: Dataflow, call: relax.Expr) -> LayerGroup | None:
 
 
 def _dense(flow: Dataflow, call: relax.Call) -> LayerGroup | None:
-    """It is a 1x1 convolution over one row of pixels."""
+    """A matrix product as a layer: a 1x1 convolution over one row of pixels."""
     if call.args[1].ty.ndim != 2:
         return None
     *rows, depth = shape_of(call.args[0])
@@ -77,7 +77,7 @@ def _dense(flow: Dataflow, call: relax.Call) -> LayerGroup | None:
 
 
 def _convolution(flow: Dataflow, call: relax.Call) -> LayerGroup | None:
-    """A 1-D convolution is a 2-D one of height 1."""
+    """A convolution as a layer. A 1-D one becomes 2-D, with height 1."""
     attributes, axes = call.attrs, "HW" if operator_of(call) == "nn.conv2d" else "W"
     layouts = (attributes.data_layout, attributes.kernel_layout, attributes.out_layout)
     wanted = (f"N{axes}C", f"OI{axes}", f"N{axes}C")
@@ -103,7 +103,7 @@ def _convolution(flow: Dataflow, call: relax.Call) -> LayerGroup | None:
 
 
 def _group(flow: Dataflow, call: relax.Call, orders: Sequence[Order], **form: Any) -> LayerGroup:
-    """`orders` are the kernel's for the input, the weights and the result."""
+    """Make the layer, given the kernel's axis `orders` for the input, weights and result."""
     input_order, weight_order, order = orders
     operands = choose_operands(flow, call.args[0], call.args[1], weight_order)
     outputs, inputs, *window = operands.weights.shape

@@ -24,7 +24,7 @@ from calib.backends.tvm.passes.loops import is_formula
 from calib.backends.tvm.passes.tensors import STORE, Order, Tensor, row_major
 from calib.backends.tvm.sizes import usual
 
-# These read each element once, unless they broadcast, so their inputs can stay formulas.
+# These read each element once, unless they broadcast, so their inputs can be fused in.
 _READ_ONCE = frozenset(
     """abs add astype bitwise_and bitwise_not bitwise_or bitwise_xor ceil clip concat cos dequantize
     divide equal erf exp floor greater greater_equal isnan less less_equal log logical_and
@@ -75,15 +75,17 @@ class _Planner:
                 rebind(self.builder, variable, tensor.store(row_major(tensor.rank)))
 
     def _visit(self, variable: relax.Var, value: relax.Expr) -> bool:
-        """Take the binding over, or say that it must stay as it is."""
+        """Plan one binding, or return False if it must stay as it is."""
         if self.flow.is_constant(variable):
-            # It is folded if it is read. But a change in place would last into the next run.
+            # A constant is folded when it is read, unless it is changed in place, which would last
+            # into the next run.
             is_taken = variable not in self.changed
         else:
             tensor = None if known_shape(variable) is None else self._result(value)
             is_taken = tensor is not None
             if tensor is not None and operator_of(value) == "concat" and self._is_result(variable):
-                tensor = replace(tensor, order=row_major(tensor.rank))  # A cache is copied once.
+                # So a KV cache is copied once.
+                tensor = replace(tensor, order=row_major(tensor.rank))
             if tensor is not None:
                 self.tensors[variable] = tensor
         if is_taken:
@@ -179,7 +181,7 @@ def _name(call: relax.Expr) -> str:
 
 
 def _volume(tensor: Tensor) -> int:
-    """A free axis counts as longer than 1, since what is broadcast along it may be read often."""
+    """The tensor's size, with dynamic axes counted as at least 2, since they may broadcast."""
     return math.prod(
         size if isinstance(size, int) else max(usual(size), 2) for size in tensor.shape
     )

@@ -121,7 +121,7 @@ def _is_known(length: tirx.Expr, loops: Sequence[tirx.For]) -> bool:
 
 
 def extent(sch: s_tir.Schedule, loop: LoopRV) -> int:
-    """For a loop of free length, the usual one, but more than 1."""
+    """The loop's length. A symbolic one counts as its opt length, and at least 2."""
     return length_of(sch.get(loop).extent)
 
 

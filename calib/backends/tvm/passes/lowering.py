@@ -54,7 +54,7 @@ class LowerToKernels:
 
 
 def check_kernels(module: tvm.IRModule, cpu: Cpu) -> None:
-    """LLVM would end the process on an instruction that its target lacks."""
+    """Refuse kernels for another instruction set, on which LLVM would end the process."""
     for function in module.functions.values():
         if (name := function.attrs.get(_INSTRUCTIONS, cpu.name)) != cpu.name:
             raise OptionError(

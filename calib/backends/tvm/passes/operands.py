@@ -47,7 +47,7 @@ def _w8a16(flow: Dataflow, x: relax.Expr, weights: relax.Expr, order: Order) -> 
 
 
 def _w8(flow: Dataflow, x: relax.Expr, weights: relax.Expr, order: Order) -> Operands | None:
-    """Float weights that happen to be whole steps stay as they are: that kernel is no slower."""
+    """Match `w8`. Weights already folded to float stay float, as that kernel is no slower."""
     rounded = int8_weights(flow, weights, order, may_be_folded=False)
     return Operands("w8", x, rounded[0], None, rounded[1]) if rounded else None
 

@@ -11,7 +11,7 @@ _READ_SIZES = ("vm.builtin.make_shape", "vm.builtin.make_prim_value")
 
 @tvm.transform.module_pass(opt_level=0)
 def join_views(module: tvm.IRModule, context: object) -> tvm.IRModule:
-    """A kernel's result is reshaped for the graph, and again for the next kernel."""
+    """Merge chains of reshapes, as between one kernel's result and the next one's input."""
     return rewrite_blocks(module, _join_views)
 
 
@@ -34,7 +34,7 @@ def _join_views(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> None
 
 @relax.transform.function_pass(opt_level=0)
 def share_sizes(function: relax.Function, module: tvm.IRModule, context: object) -> relax.Function:
-    """After `VMShapeLower`, which builds a shape anew for each use. Its heap is written once."""
+    """Reuse the shapes that `VMShapeLower` builds anew for each use. Its heap is written once."""
     firsts: dict[tuple[object, ...], relax.Var] = {}
     repeats: dict[relax.Var, relax.Var] = {}
     for block in function.body.blocks:

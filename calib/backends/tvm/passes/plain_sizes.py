@@ -1,4 +1,4 @@
-"""Free sizes in a form that TVM's passes on loops can reason about."""
+"""Symbolic sizes in a form that TVM's passes on loops can reason about."""
 
 from contextlib import suppress
 from typing import Any
@@ -15,7 +15,7 @@ _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, *_DIVISIONS)
 
 
 def spelt_alike(function: Any) -> Any:
-    """`FuseTIR` wants the writer and the readers of a tensor to spell its sizes in one way."""
+    """Normalise size expressions, as `FuseTIR` needs writers and readers to agree on them."""
     if isinstance(function, relax.Function):
         return structural_map(function, (relax.ShapeExpr, _in_normal_form))
     respelt = {}
@@ -45,7 +45,9 @@ def with_plain_sizes(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def divides_by_data(function: tirx.PrimFunc) -> bool:
-    """Once the function is lowered, such a divisor may look like a size."""
+    """Whether the function divides by a value from the data, which once lowered may look like a
+    size.
+    """
     divisors: list[tirx.Expr] = []
     structural_walk(function.body, (_DIVISIONS, lambda each: divisors.append(each.b)))
     try:
@@ -56,9 +58,9 @@ def divides_by_data(function: tirx.PrimFunc) -> bool:
 
 
 def with_plain_division(body: tirx.Stmt) -> tirx.Stmt:
-    """An index that is divided by a free size is not negative, so nothing must be rounded down.
+    """Make division by a symbolic size truncate, since the index is never negative.
 
-    TVM cannot prove that, and the code that it would write grows exponentially with nesting.
+    TVM cannot prove that, and its floor division grows exponentially with nesting.
     """
 
     def truncating(division: tirx.FloorDiv | tirx.FloorMod) -> tirx.Expr:

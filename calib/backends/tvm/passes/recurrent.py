@@ -17,7 +17,7 @@ from calib.backends.tvm.passes.folding import as_array
 from calib.backends.tvm.passes.groups import LAYER
 
 _PORTABLE = "portable"
-_STEPS = "calib.steps"  # The attribute of that first form, which says what it computes.
+_STEPS = "calib.steps"  # An attribute of the portable kernel, which says what it computes.
 
 
 def call_portable_steps(
@@ -33,7 +33,7 @@ def call_portable_steps(
 def steps_for_target(
     module: tvm.IRModule, builder: relax.BlockBuilder, call: relax.Expr, cpu: Cpu
 ) -> relax.Expr | None:
-    """`None` for anything but a call that `call_portable_steps` wrote."""
+    """Rebuild a call from `call_portable_steps` for this CPU. Anything else gives `None`."""
     if operator_of(call) != "call_tir" or _STEPS not in module[call.args[0]].attrs:
         return None
     steps = Steps.read(str(module[call.args[0]].attrs[_STEPS]))

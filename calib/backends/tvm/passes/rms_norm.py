@@ -1,4 +1,4 @@
-"""Root-mean-square normalisation of the last axis, in any spelling, as one kernel."""
+"""Root-mean-square normalisation of the last axis, in any decomposition, as one kernel."""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class RmsNormGroup:
 
 
 def find_rms_norms(flow: Dataflow) -> dict[relax.Var, RmsNormGroup]:
-    """Each by its result, with the constant gains that follow it."""
+    """Each RMSNorm by its result, with the constant factors that follow it fused in."""
     norms: dict[relax.Var, RmsNormGroup] = {}
     for result in flow.values:
         factors = flow.operands(result, "Mul")

@@ -1,4 +1,4 @@
-"""Rotary position embedding, spelt by halves as ONNX defines it or whole as `transformers` does."""
+"""Rotary position embedding, written by halves as in ONNX, or whole as in `transformers`."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ from calib.backends.tvm.passes.groups import call_kernel
 from calib.backends.tvm.passes.strides import broadcasts, innermost, layout_of
 from calib.backends.tvm.passes.tensors import Order, Tensor, row_major
 
-Inputs = tuple[relax.Expr, relax.Expr, relax.Expr]  # What is turned, the cosines and the sines.
+# The tensor to rotate, the cosines and the sines.
+Inputs = tuple[relax.Expr, relax.Expr, relax.Expr]
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def _half_times(flow: Dataflow, value: relax.Expr) -> tuple[relax.Expr, int, rel
 
 
 def _half(flow: Dataflow, value: relax.Expr) -> tuple[relax.Expr, int] | None:
-    """The tensor of whose last axis it is one half, and which half."""
+    """If the value is half of a tensor's last axis: that tensor, and which half."""
     call = flow.call(value, "strided_slice")
     whole = None if call is None else known_shape(call.args[0])
     if call is None or not whole or not isinstance(depth := whole[-1], int) or depth % 2:

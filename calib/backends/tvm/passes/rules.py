@@ -8,7 +8,7 @@ from calib.backends.tvm.expressions import operator_of
 from calib.backends.tvm.passes.blocks import rebind
 from calib.backends.tvm.passes.dataflow import Dataflow
 
-# It gives the call's new spelling, or `None` to leave the call to the next rule.
+# A rule returns the call's replacement, or `None` to leave the call to the next rule.
 Rule = Callable[["Block", relax.Call], relax.Expr | None]
 Rules = Sequence[Mapping[str, Rule]]  # Each by the operator that it rewrites.
 
@@ -21,7 +21,7 @@ class Block(Dataflow):
         self.builder, self._rules = builder, rules
 
     def emit(self, value: relax.Expr) -> relax.Var:
-        """Bind a value, respelt, where later rules can see it."""
+        """Bind a value, with the rules applied, where later rules can see it."""
         value = self.builder.normalize(value)
         variable = relax.DataflowVar("lv", value.ty)
         self.bind(variable, value)

@@ -22,11 +22,11 @@ from calib.backends.tvm.passes.loops import (
 )
 from calib.backends.tvm.passes.plain_sizes import with_plain_sizes
 
-# The attribute of a function with free sizes: the condition on which a call uses its threads.
+# An attribute of a function with symbolic sizes: the condition under which it uses threads.
 WORTH_THREADS = "calib.worth_threads"
 
 _TILE_ROWS, _TILE_COLUMNS = 4, 16  # Eight AVX2 registers of float32.
-_THREADED_STEPS = 1 << 13  # Fewer take less time than handing them to another thread.
+_THREADED_STEPS = 1 << 13  # Fewer steps take less time than handing them to another thread.
 _SHORT_LOOP = 9  # Up to a 3x3 window, looping costs more than the body does.
 
 
@@ -126,7 +126,7 @@ def _nest_product(stages: list[Stage], threaded: bool) -> bool:
 
 
 def _nest_window(stages: list[Stage], threaded: bool) -> bool:
-    """Pooling, and any reduction across rows: each lane of a vector has its own sum."""
+    """Schedule a pooling, or any reduction across rows, with a sum in each vector lane."""
     if len(stages) != 2 or stages[0].row is not None or not stages[1].spatial():
         return False
     window, last = stages

@@ -1,4 +1,4 @@
-"""Rules that give one spelling to what front ends write in several ways."""
+"""Rules that give one form to what front ends write in several ways."""
 
 import numpy as np
 from tvm import relax
@@ -24,7 +24,7 @@ def _drop_if_idle(block: Block, call: relax.Call) -> relax.Expr | None:
 
 
 def _unflatten_product(block: Block, call: relax.Call) -> relax.Expr | None:
-    """PyTorch joins samples and heads into one axis for a matrix product, and then parts them."""
+    """Undo PyTorch's merging of samples and heads into one axis around a matrix product."""
     factors, shape = block.operands(call.args[0], "MatMul"), known_shape(call)
     sources = [each.args[0] for x in factors if (each := block.call(x, "reshape")) is not None]
     if len(sources) < 2 or shape is None or None in map(known_shape, (*factors, *sources)):
@@ -36,7 +36,7 @@ def _unflatten_product(block: Block, call: relax.Call) -> relax.Expr | None:
 
 
 def _split_by_slicing(block: Block, call: relax.Call) -> relax.Expr | None:
-    """TVM fuses a slice into its reader, but not a part of a tuple."""
+    """Turn a split into slices, which TVM fuses into their consumers, unlike parts of a tuple."""
     x, axis = call.args[0], call.attrs.axis
     if known_shape(x) is None or not isinstance(call.ty, relax.TupleType):
         return None
@@ -51,7 +51,7 @@ def _split_by_slicing(block: Block, call: relax.Call) -> relax.Expr | None:
 
 
 def _choose_number(block: Block, call: relax.Call) -> relax.Expr | None:
-    """A tensor that is filled with one number, only for a `where` to choose it."""
+    """Replace a filled tensor with its one number, where a `where` only chooses it."""
     test, first, second = call.args
     filling = block.call(first, "full", "full_like")
     number = None if filling is None else block.number(filling.args[-1])
@@ -62,7 +62,7 @@ def _choose_number(block: Block, call: relax.Call) -> relax.Expr | None:
 
 
 def _mask_by_adding(block: Block, call: relax.Call) -> relax.Expr | None:
-    """The attention kernel adds its mask, so a `where` before the softmax becomes a sum."""
+    """Turn a `where` mask before a softmax into an addition, which the attention kernel takes."""
     choice = block.call(call.args[0], "where")
     if choice is None or dtype_of(choice) != "float32":
         return None

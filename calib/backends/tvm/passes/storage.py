@@ -1,7 +1,7 @@
-"""Working memory whose size is free is asked for in a few sizes only.
+"""Rounding symbolic allocations up to a few sizes.
 
-The VM keeps each block that it has freed for a request of just that size. With a past that grows by
-a token in every call, it would keep all of them.
+The VM keeps each freed block for a request of exactly that size. With a KV cache that grows by a
+token in every call, it would keep them all.
 """
 
 import tvm

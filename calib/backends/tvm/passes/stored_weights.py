@@ -70,7 +70,7 @@ def _unpermuted(flow: Dataflow, weights: relax.Expr, order: Order) -> tuple[rela
 
 
 def _recover_levels(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """The same for floats that are whole steps, as `FoldConstant` leaves of a `dequantize`."""
+    """Recover levels and scales from the floats that `FoldConstant` leaves of a `dequantize`."""
     if not np.isfinite(weights).all():
         return None
     scales = np.ones(len(weights), np.float32)

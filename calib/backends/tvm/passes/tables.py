@@ -1,4 +1,4 @@
-"""Rows taken from a quantized table. Only those rows are restored."""
+"""Rows taken from a quantized table. Only those rows are dequantized."""
 
 import math
 from collections.abc import Sequence

@@ -78,7 +78,7 @@ class Tensor:
             self._copy(self.order)
 
     def restored(self) -> Tensor:
-        """The same values, with elements that need no `dequantize`."""
+        """The tensor with its pending `dequantize` applied, if it has one."""
         if self.restoring is None:
             return self
         return Tensor.computed(self.builder, self.values(), self.order)
@@ -110,7 +110,7 @@ class Tensor:
         return self.builder.emit(relax.op.permute_dims(data, inverse(order)))
 
     def _copy(self, order: Order) -> relax.Expr:
-        """The elements in memory. Where axes of length 1 stand makes no difference there."""
+        """The elements stored in this order, reusing a copy that differs only in axes of length 1."""
 
         def moving(order: Order) -> list[int]:
             return [axis for axis in order if self.shape[axis] != 1]
