@@ -70,7 +70,7 @@ class Split:
 
 
 def _among_tokens(recording: Recording) -> list[int]:
-    """The batches to hold out for a language model: evenly spread, skipping short decoding steps."""
+    """The batches to hold out for a language model: evenly spread, and not decoding steps."""
     sizes = np.array([count_tokens(batch) for batch in recording])
     total, usual = sizes.sum(), np.average(sizes, weights=sizes)
     count = max(round(min(total / _ONE_TOKEN_IN, _MOST_TOKENS) / usual), 1)

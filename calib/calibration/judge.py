@@ -44,7 +44,7 @@ class Piece(NamedTuple):
 
 
 class Judge:
-    """Holds the samples to judge on, and their float outputs, computed on demand and kept on disk."""
+    """The samples to judge on and their float outputs, computed on demand and kept on disk."""
 
     def __init__(self, floats: Model, batches: Iterable[Batch], keeps_tokens: bool = False) -> None:
         self.floats, self.keeps_tokens, specs = floats, keeps_tokens, floats.inputs

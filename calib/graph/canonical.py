@@ -29,7 +29,7 @@ def simplify_gemms(graph: ir.Graph) -> None:
 
 
 def name_global_pooling(graph: ir.Graph) -> None:
-    """Turn a ReduceMean over height and width into GlobalAveragePool, which has an integer kernel."""
+    """Turn a ReduceMean over an image into GlobalAveragePool, which has an integer kernel."""
     for node in graph:
         data = input_at(node, 0)
         if operator(node) != "ReduceMean" or data is None or len(data.shape or ()) != 4:

@@ -37,7 +37,7 @@ class Changes:
         self._checked = [*self._rewritten_results(), *self._folded_constants()]
 
     def wrong_on_made_up_inputs(self) -> list[str]:
-        """The tensors that differ on synthetic inputs, or that ONNX Runtime can no longer compute."""
+        """The tensors that differ on synthetic inputs, or that can no longer be computed."""
         if not self._checked:
             return []
         wrong = self._wrong(self._thinned(), made_up_inputs(self._before))
@@ -104,7 +104,7 @@ class Changes:
                 yield from (name_of(value) for value in node.outputs if value.name in self._shared)
 
     def _folded_constants(self) -> Iterator[str]:
-        """The tensors that became constants, except layer weights, which BatchNorm folding alters."""
+        """The tensors that became constants, except weights, which BatchNorm folding alters."""
         for name, value in self._after.graph.initializers.items():
             was_computed = name in self._old and _known(self._old[name]) is None
             is_weight = any(role(reader) is Role.LAYER for reader in value.consumers())

@@ -46,7 +46,7 @@ class Covariance:
         return self._centre + self._sum / max(self._rows, 1)
 
     def factorise(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The terms by rising variance, and the Cholesky factor in that order, with unit diagonal."""
+        """The terms by rising variance, and the unit-diagonal Cholesky factor in that order."""
         if not np.isfinite(self._products).all():
             return None
         products = np.tril(self._products)

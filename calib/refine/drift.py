@@ -19,7 +19,7 @@ _FLOOR = 0.3
 
 
 class Moments:
-    """Running sums for the covariance of a layer's drifted input, and its product with the drift."""
+    """Running sums for the covariance of a layer's input, with itself and with its drift."""
 
     def __init__(self, terms: int) -> None:
         self._products = np.zeros((terms, terms), np.float32, order="F")  # The lower triangle.

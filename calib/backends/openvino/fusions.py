@@ -79,7 +79,7 @@ def _is_flat_reduction(node: Any) -> bool:
 
 
 def _normalises(reduction: Any) -> bool:
-    """Whether the reduction looks like part of a normalisation: a mean to subtract, or a divisor."""
+    """Whether the reduction looks like a normalisation's mean or divisor."""
     for reader in readers_in_line(reduction):
         if not is_one_of(reader, *_ARITHMETIC, "Clamp", "Maximum", "Power", "Sqrt"):
             return False
@@ -138,7 +138,7 @@ def _is_extreme_before_rounding(node: Any) -> bool:
 
 
 def _scales_free_channels_before_rounding(node: Any) -> bool:
-    """Whether constants along a dynamic second axis precede quantization, and would be misapplied."""
+    """Whether constants along a dynamic second axis precede quantization, which misplaces them."""
     if (
         not is_one_of(node, *_ARITHMETIC)
         or (rank := node.get_output_partial_shape(0).rank).is_dynamic

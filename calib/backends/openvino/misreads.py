@@ -118,7 +118,7 @@ def _name_the_pooled_axis(node: ir.Node, build: Builder) -> ir.Value | None:
 
 @rewrites("Conv")
 def _drop_a_bias_of_zeros(node: ir.Node, build: Builder) -> None:
-    """Drop an all-zero bias now, as OpenVINO would later, so that fusions.py sees that it has none."""
+    """Drop an all-zero bias now, as OpenVINO would later, so that fusions.py sees none."""
     rounding = made_by(input_at(node, 2), "DequantizeLinear")
     if rounding is not None and not known(rounding, 0).any():
         node.resize_inputs(2)

@@ -26,7 +26,7 @@ def split_by_slicing(node: ir.Node, build: Builder) -> list[ir.Value] | None:
 
 @rewrites("Conv")
 def pad_before_striding(node: ir.Node, build: Builder) -> None:
-    """Replace strided `SAME` padding, which depends on the size, with a Pad computed at run time."""
+    """Replace strided `SAME` padding, which depends on the size, with a run-time Pad."""
     x, mode = operand(node), attribute(node, "auto_pad", "NOTSET")
     if not mode.startswith("SAME") or max(strides := attribute(node, "strides", [1])) == 1:
         return

@@ -100,7 +100,7 @@ def _checked(node: ir.Node, value: ir.Value, message: str) -> ir.Value:
 
 
 def _where_nan_is_a_fault(source: ir.Value) -> list[ir.Value]:
-    """The tensors to check: the input, or if the model tests for NaN, what its first layers read."""
+    """The tensors to check: the input, or its first layers' inputs if the model tests for NaN."""
     readers: set[ir.Node] = set()  # Up to the first layers.
     reached = [source]
     for value in reached:

@@ -91,7 +91,7 @@ def _measure(node: ir.Node, value: ir.Value) -> list[np.ndarray] | None:
 
 
 def _drop_windows_beyond_the_input(node: ir.Node) -> None:
-    """Correct a pooling's inferred shape: runtimes drop a last window that starts in the padding."""
+    """Correct a pooling's shape: runtimes drop a last window that starts in the padding."""
     given, pooled = operand(node).shape, node.outputs[0].shape
     if given is None or pooled is None or attribute(node, "auto_pad", "").startswith("SAME"):
         return

@@ -18,7 +18,7 @@ from calib.graph.session import use_known_quantizers
 
 @rewrites("AveragePool")
 def _dilated_average_in_float(node: ir.Node, build: Builder) -> ir.Value | None:
-    """Keep a dilated average from the integer kernel, which has no `dilations`, by negating twice."""
+    """Negate around a dilated average, to keep it from the integer kernel, which lacks that."""
     if "dilations" not in node.attributes:
         return None
     if not _is_dilated(node):

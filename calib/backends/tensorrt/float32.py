@@ -171,7 +171,7 @@ def _sources(
 
 
 def _with_their_rounding(nodes: set[ir.Node]) -> set[ir.Node]:
-    """The nodes plus their Q/DQ pairs and those pairs' consumers, which a Cast must not separate."""
+    """The nodes with their Q/DQ pairs and the pairs' consumers, which no Cast may separate."""
     pending, closed = list(nodes), set()
     while pending:
         if (node := pending.pop()) in closed:

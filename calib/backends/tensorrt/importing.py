@@ -100,7 +100,7 @@ def _activations(graph: ir.Graph) -> list[ir.Value]:
 
 
 def _is_never_negative(value: ir.Value, known: set[ir.Value | None]) -> bool:
-    """Whether the tensor is known to be non-negative, which gives asymmetric schemes an extra bit."""
+    """Whether the tensor is known to be non-negative, which gains asymmetric schemes a bit."""
     node = value.producer()
     if node is None:
         return False

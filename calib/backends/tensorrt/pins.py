@@ -33,7 +33,7 @@ def pin_to_float32(
 def _layers_of(
     node: ir.Node, producers: dict[str, Any], results: Collection[str | None]
 ) -> Iterator[Any]:
-    """The TensorRT layers made from a node, found through tensor names, as many layers have none."""
+    """The TensorRT layers made from a node, found by tensor name, as many layers have none."""
     pending, met = [value.name for value in node.outputs], set()
     while pending:
         name = pending.pop()

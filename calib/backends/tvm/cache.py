@@ -57,7 +57,7 @@ class Cache:
             return None
 
     def check_mark(self, coverage: Coverage, unusual: bool = False) -> Path | None:
-        """The file that records that the library passed its check, at the opt shapes or at others."""
+        """The file that records that the library passed its check, at opt or other shapes."""
         if self._folder is None:
             return None
         key = self._key(coverage)
@@ -114,7 +114,7 @@ def _folder() -> Path | None:
 
 @functools.cache
 def _own_sources() -> str:
-    """A digest of the compiler's sources, which unlike a version changes when a kernel is edited."""
+    """A digest of the compiler's sources, so that editing a kernel invalidates the cache."""
     folders = (Path(__file__).parent, Path(__file__).parents[1] / "rewrites")
     return _digest(sorted(file for folder in folders for file in folder.rglob("*.py")))
 
@@ -126,7 +126,7 @@ def _stamp(path: Path) -> tuple[Path, int, int]:
 
 @functools.lru_cache(maxsize=16)
 def _graph_digest(stamps: tuple[tuple[Path, int, int], ...]) -> str:
-    """A digest of the graph's files, cached while they are unchanged, as reading weights is slow."""
+    """A digest of the graph's files, cached while they are unchanged, as weights are large."""
     return _digest(path for path, _, _ in stamps)
 
 

@@ -50,7 +50,7 @@ def build_module(
 
 
 def lowered_module(graph: Path, coverage: Coverage, cpu: Cpu) -> tvm.IRModule:
-    """The module with a function for the opt shapes, for dynamic axes, or both, behind one `main`."""
+    """The module with code for the opt shapes, for dynamic axes, or both, behind one `main`."""
     inputs, module, model = coverage.usual_inputs, None, None
     accepted = Accepted([tuple(map(int, spec.shape or ())) for spec in inputs])
 

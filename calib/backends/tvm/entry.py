@@ -52,7 +52,7 @@ def with_entry(
 
 
 def _shape_check(usual: Sequence[TensorSpec], accepted: Accepted) -> tirx.PrimFunc:
-    """A function that raises an error for shapes that are not accepted, and tells if they are opt."""
+    """A function that refuses shapes that are not accepted, and returns whether they are opt."""
     program = Program()
     given: list[tuple[Size, Size, int]] = []  # Each axis's actual, required and opt length.
     for spec, shape in zip(usual, accepted.shapes, strict=True):

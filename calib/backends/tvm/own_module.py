@@ -83,7 +83,7 @@ class OwnModule(TvmBackend):
         return StoredModule(Path(self._file))
 
     def finish_export(self, export: Export, model: Model, calibration: Calibration) -> Export:
-        """Check the module's inputs and outputs, and drop calib's plan, which does not describe it."""
+        """Check the module's inputs and outputs, and drop calib's plan, which does not apply."""
         program = export.program
         timed = [replace(spec, shape=program.shapes[spec.name].opt) for spec in model.inputs]
         self._check("input", self._stored.inputs, timed)

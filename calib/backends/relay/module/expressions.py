@@ -18,7 +18,7 @@ LAYERS = ("nn.conv1d", "nn.conv2d", "nn.dense", "nn.batch_matmul")
 
 @contextmanager
 def running_passes(action: str, target: tvm.target.Target | None = None) -> Iterator[None]:
-    """A context for running passes at level 3, below which Relay silently skips BatchNorm folding."""
+    """Run passes at level 3, below which Relay silently skips BatchNorm folding."""
     try:
         with target or host_target(), tvm.transform.PassContext(opt_level=3):
             yield

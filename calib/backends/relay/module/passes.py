@@ -119,7 +119,7 @@ def _without_rounding(function: relay.Function, layers: Collection[str | None]) 
 
 
 def _buildable(call: relay.Call, operands: list[Any]) -> relay.Call:
-    """Adjust a layer for Relay's AVX-512 rules, which fail with `units` or without `kernel_size`."""
+    """Adjust a layer for Relay's AVX-512 rules, which need `kernel_size` and no `units`."""
     layer = call
     if op_name(call) == "nn.dense":
         layer = relay.nn.dense(*operands, out_dtype=call.attrs.out_dtype)

@@ -58,7 +58,7 @@ def fold_sizes(
 
 
 def _move(node: ir.Node, arrays: Sequence[np.ndarray], run: Evaluate) -> list[np.ndarray] | None:
-    """Evaluate a node that only moves elements, with placeholder integers for the symbolic sizes."""
+    """Evaluate a node that only moves elements, with placeholder integers for symbolic sizes."""
     moved = range(len(arrays))[_MOVES[node.op_type]]
     if any(is_free(x) for index, x in enumerate(arrays) if index not in moved):
         return None

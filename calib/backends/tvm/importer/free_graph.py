@@ -151,7 +151,7 @@ class _FreeWalk(Walk):
         return True
 
     def _agree(self, node: ir.Node) -> None:
-        """Give the inputs one expression for sizes that must be equal, so that Relax sees they are."""
+        """Give sizes that must be equal the same expression, so that Relax sees that they are."""
         inputs = inputs_of(node)
         shapes: list[Any] = [
             shape_of(self.computed[x]) if x in self.computed else x.shape for x in inputs

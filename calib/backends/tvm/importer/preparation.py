@@ -180,7 +180,7 @@ def _forget_empty_axes(graph: ir.Graph) -> None:
 
 
 def _make_rounding_standard(graph: ir.Graph) -> None:
-    """Move 16-bit Q/DQ from `com.microsoft` to ONNX's domain, so that shapes are inferred past it."""
+    """Move 16-bit Q/DQ from `com.microsoft` to ONNX's domain, so that shapes can be inferred."""
     for node in graph.all_nodes():
         if operator(node) in ("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear"):
             node.domain = ""

@@ -60,7 +60,7 @@ def _activated(
 def _stepped(
     flow: Dataflow, layers: dict[relax.Var, LayerGroup], call: relax.Expr
 ) -> Iterator[tuple[relax.Var, LayerGroup]]:
-    """Each layer that only this call reads and that can fuse it: its variable, and the two fused."""
+    """Each layer that only this call reads and can be fused with: its variable, and the result."""
     if (step := _STEPS.get(operator_of(call))) is None:
         return
     is_commutative = operator_of(call) in ("add", "maximum", "minimum", "multiply")

@@ -110,7 +110,7 @@ class Tensor:
         return self.builder.emit(relax.op.permute_dims(data, inverse(order)))
 
     def _copy(self, order: Order) -> relax.Expr:
-        """The elements stored in this order, reusing a copy that differs only in axes of length 1."""
+        """The elements stored in this order, reusing a copy that differs only in unit axes."""
 
         def moving(order: Order) -> list[int]:
             return [axis for axis in order if self.shape[axis] != 1]
