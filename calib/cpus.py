@@ -29,7 +29,7 @@ def can_run(instruction_set: str) -> bool:
 
 @cache
 def features() -> frozenset[str]:
-    """Those that both the processor and the operating system support, such as "avx512vnni"."""
+    """The features that both the processor and the operating system support, as "avx512vnni"."""
     # NumPy 2 renamed the package, and only NumPy 1.26.1 and later know the new name too.
     core = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
     by_numpy = import_module(f"{core}._multiarray_umath").__cpu_features__
@@ -39,7 +39,7 @@ def features() -> frozenset[str]:
 
 
 def architecture(triple: str | None = None) -> str:
-    """That of an LLVM triple, or else of this machine, as Linux spells it."""
+    """The architecture of an LLVM triple, or else of this machine, as Linux names it."""
     machine = (triple or platform.machine()).partition("-")[0].lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 

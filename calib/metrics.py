@@ -10,8 +10,8 @@ import numpy as np
 
 from calib.errors import DataError
 
-_MASKED = -1e4  # Models write this or less over the scores that they rule out.
-_FLOAT32_NOISE = 1e-13  # Of a value's power: a smaller variance may be rounding alone.
+_MASKED = -1e4  # Scores at or below this have been masked out by the model.
+_FLOAT32_NOISE = 1e-13  # A variance below this share of a value's power may be rounding alone.
 _FEWEST_REPEATS = 3  # Two or three values may well lie close together by chance.
 
 

@@ -85,7 +85,7 @@ class Registry(Generic[_Kind]):
 
 @lru_cache(maxsize=1)
 def _installed(path: tuple[str, ...]) -> list[_Plugin]:
-    """Read package by package, since `entry_points()` fails for all if one is damaged."""
+    """The installed plugins, read package by package, as one bad package breaks `entry_points`."""
     packages: dict[str, list[metadata.EntryPoint]] = {}
     for package in metadata.distributions(path=list(path)):
         with suppress(Exception):

@@ -1,4 +1,4 @@
-"""What a model takes and gives: the one thing that data, graphs and backends all speak of."""
+"""A model's inputs and outputs, in the types that data, graphs and backends all share."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A model's input or output. A free dimension is its symbol; an unknown rank is `None`."""
+    """A model's input or output. A dynamic axis is its name, and an unknown rank is `None`."""
 
     name: str
     dtype: np.dtype
@@ -32,7 +32,7 @@ class TensorSpec:
 
 
 class ShapeRange(NamedTuple):
-    """The smallest, the usual and the largest shape of one input."""
+    """The smallest shape of one input, the one to optimise for, and the largest."""
 
     min: Shape
     opt: Shape
@@ -40,6 +40,6 @@ class ShapeRange(NamedTuple):
 
 
 def range_around(usual: Shape, others: Iterable[Shape]) -> ShapeRange:
-    """The range that holds the usual shape, and those of the others that have its rank."""
+    """The range with this opt shape that also covers the other shapes of the same rank."""
     axes = list(zip(usual, *(shape for shape in others if len(shape) == len(usual)), strict=True))
     return ShapeRange(tuple(map(min, axes)), usual, tuple(map(max, axes)))

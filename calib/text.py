@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 
 def printable_lines(text: str) -> str:
-    """Likewise for a message, which keeps its line breaks."""
+    """Like `printable`, for a message, which keeps its line breaks."""
     return "\n".join(map(printable, text.split("\n")))
 
 
