@@ -31,8 +31,9 @@ evaluation_options = options.together(
         "--labels",
         type=values.field,
         metavar="LABELS",
-        help="A .npy file, a key of the .npz file, or an image folder's label list.  "
-        "[default: the key `labels`, labels.txt, or class subfolders]",
+        help="A .npy file, a key of the .npz file; for images a label list, a COCO file, or a "
+        "folder of YOLO files or masks; for clips, a table or folder of transcripts.  "
+        "[default: the data's own]",
     ),
     click.option("--limit", type=options.COUNT, help="The most samples to evaluate on."),
 )

@@ -120,7 +120,9 @@ class Bench:
         if self.samples.labelled and reference.scores.accuracy is None and not reads_texts:
             why = "they evidently fit no task, so give a task or a metric"
             if reference.task_name:
-                why = f"the task {reference.task_name} takes none, so they need a metric"
+                why = (
+                    f"the task {reference.task_name} takes none of this kind, so they need a metric"
+                )
             warnings.warn(f"the labels are unused: {why}", CalibWarning, stacklevel=3)
 
         twin = next((each for each in entries if self._is_reference(each, runner)), None)

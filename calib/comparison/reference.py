@@ -55,7 +55,7 @@ class Reference:
         # Labels that come with a metric may be of any kind, so no task is guessed from them.
         labelled = samples.labelled and (metric is None or task is not None)
         run = FloatRun(self._steps, output_names, samples.count, labelled, samples.specs, card)
-        self.task, self.examiner = choose(task, run, has_metric=metric is not None)
+        self.task, self.examiner, self._ignores_labels = choose(task, run, metric is not None)
         try:
             self.scores = self._score(run)
         except BackendError as error:
@@ -129,7 +129,7 @@ class Reference:
         named = enumerate(self._names)
         measured = {at: name for at, name in named if not (self.task and self.task.ignores(name))}
         scorer = Scorer(measured, self.examiner, self._metric)
-        for step in steps:
+        for step in map(Step.without_labels, steps) if self._ignores_labels else steps:
             harms = scorer.update(step)
             if watch:
                 watch(step, harms, self.examiner)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +27,9 @@ class Step:
     names: Sequence[str]  # Of the outputs.
     start: int = 0  # How many samples came before.
     padding: Padding = field(default_factory=Padding)
+
+    def without_labels(self) -> Step:
+        return replace(self, batch=replace(self.batch, labels=None))
 
     def blanked(self, position: int) -> tuple[np.ndarray, np.ndarray]:
         """The row's and the float model's output, with -inf (or 0) at tokens that a mask hides."""
