@@ -86,6 +86,10 @@ def _checking(backend: Backend, program: Program) -> Iterator[Callable[[Machine]
             if fault := find_fault(probed, trial, build, backend.follows_graph(program)):
                 raise BackendError(_explain(backend, probed, fault))
 
+    if not backend.builds_for_any_shape:
+        # The reference and the compiler both need this package. If their threads imported it at
+        # once, one could get it half loaded.
+        import calib.graph  # noqa: F401
     with ThreadPoolExecutor(1, "calib-check") as background:
         reference = background.submit(_first_trial, backend, program)
         yield check
