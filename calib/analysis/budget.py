@@ -35,7 +35,7 @@ from calib.interface.base import Backend
 from calib.plan import search
 from calib.plan.plan import Plan
 
-_MOST_RETURNS = 12  # The trials that are spent on taking moves back.
+_MOST_RETURNS = 12  # The most trials to spend on undoing moves.
 
 
 def tune(
@@ -102,7 +102,9 @@ def tune(
             return rows[candidate.signature]
 
         def is_enough(candidate: Plan) -> bool:
-            """A search for the least would otherwise use up the allowance for sampling error."""
+            """Whether a plan passes without the allowance for sampling error, which a search would
+            use up.
+            """
             row = trial(candidate)
             return bool(row.passed) and not judge.gate.exceeds_max_drop(row)
 
@@ -169,12 +171,12 @@ def _finer(
     samples: Samples,
     passes: Callable[[Plan], bool],
 ) -> Plan | None:
-    """The fastest plan that passes, unless only float does."""
+    """The fastest plan that passes, or `None` if only float does."""
     every = plan_on(calibration, model, probes.EVERY_FORMAT)
     with Judge(replace(model, onnx=rescaled(calibration, model)), samples) as judge:
         noise = measure_noise(judge, every, calibration.adjustments, samples.count)
         noise = {**noise, **measure_tables(judge, every)}
-    # The budget outranks formats that were asked for before, and can only make them finer.
+    # The budget overrides formats that the user named earlier, but only to raise precision.
     free = plan.with_choices({name: x._replace(asked=False) for name, x in plan.choices.items()})
     moves = [
         move._replace(choices={name: x._replace(asked=True) for name, x in move.choices.items()})

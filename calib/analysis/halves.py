@@ -27,7 +27,7 @@ class Half(Samples):
 
 
 def split(whole: Samples, resources: ExitStack) -> tuple[Half, Half]:
-    """Of every two batches, a seeded coin gives one to each half: the data may be in any order."""
+    """Split the batches in two. Each pair is split at random, as the data may be sorted."""
     halves = [Half(whole, resources.enter_context(closing(Spool(bounded=True)))) for _ in range(2)]
     coin, side = np.random.default_rng(0), 0
     for number, batch in enumerate(whole):

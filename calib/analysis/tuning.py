@@ -21,7 +21,7 @@ class Tuning:
 
     calibration: Calibration  # Its plan for this backend is `plan`.
     plan: Plan = field(repr=False)
-    layers: list[LayerSensitivity]  # Those that the search moved to finer formats.
+    layers: list[LayerSensitivity]  # The layers that the search moved to higher precision.
     gate: Gate
     before: Row  # The calibration as it came, on the searched half.
     searched: Row  # `calibration` on the searched half.
