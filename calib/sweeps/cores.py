@@ -1,4 +1,4 @@
-"""Keeping timed work alone on a machine, however many workers and sweeps it has."""
+"""File locks that give timed work a whole machine, however many workers and sweeps it has."""
 
 import fcntl
 import os
@@ -34,7 +34,7 @@ class Cores:
             fcntl.flock(self._cores, fcntl.LOCK_SH)
 
     def _take(self, mode: int) -> None:
-        # Without the queue, newcomers could keep one who wants all the cores waiting for ever.
+        # Queue first, or new shared holders could starve an exclusive one for ever.
         fcntl.flock(self._queue, fcntl.LOCK_EX)
         fcntl.flock(self._cores, mode)
         fcntl.flock(self._queue, fcntl.LOCK_UN)

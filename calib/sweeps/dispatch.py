@@ -33,12 +33,12 @@ class _Order:
     job: Job
     then: Callable[[Any], None]  # Gets the job's result, or a `Failure`.
     lacking: list[str] = field(default_factory=list)
-    deliveries: int = 1  # How many deliveries' worth it takes at once.
+    deliveries: int = 1  # The most to send at once, in units of `_DELIVERY_BYTES`.
     delivered: set[str] = field(default_factory=set)
 
 
 class Dispatcher:
-    """Runs the newest orders first, so that what was begun is finished before more is."""
+    """Runs the newest jobs first, so that started trials finish before others begin."""
 
     def __init__(self, shelf: Shelf, workers: Workers) -> None:
         self._shelf, self._workers = shelf, workers
@@ -76,7 +76,7 @@ class Dispatcher:
         except (TypeError, PicklingError) as error:
             future = Future()
             future.set_exception(error)
-        except Exception as error:  # Each executor has its own for having been shut down.
+        except Exception as error:  # Each executor raises its own type once it is shut down.
             raise BrokenExecutor(str(error)) from error
         self._running[future] = order
 
@@ -92,14 +92,14 @@ class Dispatcher:
             return
         order.lacking = result.files
         if order.delivered.intersection(result.files):
-            # Deliveries go to any worker, so they grow until one of them is enough.
+            # A retry may go to another worker, so send more each time until one delivery is enough.
             order.deliveries *= 2
             order.lacking = list(dict.fromkeys([*result.files, *order.job.files]))
         self._waiting.appendleft(order)
 
 
 def _perform(job: Job, shelf: Shelf, files: Mapping[str, bytes]) -> Any:
-    """Runs on the worker. Errors come back as text, since not all of them can be pickled."""
+    """Run a job on the worker. Errors come back as text, since not all can be pickled."""
     with Cores() as cores:
         try:
             for name, content in files.items():

@@ -53,21 +53,21 @@ class Recovery:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Formats and a floor, as `calibrate` takes them."""
+    """Formats and an SQNR target, as `calibrate` takes them."""
 
     formats: Formats | None
     min_sqnr_db: float | None
 
 
 class Draw(NamedTuple):
-    """Which samples calibrate: so many, chosen by `seed`, or all as they come."""
+    """The calibration samples: this many, chosen by `seed`, or if `None` all in order."""
 
     samples: int | None
     seed: int
 
 
 class Trial(NamedTuple):
-    """The settings of one row. Those that come first are the dearest to change."""
+    """The settings of one row, ordered from the slowest to change to the quickest."""
 
     model: str
     draw: Draw
@@ -83,7 +83,7 @@ class Trial(NamedTuple):
 
     @property
     def formats(self) -> str:
-        """As text for the record. Patterns keep their order, since later ones win."""
+        """The formats as text for the record. Patterns keep their order, since later ones win."""
         given = self.request.formats
         if given is None:
             return "textbook" if self.goal is None else "auto"
@@ -131,7 +131,7 @@ def make_grid(
 
 
 def _listed(values: Any) -> list[Any]:
-    """No more than it takes to pass the limit, since the values may never end."""
+    """One value or many as a list, cut just past `MAX_TRIALS` in case they never end."""
     is_one = isinstance(values, str | Mapping) or not isinstance(values, Iterable)
     return [values] if is_one else list(itertools.islice(values, MAX_TRIALS + 1))
 

@@ -74,7 +74,7 @@ def _contents(thing: object) -> Iterator[object]:
 
 
 def _globals_read(function: FunctionType, code: CodeType) -> Iterator[object]:
-    """Constants, and the user's own code in any module. Libraries are known by their names."""
+    """The globals that a function reads: constants and the user's own code, but not libraries."""
     namespaces = [function.__globals__]
     for namespace in namespaces:  # It grows, since `helpers.f` is a name in another module.
         for value in map(namespace.get, code.co_names):

@@ -1,4 +1,4 @@
-"""What workers do: collect statistics, calibrate and evaluate. All inputs are on the shelf."""
+"""What workers do: collect statistics, calibrate and evaluate. Inputs are on the `Shelf`."""
 
 import hashlib
 import os
@@ -63,7 +63,7 @@ class Job:
 
     @property
     def files(self) -> tuple[str, ...]:
-        """All that must be on the shelf."""
+        """The files that must be on the worker's shelf."""
         return (*self.model.files, *self.data.files)
 
     def run(self, shelf: Shelf, cores: Cores) -> Any:
@@ -72,7 +72,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Collect(Job):
-    """Gives the measurements of each batch."""
+    """Collects each batch's statistics."""
 
     def run(self, shelf: Shelf, cores: Cores) -> list[bytes]:
         model = self.model.load(shelf)
@@ -82,7 +82,7 @@ class Collect(Job):
 
 @dataclass(frozen=True)
 class CollectRescaled(Job):
-    """Gives the measurements of all the data, for the model as these passes leave it."""
+    """Collects statistics over all the data, for the model as these passes rescale it."""
 
     passes: tuple[Refinement, ...]
 
@@ -90,7 +90,7 @@ class CollectRescaled(Job):
         model = self.model.load(shelf)
         found: Measurements = {}
         recording = self.data.open(shelf, model.inputs)
-        # As in `calibrate`, the gains come from the samples that are not set aside.
+        # As in `calibrate`, the factors come from the samples that are not held out.
         split = Split(recording, model.inputs)
         workspace = Workspace(model, recording, MinMax(), {}, (), found, split)
         for refinement in self.passes:
@@ -101,7 +101,7 @@ class CollectRescaled(Job):
 
 @dataclass(frozen=True)
 class Calibrate(Job):
-    """Gives a calibration file."""
+    """Calibrates from collected statistics, and returns the calibration file's bytes."""
 
     measurements: tuple[str, ...]
     calibrator: Calibrator
@@ -136,7 +136,7 @@ class Calibrate(Job):
 
 @dataclass(frozen=True)
 class Evaluate(Job):
-    """Gives what was measured of one trial."""
+    """Measures one trial."""
 
     calibration: str
     backend: Backend
@@ -190,7 +190,7 @@ class Evaluate(Job):
         }
 
     def _reference(self, shelf: Shelf, bench: Bench) -> Runner:
-        """The float model runs once on each machine, and is replayed for later trials."""
+        """A runner that replays the float outputs, which are computed once on each machine."""
         name = f"{self.model.digest}-{self.data.digest}.outputs"
         if not shelf.has(name):
             with bench.open_reference() as run, shelf.writing(name) as to, to.open("wb") as file:

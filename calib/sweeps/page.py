@@ -33,7 +33,7 @@ def _verdict(records: Sequence[Record]) -> Cell:
 
 
 def _closest(records: Sequence[Record]) -> str:
-    """SQNR ranks the settings, since it settles with far fewer samples than accuracy does."""
+    """A sentence that names the best setting by SQNR, which needs fewer samples than accuracy."""
     axes = varied_axes(records)
     groups = grouped(records, axes)
     means = {

@@ -61,7 +61,7 @@ def settings(trial: Trial, subject: Subject, options: Options) -> Record:
 def keys(
     chosen: Mapping[Trial, Record], subjects: Mapping[str, Subject], options: Options
 ) -> dict[Trial, Record]:
-    """All that decides each trial's result, the machine aside."""
+    """Each trial's key in the store: all that decides its result, except the machine."""
     metric, installed = behaviour(options.metric, options.task), cache(_installation)
     code = cache(lambda method, recovery: behaviour(method.calibrator, recovery.passes))
     return {
@@ -76,7 +76,7 @@ def keys(
 
 
 def completed(chosen: Record, outcome: Mapping[str, Any] | Failure) -> Record:
-    """The settings that are varied, then the results, then the rest."""
+    """The full record: the varied settings, then the results, then the other settings."""
     if isinstance(outcome, Failure):
         outcome = {"status": "failed", "reason": outcome.reason, **outcome.whereabouts}
     results = {name: outcome.get(name, chosen.get(name)) for name in _OUTCOME}
@@ -84,7 +84,7 @@ def completed(chosen: Record, outcome: Mapping[str, Any] | Failure) -> Record:
 
 
 def _installation(backend: Backend) -> dict[str, str] | None:
-    """Its versions here, or `None` if it cannot run here and is at best simulated."""
+    """The backend's versions here, or `None` if it cannot run here."""
     with suppress(Exception):  # The trial will give the reason.
         backend.require()
         return backend.versions()

@@ -93,7 +93,7 @@ class SweepResults(Readable):
 
 
 def _check_record(record: object, path: PathLike) -> None:
-    """Refuse now what the table and the page would stumble over."""
+    """Refuse a record that would break the table or the page."""
     if not isinstance(record, dict) or not record.keys() >= _REQUIRED:
         raise CalibError(f"{path} is a damaged sweep result: a trial lacks its settings or status")
     for name, kind in _FIELD_TYPES.items():

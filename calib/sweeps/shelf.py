@@ -48,7 +48,7 @@ class Shelf:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        """A path to write to. Other workers see it, and files beside it, only once it is whole."""
+        """A path to write to. Other workers see it, and files beside it, only once complete."""
         try:
             self.folder.mkdir(mode=0o700, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.folder) as scratch:

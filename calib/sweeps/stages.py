@@ -23,7 +23,7 @@ Part = tuple[str, ...]  # Names a model's statistics on one batch, or on a whole
 
 @dataclass
 class _Waiting:
-    """Trials that differ only from the calibrator on, and the statistics that they share."""
+    """Trials that share the same statistics, and wait for them."""
 
     trials: list[Trial]
     parts: list[Part]
@@ -122,6 +122,6 @@ class Stages:
 
 
 def _up_to_last_rescaling(passes: Sequence[Refinement]) -> tuple[Refinement, ...]:
-    """These change the tensors, so the statistics depend on them, and on all of the data."""
+    """The passes up to the last one that rescales tensors, on which statistics depend."""
     ends = [n for n, each in enumerate(passes, 1) if isinstance(each, _RESCALING)]
     return tuple(passes[: max(ends, default=0)])

@@ -27,7 +27,10 @@ class Store:
             raise CalibError(f"cannot store trials in {folder}: it is read-only")
 
     def find(self, settings: Record) -> Record | None:
-        """The record of a trial that ran. One that failed, or is damaged, deserves another try."""
+        """The stored record of a trial that ran.
+
+        A failed or damaged one gives `None`, to run again.
+        """
         if self._folder is None:
             return None
         try:

@@ -1,4 +1,4 @@
-"""A model and its data, drawn once and put on the shelf for jobs to take."""
+"""A model and its data, read once and put on the shelf for jobs to take."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ from calib.sweeps.shelf import Shelf
 class ShelvedModel:
     name: str
     fingerprint: str
-    digest: str  # Also of what a fingerprint leaves out, such as the names of nodes.
+    digest: str  # Unlike the fingerprint, this covers node names too.
     input_names: tuple[str, ...]
     files: tuple[str, ...]
 
@@ -99,7 +99,7 @@ def _whole(shelf: Shelf, recording: Recording) -> ShelvedData:
 def _draw(
     shelf: Shelf, name: str, pool: Recording, specs: Sequence[TensorSpec], draws: Sequence[Draw]
 ) -> dict[Draw, ShelvedData]:
-    """A seed shuffles the pool, and a count takes the first. So larger draws hold smaller ones."""
+    """Shelve each draw: the first samples of the pool shuffled by its seed, so draws nest."""
     most = max(draw.samples or 0 for draw in draws)
     if most > pool.num_samples:
         raise DataError(

@@ -26,7 +26,7 @@ def ran(record: Record) -> bool:
 class Summary(NamedTuple):
     fixed: dict[str, str]  # The settings that all trials share.
     rows: list[list[str]]  # The titles come first.
-    left: set[int]  # The columns of words.
+    left: set[int]  # The left-aligned columns.
     notes: list[str]
 
 
@@ -55,7 +55,7 @@ def tabulate(records: Sequence[Record]) -> Summary:
 
 
 def varied_axes(records: Sequence[Record]) -> list[str]:
-    """Those that differ between the records, the seed aside."""
+    """The settings that differ between the records, apart from the seed."""
     axes = (axis for axis in AXES if axis != "seed")
     return [axis for axis in axes if len({each.get(axis) for each in records}) > 1]
 

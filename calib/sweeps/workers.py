@@ -22,7 +22,7 @@ class Workers:
 
 
 class _InThisThread(Executor):
-    """So that progress shows, and Ctrl-C is heard at once."""
+    """Runs jobs in the calling thread, so that progress shows and Ctrl-C acts at once."""
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future:
         future: Future = Future()
