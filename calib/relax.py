@@ -1,4 +1,4 @@
-"""For those who hold a Relax module, or write passes for one. See docs/relax-passes.md."""
+"""For those who hold a Relax module, or write passes for one. See docs/relax.md."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple

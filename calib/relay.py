@@ -1,4 +1,4 @@
-"""For those who already hold a Relay module (TVM 0.14 to 0.19). See docs/relay-modules.md."""
+"""For those who already hold a Relay module (TVM 0.14 to 0.19). See docs/relay.md."""
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -89,5 +89,5 @@ class _Dataset:
 def _require_relay() -> None:
     if not has_relay():
         raise BackendUnavailableError(
-            "this Python has no Relay, which needs TVM 0.14 to 0.19; see docs/relay-modules.md"
+            "this Python has no Relay, which needs TVM 0.14 to 0.19; see docs/relay.md"
         )

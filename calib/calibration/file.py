@@ -1,4 +1,4 @@
-"""The calibration file: a zip of one JSON manifest and plain arrays. See docs/formats.md."""
+"""The calibration file: a zip of one JSON manifest and plain arrays. See docs/saving.md."""
 
 from __future__ import annotations
 

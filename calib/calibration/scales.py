@@ -53,7 +53,7 @@ def float_only_tensors(
 
 
 def describe_scales(calibration: Calibration, adjusted: Model, scheme: str) -> dict[str, Any]:
-    """What docs/formats.md describes, in the types of JSON."""
+    """What docs/saving.md describes, in the types of JSON."""
     graph = adjusted.onnx.graph
     layers = [layer for layer in map(as_layer, graph) if layer and _can_be_rounded(layer)]
     return {

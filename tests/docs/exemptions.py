@@ -18,6 +18,7 @@ COMMANDS = {
 # Whole pages.
 PAGES = {
     "docs/benchmarks.md": "its commands measure real models on every backend",
+    "docs/tutorial.md": "test_tutorial.py runs it, and checks what it prints",
 }
 
 # Blocks that are not code: what a command prints, a diagram, a formula or a file's content.
