@@ -34,7 +34,8 @@ _NEW_IN_VERSION_2: dict[str, Any] = {
     "node_outputs": {},
     "exported_inputs": [],
 }
-# To zipfile, one wrong bit can mean a password or an unknown compression: a RuntimeError.
+# What a damaged file raises. zipfile may take a flipped bit for a password or an unknown
+# compression, which is a RuntimeError.
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError),
     *(AttributeError, LookupError, TypeError, ValueError),
@@ -185,13 +186,13 @@ def _statistics(archive: zipfile.ZipFile, folder: str, entry: dict[str, Any]) ->
 
 
 def _member(name: str, compress: bool = True) -> zipfile.ZipInfo:
-    """With no timestamp, so that equal calibrations are equal files."""
+    """An archive entry with no timestamp, so that equal calibrations give identical files."""
     info = zipfile.ZipInfo(name)
     info.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
     return info
 
 
 def _write_array(archive: zipfile.ZipFile, name: str, values: np.ndarray) -> None:
-    compress = values.dtype.itemsize > 1  # Weights would take seconds, and hardly shrink.
+    compress = values.dtype.itemsize > 1  # 8-bit weights would take seconds, and hardly shrink.
     with archive.open(_member(f"{name}.npy", compress), "w", force_zip64=True) as member:
         np.lib.format.write_array(member, values, allow_pickle=False)

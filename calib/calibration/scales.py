@@ -24,7 +24,7 @@ FORMAT, VERSION = "calib-scales", 1
 
 
 def usable_ranges(calibration: Calibration, graph: ir.Graph) -> dict[str, Range]:
-    """Those of the float32 tensors that were always finite."""
+    """The ranges of the tensors that can be quantized: float32, always finite, and measured."""
     values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
     infinite = {name for name, tensor in calibration.statistics.items() if tensor.has_infinity}
     withheld = infinite.union(unmeasured_tensors(graph, calibration.ranges))
@@ -38,7 +38,7 @@ def usable_ranges(calibration: Calibration, graph: ir.Graph) -> dict[str, Range]
 
 
 def unmeasured_tensors(graph: ir.Graph, ranges: Mapping[str, Range]) -> list[str]:
-    """Tensors that the data left at zero, and other data might not. Any scale would be a guess."""
+    """Tensors that were always zero but might not be on other data, so no scale is known."""
     zeros = [name for name, (low, high) in ranges.items() if low == high == 0]
     varying = {value.name for value in varying_values(graph)} if zeros else set()
     return [name for name in zeros if name in varying]
@@ -47,7 +47,7 @@ def unmeasured_tensors(graph: ir.Graph, ranges: Mapping[str, Range]) -> list[str
 def float_only_tensors(
     graph: ir.Graph, ranges: Mapping[str, Range], excluded: Collection[str]
 ) -> tuple[str, ...]:
-    """Those that get no scale where a backend is handed scales, and places them by itself."""
+    """Tensors to leave without a scale, for backends that place quantization on their own."""
     fragile = fragile_tensors(graph, excluded)
     return tuple(dict.fromkeys([*fragile, *unmeasured_tensors(graph, ranges)]))
 
