@@ -29,7 +29,7 @@ __all__ = [
 
 
 class Quantized(NamedTuple):
-    """A Q/DQ module, and the threshold of each tensor that it rounds: the largest size it holds."""
+    """A Q/DQ module, and each quantized tensor's threshold: the largest magnitude that it holds."""
 
     module: Any
     thresholds: dict[str, float]
@@ -112,7 +112,7 @@ def pipeline(target: Any = None) -> list[Any]:
 
 
 def Canonicalize() -> Any:
-    """The pass that inlines functions, forms dataflow blocks and gives operations one spelling."""
+    """The pass that inlines functions, forms dataflow blocks and gives operations one form."""
     return _passes().Canonicalize()
 
 

@@ -18,7 +18,7 @@ __all__ = ["Quantized", "dataset", "quantize"]
 
 
 class Quantized(NamedTuple):
-    """An integer module, and the threshold of each tensor that it rounds: 127 times its scale."""
+    """An integer module, and each quantized tensor's threshold: 127 times its scale."""
 
     module: Any
     thresholds: dict[str, float]
