@@ -110,7 +110,8 @@ class _PairRunner(Runner):
         self._answer = model.running_on(graphs)
 
     def calls_for(self, inputs: Sequence[np.ndarray]) -> list[Call]:
-        self._calls = calls = []
+        calls: list[Call] = []
+        self._calls = calls
         self(inputs)
         self._calls = None
         return calls

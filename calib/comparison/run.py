@@ -106,7 +106,8 @@ def compare(
     check_count("repetitions", repetitions)
     check_count("layer_samples", layer_samples, least=0)
     check_count("show_samples", show_samples, least=0)
-    rounds = {"warmup": int(warmup), "iterations": int(iterations), "repetitions": int(repetitions)}
+    counts = {"warmup": warmup, "iterations": iterations, "repetitions": repetitions}
+    rounds: dict[str, Any] = {name: int(count) for name, count in counts.items()}
     chosen = options.choose_backends(backends)
     check_target(chosen, target)
     wanted = options.choose_precisions(precisions, chosen)

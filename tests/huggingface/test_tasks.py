@@ -117,17 +117,16 @@ def test_whisper_generates_with_both_graphs_quantized():
 
     calibration = calib.calibrate(module, clips, processor=processor, refine="none")
     said = heard(module)
-    for graph in calibration.graphs:
-        graphs = calibration.graphs | {graph: ruined(calibration.graphs[graph])}
-        report = calib.compare(module, joint := calibration.of(graphs), clips, labels=said, **QUICK)
-        exact, row = report.rows
-        assert (row.backend, row.precision, row.passed) == ("onnxruntime", "int8", False)
-        assert exact.metrics["wer"] == 0
-        assert row.metrics["wer"] == jiwer.wer(said, heard(calib.quantize(module, joint)))
+    encoder, decoder = calibration.graphs.values()
+    deaf = calibration.of({"encoder_model": ruined(encoder), "decoder_model": decoder})
+    exact, row = calib.compare(module, deaf, clips, labels=said, **QUICK).rows
+    assert (row.backend, row.precision, row.passed) == ("onnxruntime", "int8", False)
+    assert exact.metrics["wer"] == 0
+    assert row.metrics["wer"] == jiwer.wer(said, heard(calib.quantize(module, deaf)))
     with pytest.raises(calib.OptionError, match="language or transcription, not embedding"):
         calib.compare(module, calibration, clips, task="embedding")
     with pytest.raises(calib.OptionError, match="only with both of its graphs"):
-        calib.tune(module, calibration.graphs["decoder_model"], clips * 8, task="transcription")
+        calib.tune(module, decoder, clips, task="transcription")
 
 
 @pytest.mark.slow

@@ -71,8 +71,8 @@ class NextTokens:
         certainty, repeats = self._habits(run)
         # A model that is nearly indifferent cannot diverge by much, even if it is ruined.
         share = min(float(f"{certainty:.1g}"), 1.0) or 1.0
-        limits = (float(f"{each * share:.3g}") for each in (_MAX_DIVERGENCE, _CEILING))
-        self.criterion = Criterion("kl_divergence", "KL divergence from FP32", *limits)
+        limit, ceiling = (float(f"{each * share:.3g}") for each in (_MAX_DIVERGENCE, _CEILING))
+        self.criterion = Criterion("kl_divergence", "KL divergence from FP32", limit, ceiling)
         fills_gaps = run.card.fills_gaps if run.card else repeats > _REPEATS_OF_A_MASKED_MODEL
         self.targets = _choose_targets(run, layout, fills_gaps)
 
@@ -158,7 +158,7 @@ class _Sums:
                 agreed = np.count_nonzero(before.argmax(axis=1) == after.argmax(axis=1))
                 known = np.flatnonzero(labels[places] >= 0)
                 loss = -after[known, labels[places][known]].sum(dtype=np.float64)
-                sums += len(places), max(divergence, 0.0), agreed, len(known), loss
+                sums += np.array([len(places), max(divergence, 0.0), agreed, len(known), loss])
         self._terms.append(terms)
         return terms[:, 1] / np.maximum(terms[:, 0], 1)
 

@@ -81,7 +81,7 @@ class Transcription(Task):
                 if len(texts) != batch.samples or not all(isinstance(x, str) for x in texts):
                     needs = f"a text for each clip from the decoder, which gave {made!r:.80}"
                     raise run.misfit(self.name, needs)
-                return texts
+                return list(map(str, texts))
 
             return decode, run.names
         for at, output in enumerate(run.first.reference):
