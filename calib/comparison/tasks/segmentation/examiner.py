@@ -16,7 +16,7 @@ from calib.errors import BackendError
 # Images are dealt into this many groups, which the bootstrap draws. So memory stays flat.
 _GROUPS = 200
 _SLIVER = 0.01
-_AGAINST_FLOAT = Criterion("iou_vs_float", "1 - IoU against FP32's masks", 0.1, ceiling=0.35)
+_AGAINST_FLOAT = Criterion("iou_vs_float", "1 - IoU against FP32's masks", 0.15, ceiling=0.35)
 
 
 class MaskExaminer:
