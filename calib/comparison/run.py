@@ -27,6 +27,7 @@ from calib.comparison.timing import ITERATIONS, REPETITIONS, WARMUP
 from calib.cpus import describe_cpu, usable_cpus
 from calib.data import as_loader
 from calib.errors import check_count
+from calib.huggingface.names import PAST
 from calib.huggingface.truth import with_truth
 from calib.interface.base import Backend
 from calib.interface.lookup import check_target
@@ -156,7 +157,7 @@ def compare(
         samples=samples.count,
         threads=int(threads),
         batch_size=samples.batch_size,
-        shapes=samples.timed_shapes,
+        shapes={name: x for name, x in samples.timed_shapes.items() if not name.startswith(PAST)},
         cpu=describe_cpu(),
         versions=host.versions([bench.reference_backend, *chosen], torch=loaded.module is not None),
         reference=bench.reference_name,

@@ -82,11 +82,11 @@ class Whole:
             try:
                 with silenced("transformers"):
                     tokens = model.generate(**tensors, **options)
+                    decoded = self.card.tokenizer.batch_decode(tokens, skip_special_tokens=True)
             except (TypeError, ValueError) as error:
                 if not self.options:
                     raise
                 raise OptionError(f"cannot generate with {dict(self.options)}: {error}") from error
-            decoded = self.card.tokenizer.batch_decode(tokens, skip_special_tokens=True)
             return np.array([text.strip() for text in decoded])
 
         return texts
