@@ -124,13 +124,13 @@ def sweep(
         keys = settings if store is None else records.keys(settings, subjects, options)
         found = {trial: stored.find(key) for trial, key in keys.items()}
         missing = [trial for trial, record in found.items() if record is None]
-        task = resources.enter_context(progress.task("Running trials", len(found)))
-        task.advance(len(found) - len(missing))
+        running = resources.enter_context(progress.task("Running trials", len(found)))
+        running.advance(len(found) - len(missing))
 
         def report(trial: Trial, outcome: Outcome) -> None:
             found[trial] = record = records.completed(settings[trial], outcome)
             stored.add(keys[trial], record)
-            task.advance()
+            running.advance()
 
         Stages(subjects, options, shelf, Dispatcher(shelf, workers), report).run(missing)
     return SweepResults(list(filter(None, found.values())))

@@ -6,6 +6,7 @@ import pytest
 import calib
 from calib.comparison import reference
 from tests.comparison.models import WEIGHTS, calibrate, classifier, compare, features
+from tests.comparison.tasks import scenes
 from tests.comparison.test_gate import LABELS, LOGITS, VALUES, judged
 
 MODEL, X = classifier(), features(40)
@@ -66,14 +67,12 @@ def test_a_bad_task_is_refused(name, options, message):
 
 
 def test_class_labels_do_not_stop_a_task_that_was_only_evident():
-    logits, boxes = np.full((8, 5, 4), -5, np.float32), np.full((8, 5, 4), 0.3, np.float32)
-    logits[:, 0, 1] = logits[:, 1:, 3] = 5
-    outputs = {"logits": logits, "pred_boxes": boxes}
     pytest.importorskip("pycocotools")
-    row = judged(outputs, outputs, np.arange(8))
-    assert (row.passed, row.accuracy, row.metrics["map_vs_float"]) == (True, None, 1)
+    outputs = {"detections": scenes.rows(*scenes.scenes(8))}
+    row = scenes.judged(outputs, outputs, np.arange(8))
+    assert (row.passed, row.accuracy, row.metrics["map_vs_float"]) == (True, None, pytest.approx(1))
     with pytest.raises(calib.DataError, match="the labels are int64"):
-        judged(outputs, outputs, np.arange(8), task="detection")
+        scenes.judged(outputs, outputs, np.arange(8), task=calib.task("detection"))
 
 
 def test_a_classifier_has_its_figures_by_name_too():
