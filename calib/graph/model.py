@@ -39,7 +39,7 @@ _QUANTIZED_OPERATORS = (
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A normalised float model. Make one with `load_model`."""
+    """A float model, simplified to the form that calib works on. Make one with `load_model`."""
 
     name: str
     fingerprint: str  # Of the source, so that a newer optimizer does not change it.
@@ -54,12 +54,12 @@ class Model:
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """The `name`, `dtype` and `shape` of each input. A free axis is a string."""
+        """The `name`, `dtype` and `shape` of each input. A dynamic axis is a string."""
         return tuple(map(_spec, self.onnx.graph.inputs))
 
     @cached_property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        """Likewise for each output."""
+        """The `name`, `dtype` and `shape` of each output."""
         return tuple(map(_spec, self.onnx.graph.outputs))
 
     @property
@@ -77,11 +77,11 @@ class Model:
         return replace(self, onnx=normalise(self.source, fed))
 
     def original(self) -> ir.Model:
-        """The model's own nodes, not normalised, in a graph that takes the same `inputs`."""
+        """The model's original nodes, not simplified, in a graph that takes the same `inputs`."""
         return settle_interface(self.source, [spec.name for spec in self.inputs])
 
     def save(self, path: PathLike) -> None:
-        """Write the normalised model as ONNX."""
+        """Write the simplified model as ONNX."""
         # With the name, a model that was read from an earlier save cannot replace it.
         with atomic_write(path, f"model {self.name}") as scratch:
             storage.write_onnx(self.onnx, scratch)
@@ -90,7 +90,7 @@ class Model:
 def load_model(
     source: ModelSource, example_inputs: Any = None, input_names: Sequence[str] | None = None
 ) -> Model:
-    """Load and normalise an ONNX path or proto, a torch model or a Relax module.
+    """Load and simplify an ONNX path or proto, a torch model or a Relax module.
 
     A `torch.nn.Module` needs `example_inputs`: an array, a sequence of them or a dict by name.
     It is exported in eval mode and left unchanged.
@@ -156,13 +156,13 @@ _EXPORTS: weakref.WeakKeyDictionary[Any, _Export] = weakref.WeakKeyDictionary()
 def _exported_once(source: Any, settings: object, export: Callable[[], Model]) -> Model:
     last = _EXPORTS.get(source)
     if last is None or last.settings != settings or last.state != state_of(source):
-        model = export()  # First, since running a module may fill its caches.
+        model = export()  # Before `state_of`, since running a module may fill its caches.
         last = _EXPORTS[source] = _Export(settings, state_of(source), model)
     return last.model
 
 
 def normalised(name: str, source: ir.Model) -> Model:
-    """The model for a float graph."""
+    """Wrap a float graph as a `Model`, refusing one that is already quantized."""
     for node in source.graph.all_nodes():
         if node.op_type.startswith(_QUANTIZED_OPERATORS):
             raise ModelError(
