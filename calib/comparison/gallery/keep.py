@@ -82,7 +82,9 @@ def _surest(boxes: Sequence[Box]) -> list[Box]:
     """A ruined detector finds hundreds, some of them outside the picture."""
     found = []
     for box in sorted(boxes, key=lambda box: -(box.score or 0))[:_MOST_BOXES]:
-        left, top, right, bottom = np.nan_to_num(np.float64(box[:4])).clip(0, 1).round(4).tolist()
+        left, top, right, bottom = (
+            np.nan_to_num(np.array(box[:4], float)).clip(0, 1).round(4).tolist()
+        )
         found.append(Box(left, top, right, bottom, str(box.label), _finite(box.score)))
     return found
 

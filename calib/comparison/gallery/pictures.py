@@ -65,7 +65,7 @@ def change_overlay(before: np.ndarray, after: np.ndarray) -> str:
 
 def _undone(steps: Preprocess, values: np.ndarray) -> np.ndarray:
     ordered = values[..., ::-1] if steps.channels == "BGR" else values
-    return 255 * (ordered * np.float32(steps.std) + np.float32(steps.mean))
+    return 255 * (ordered * np.array(steps.std) + np.array(steps.mean))
 
 
 def _explains(steps: Preprocess, values: np.ndarray) -> bool:

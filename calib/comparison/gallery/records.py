@@ -48,10 +48,12 @@ def restore(saved: dict[str, Any] | None) -> Gallery | None:
 
 
 def _sample(saved: dict[str, Any]) -> Sample:
-    sides = {x: _side(saved[x]) for x in ("reference", "quantized", "truth") if saved[x]}
+    sides: dict[str, Any] = {
+        x: _side(saved[x]) for x in ("reference", "quantized", "truth") if saved[x]
+    }
     return Sample(**saved | sides)
 
 
 def _side(saved: dict[str, Any]) -> Side:
-    boxes = saved["boxes"] and [Box(*each) for each in saved["boxes"]]
+    boxes: Any = saved["boxes"] and [Box(*each) for each in saved["boxes"]]
     return Side(**saved | {"boxes": boxes})

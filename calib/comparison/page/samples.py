@@ -34,6 +34,8 @@ def sections(gallery: Gallery | None) -> Iterator[Section]:
     first = gallery.samples[0].reference
     if first.boxes is not None:
         introduction += " A dashed red box is one that the other model did not find."
+    elif first.classes:
+        introduction += " A top class that changed is red."
     elif first.tokens is not None:
         introduction += " Marked: the next token, at the first places where the two disagree."
     elif first.text is not None:
@@ -73,7 +75,7 @@ def _panel(title: str, answer: Side, other: Side, sample: Sample) -> Panel:
     if answer.text is not None:
         words = differences.marked_words(answer.text, other.text or "")
         return Panel(title, lines=[words or [Span("(no words)")]])
-    differs = list(answer.classes)[:1] != list(other.classes)[:1]
+    differs = list(answer.classes)[:1] != list(sample.reference.classes)[:1]
     ranked = enumerate(answer.classes.items())
     return Panel(title, bars=[Bar(*pair, marked=differs and not rank) for rank, pair in ranked])
 
