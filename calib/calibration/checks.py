@@ -30,7 +30,7 @@ def check_normalising(model: Model, recording: Recording) -> None:
     changes = Changes(plain_form(model.source, names), model.onnx)
     if wrong := changes.wrong_on(dict(zip(names, each.inputs, strict=True)) for each in pieces):
         raise ModelError(
-            f"tensor {wrong[0]!r} changed when {model.name} was normalised, at "
+            f"tensor {wrong[0]!r} changed when {model.name} was simplified, at "
             f"{changes.culprits(wrong[0])}. Export the model again, with constants folded and "
             "for the sizes of this data"
         )

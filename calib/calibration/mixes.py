@@ -48,7 +48,7 @@ def moves_for(goal: Goal, plan: Plan, noise: Noise) -> list[search.Move]:
 
 
 def _with_dynamic_scales(plan: Plan) -> Plan:
-    choice = Choice(W8A8_DYNAMIC.name, "later texts have other lengths and louder tokens")
+    choice = Choice(W8A8_DYNAMIC.name, "later texts have other lengths and larger outliers")
     free = (name for name in plan.outline.layers if name not in plan.choices)
     able = (name for name in free if not obstacle_to(plan.outline, name, choice.format, {}))
     return plan.with_choices(dict.fromkeys(able, choice))

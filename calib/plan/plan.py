@@ -166,6 +166,6 @@ class Plan:
 def summarise(sqnr_db: float | None, optimistic: bool, shares: Mapping[str, float]) -> str:
     measured = "unverified" if sqnr_db is None else f"SQNR {sqnr_db:.1f} dB"
     if sqnr_db is not None and optimistic:
-        measured += " (optimistic: too few samples to set any aside)"
+        measured += " (optimistic: too few samples to hold any out)"
     work = ", ".join(f"{share:.1%} {format}" for format, share in shares.items())
     return f"{measured}; work: {work or 'none'}"

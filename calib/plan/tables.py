@@ -114,7 +114,7 @@ def decide_tables(
         if name in choices:
             format, reason = NAMED_FORMATS[choices[name].format], choices[name].reason
         elif not (by_default or four_bits):
-            tables[name] = PlannedTable(name, FLOAT.name, "the textbook method leaves tables alone")
+            tables[name] = PlannedTable(name, FLOAT.name, "plain INT8 leaves tables in float")
             continue
         elif tied:
             format, reason = tied, f"it is tied to {step.tied_to!r}, and stored once"

@@ -73,7 +73,7 @@ def write_widest_library(program: Program, cpu: Cpu, path: Path) -> None:
         if cause:
             lengths = coverage.axes.usual.items()
             fixed = ", ".join(f"{axis} = {n}" for axis, n in lengths if axis not in coverage.free)
-            message = f"the library takes only {fixed}. With free sizes, {cause}"
+            message = f"the library takes only {fixed}. With dynamic axes, {cause}"
             warnings.warn(message, CalibWarning, stacklevel=5)
         return
 

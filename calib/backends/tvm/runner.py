@@ -109,7 +109,7 @@ class TvmRunner(PerShapeRunner):
             with self.checking(self._program.at(shapes), mark) as check:
                 check(machine)
         except BackendError as error:
-            message = f"each shape is compiled by itself, since with free sizes {error}"
+            message = f"each shape is compiled by itself, since with dynamic axes {error}"
             warnings.warn(message, CalibWarning, stacklevel=5)
             self._general, self._untried = None, []
             return False

@@ -66,13 +66,13 @@ class Facts:
         """Require that the size is not negative."""
         if self.bounds(size := self.settled(size))[0] < 0:
             if self.usual(size) < 0:
-                raise NotSymbolicError(f"{size} is negative at the usual shape")
+                raise NotSymbolicError(f"{size} is negative at the opt shapes")
             self._not_negative.append(size)
 
     def equate(self, a: Size, b: Size) -> None:
         while (difference := self.settled(a - b)) != 0:
             if self.usual(difference) != 0:
-                raise NotSymbolicError(f"the sizes {a} and {b} differ at the usual shape")
+                raise NotSymbolicError(f"the sizes {a} and {b} differ at the opt shapes")
             if not self._choose_minimum(difference) and not self._solve(difference):
                 self._zero.append(difference)
                 return
