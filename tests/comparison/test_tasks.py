@@ -68,7 +68,7 @@ def test_a_bad_task_is_refused(name, options, message):
 
 def test_class_labels_do_not_stop_a_task_that_was_only_evident():
     pytest.importorskip("pycocotools")
-    outputs = {"detections": scenes.rows(*scenes.scenes(8))}
+    outputs = scenes.rows(*scenes.scenes(8))
     row = scenes.judged(outputs, outputs, np.arange(8))
     assert (row.passed, row.accuracy, row.metrics["map_vs_float"]) == (True, None, pytest.approx(1))
     with pytest.raises(calib.DataError, match="the labels are int64"):
