@@ -75,6 +75,14 @@ def test_a_sound_model_passes_and_a_ruined_one_fails(clips, labelled):
     assert judged(wanted, ["the " * 400, *wanted[1:]], labels).passed is False
 
 
+@pytest.mark.parametrize(("float_errors", "passes"), [(0, False), (4, True)])
+def test_hard_clips_allow_a_larger_rise(float_errors, passes):
+    def heard(errors):
+        return [" ".join(["um"] * errors + (2 * WORDS)[errors:])] * 5
+
+    assert judged(heard(float_errors), heard(float_errors + 1), heard(0)).passed is passes
+
+
 def test_a_float_model_that_is_mostly_wrong_is_held_to_its_own_transcript():
     truth = sentences(10)
     row = judged(misheard(truth, 0.9, seed=1), misheard(truth, 0.9, seed=2), truth)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -20,7 +21,8 @@ from calib.text import counted
 
 # Each is a limit and a ceiling. Where the float model errs, any noise changes which wrong word it
 # picks, so a sound model differs from it in more words than it loses.
-_MAX_RISE, _MAX_DIFFERENCE = (0.02, 0.15), (0.1, 0.3)
+_MAX_RISE, _MAX_DIFFERENCE = (0.02, 0.15), (0.15, 0.3)
+_RISE_OF_FLOAT_RATE = 0.2  # Is added to the limit, since hard clips hold more close calls.
 _TOO_WRONG_TO_TELL = 0.5  # A float model that errs more has little left to lose.
 _RATES = ("wer", "cer")
 
@@ -111,10 +113,13 @@ class Transcripts:
         if not any(heard):
             raise run.misfit("transcription", "words, and the float model hears none in any clip")
         self.rate = "cer" if lacks_spaces("".join(heard)) else "wer"
-        self.by_truth = bool(truths) and self._float_rate(run, truths, heard) <= _TOO_WRONG_TO_TELL
+        float_rate = self._float_rate(run, truths, heard) if truths else math.inf
+        self.by_truth = float_rate <= _TOO_WRONG_TO_TELL
         name = self.rate.upper()
         if self.by_truth:
-            self.criterion = Criterion(self.rate, f"INT8 {name} - FP32 {name}", *_MAX_RISE)
+            least, ceiling = _MAX_RISE
+            limit = round(least + _RISE_OF_FLOAT_RATE * float_rate, 3)
+            self.criterion = Criterion(self.rate, f"INT8 {name} - FP32 {name}", limit, ceiling)
         else:
             loss = f"{name} against FP32's transcript"
             self.criterion = Criterion(f"{self.rate}_vs_float", loss, *_MAX_DIFFERENCE)
