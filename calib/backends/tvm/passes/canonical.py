@@ -3,7 +3,7 @@
 import tvm
 from tvm import relax
 
-from calib.backends.tvm.passes import integers, spellings
+from calib.backends.tvm.passes import heads, integers, spellings
 from calib.backends.tvm.passes.blocks import rewrite_blocks
 from calib.backends.tvm.passes.rules import Block
 
@@ -34,7 +34,7 @@ def branches_in(module: tvm.IRModule) -> list[relax.SeqExpr]:
 
 
 def _respell(builder: relax.BlockBuilder, source: relax.DataflowBlock) -> None:
-    block = Block(builder, [spellings.RULES, integers.RULES])
+    block = Block(builder, [spellings.RULES, integers.RULES, heads.RULES])
     for binding in source.bindings:
         if isinstance(binding, relax.VarBinding):
             block.bind(binding.var, binding.value)
