@@ -5,7 +5,7 @@ import pytest
 
 import calib
 from calib.data import record
-from calib.stats import Histogram, collect, runs
+from calib.stats import Histogram, collect
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
 ORDER_FREE = ["min-max", "percentile:99.9", "entropy", "mse"]
@@ -72,9 +72,8 @@ def test_a_split_batch_is_still_one_batch():
     assert calibration.ranges["y"] == (-6, 10)
 
 
-def test_a_batch_too_large_for_memory_is_run_in_pieces(monkeypatch):
+def test_a_batch_too_large_for_memory_is_run_in_pieces():
     model, data = calib.load_model(doubling("N, 4")), normal(7, 4)
-    monkeypatch.setattr(runs, "_BYTES_PER_RUN", 3 * 16)
     sizes = []
 
     def run(inputs):
@@ -82,17 +81,19 @@ def test_a_batch_too_large_for_memory_is_run_in_pieces(monkeypatch):
         return {"x": inputs[0]}
 
     with record(data, model.inputs) as recording:
-        statistics = collect.merged(collect.measure_batches(run, model.inputs, recording))["x"]
+        parts = collect.measure_batches(run, model.inputs, recording, most_bytes=3 * 16)
+        statistics = collect.merged(parts)["x"]
     assert max(sizes) == 3
     assert (list(statistics.batch_highs), statistics.size) == ([data.max()], 28)
 
 
 @pytest.mark.parametrize("along_time", ["CumSum(x, zero)", "ReduceSum(x, zero)"])
-def test_a_first_axis_that_is_time_is_never_split(monkeypatch, along_time):
-    monkeypatch.setattr(runs, "_BYTES_PER_RUN", 1)
+def test_a_first_axis_that_is_time_is_never_split(along_time):
     zero = np.int64(0 if "Cum" in along_time else [0])
     model = parse(f"(float[T, 2] x) => (float[?, 2] y) {{ y = {along_time} }}", zero=zero)
-    assert calib.calibrate(model, [[np.ones((6, 2), np.float32)]]).statistics["y"].high == 6
+    loaded = calib.load_model(model)
+    with record([[np.ones((6, 2), np.float32)]], loaded.inputs) as recording:
+        assert collect.collect(loaded, recording, most_bytes=1)["y"].high == 6
 
 
 def test_sequence_lengths_may_vary():
