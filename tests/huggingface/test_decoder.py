@@ -47,7 +47,8 @@ def test_the_graph_generates_as_the_module_does(module, pretrained, how):
 
 def test_every_token_is_calibrated_on_once_in_prompts_and_in_steps(pretrained, monkeypatch):
     monkeypatch.setattr(feeds, "_TOKENS_IN_A_RUN", 8)
-    batches = list(pretrained.graph("model").feeds(tiny.texts(), None))
+    card, graphs = pretrained.card, pretrained.graphs
+    batches = list(feeds.feeds_for(card, graphs, "model", tiny.texts(), labelled=False))
     lengths = {(x["input_ids"].shape[1], x["past_key_values.0.key"].shape[2]) for x in batches}
     assert sum(x["input_ids"].size for x in batches) == len(" ".join(tiny.texts()).split())
     assert (8, 0) in lengths
