@@ -112,9 +112,8 @@ def _prompts_and_steps(card: Card, model: Model, texts: list[np.ndarray]) -> Ite
     with float_graph(model, cache) as graph:
         decoder = Decoder(graph, card)
         for number, tokens in enumerate(reversed(batches)):
-            yield from _runs(
-                card, graph, decoder, tokens, {}, steps if number % stride == 0 else None
-            )
+            kept = steps if number % stride == 0 else None
+            yield from _runs(card, graph, decoder, tokens, {}, kept, _TOKENS_IN_A_RUN)
     yield from steps
 
 
@@ -146,7 +145,7 @@ def _runs(
     tokens: np.ndarray,
     given: Arrays,
     steps: list[Arrays] | None,
-    most: int = _TOKENS_IN_A_RUN,
+    most: int,
 ) -> Iterator[Arrays]:
     """The feeds for a prompt, in pieces if it is long. Its last token goes to `steps`, if given."""
     length = tokens.shape[1]
@@ -179,7 +178,8 @@ def _after_encoder(
             tokens, given = answer(inputs, encoded), for_decoder(inputs, encoded)
             has_step = number % _RUNS_FOR_A_STEP == 0 and number < _RUNS_FOR_A_STEP * _MOST_STEPS
             steps: list[Arrays] = []
-            yield from _runs(card, graph, decoder, tokens, given, steps if has_step else None)
+            kept = steps if has_step else None
+            yield from _runs(card, graph, decoder, tokens, given, kept, _TOKENS_IN_A_RUN)
             yield from steps
 
 
