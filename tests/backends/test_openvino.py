@@ -280,3 +280,32 @@ def test_a_w8_convolution_adds_its_implied_padding_to_that_of_a_pad(tmp_path):
     )
     x = normal(2, 4, 5, 6)
     assert w8_sqnr(model, x, tmp_path) > 40
+
+
+def test_a_bias_survives_where_the_model_reads_its_inputs_shape():
+    model = parse(
+        """(float[N, 3, 16, 16] x) => (float[N, 8, 12, 12] y, float[N, 16, 16] mask) {
+            shape = Shape(x)
+            samples = Gather(shape, zero)
+            height = Gather(shape, two)
+            width = Gather(shape, three)
+            n = Unsqueeze(samples, axes)
+            h = Unsqueeze(height, axes)
+            wide = Unsqueeze(width, axes)
+            sizes = Concat<axis = 0>(n, h, wide)
+            mask = ConstantOfShape(sizes)
+            a = Conv(x, w, b)
+            r = Relu(a)
+            y = Conv(r, v)
+        }""",
+        w=(16, 3, 3, 3),
+        b=np.full(16, 3, np.float32),
+        v=(8, 16, 3, 3),
+        zero=np.int64(0),
+        two=np.int64(2),
+        three=np.int64(3),
+        axes=np.int64([0]),
+    )
+    x = normal(8, 3, 16, 16)
+    with calib.quantize(model, calib.calibrate(model, x), "openvino").open() as runner:
+        assert sqnr(run(model, x)[0], runner([x])[0]) > 25

@@ -57,7 +57,24 @@ def prevent_faulty_fusions(model: Any) -> None:
     if len(flat_layers) > 1:
         for layer in flat_layers:
             _give_third_axis(layer)
+    for node in filter(_is_bias_shaped_at_run_time, nodes):
+        shape = np.array(list(node.get_output_shape(0)), np.int64)
+        node.input(1).replace_source_output(operators().constant(shape).output(0))
     model.validate_nodes_and_infer_types()
+
+
+def _is_bias_shaped_at_run_time(node: Any) -> bool:
+    """Whether this reshapes a constant to a known shape, which it nevertheless computes.
+
+    The importer does that to a convolution's bias. If the model reads its input's shape too, as
+    DETR does, OpenVINO would drop the bias.
+    """
+    return (
+        is_one_of(node, "Reshape")
+        and node.get_output_partial_shape(0).is_static
+        and is_one_of(node.input_value(1).get_node(), "Concat")
+        and is_constant(node.input_value(0).get_node())
+    )
 
 
 def _is_flat_reduction(node: Any) -> bool:
