@@ -92,12 +92,7 @@ def with_errors_at(source: ir.Model, tensors: Sequence[str]) -> ir.Model:
         # With no shape, it takes a whole tensor as well as `NO_ERROR`.
         error = ir.val(editor.name(f"{result.name}_error"), ir.DataType.FLOAT)
         model.graph.inputs.append(error)
-        readers = list(result.uses())
-        disturbed = editor.node("Add", f"{result.name}_disturbed", [result, error])
-        disturbed.type, disturbed.shape = result.type, result.shape
-        for node, index in readers:
-            node.replace_input_with(index, disturbed)
-        editor.replace_output(result, disturbed)
+        editor.follow(result, "Add", f"{result.name}_disturbed", error)
     model.graph.sort()
     return model
 

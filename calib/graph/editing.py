@@ -100,6 +100,16 @@ class Editor:
         self.graph.append(ir.node(op_type, inputs, attributes, outputs=[output], name=node_name))
         return output
 
+    def follow(self, value: ir.Value, op_type: str, hint: str, *operands: ir.Value) -> ir.Value:
+        """Add a node that keeps a value's type and shape, and give its result to all readers."""
+        readers = list(value.uses())
+        result = self.node(op_type, hint, [value, *operands])
+        result.type, result.shape = value.type, value.shape
+        for reader, index in readers:
+            reader.replace_input_with(index, result)
+        self.replace_output(value, result)
+        return result
+
     def replace_output(self, old: ir.Value, new: ir.Value) -> None:
         """Let `new` be the graph output that `old` was, under the same name."""
         names = [self.name(f"{old.name}_inner"), name_of(old)]

@@ -94,12 +94,7 @@ def _tables(graph: ir.Graph, planned: Mapping[str, PlannedTable]) -> list[Table]
 def _follow_with(editor: Editor, table: Table, op_type: str, *operands: ir.Value) -> ir.Value:
     """Insert a node right after the Gather. It takes over the Gather's output name."""
     rows = table.node.outputs[0]
-    readers = list(rows.uses())
-    result = editor.node(op_type, name_of(rows), [rows, *operands])
-    result.type, result.shape = rows.type, rows.shape
-    for reader, index in readers:
-        reader.replace_input_with(index, result)
-    editor.replace_output(rows, result)
+    result = editor.follow(rows, op_type, name_of(rows), *operands)
     editor.graph.sort()
     return result
 
