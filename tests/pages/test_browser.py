@@ -22,6 +22,18 @@ def browser():
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
 
+def opened_alone(browser, path):
+    """The page, which must load with no other request and no complaint."""
+    page, requests, complaints = browser.new_page(offline=True), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda complaint: complaints.append(complaint))
+    page.goto(path.as_uri())
+
+    assert (requests, complaints) == ([path.as_uri()], [])
+    return page
+
+
 @pytest.mark.parametrize(
     ("result", "name"),
     [
@@ -33,13 +45,7 @@ def browser():
 )
 def test_a_page_stands_alone_and_fits_the_window(browser, result, name, tmp_path):
     result.save(path := tmp_path / "r.html")
-    page, requests, complaints = browser.new_page(offline=True), [], []
-    page.on("request", lambda request: requests.append(request.url))
-    for event in ("console", "pageerror", "dialog"):
-        page.on(event, lambda complaint: complaints.append(complaint))
-    page.goto(path.as_uri())
-
-    assert (requests, complaints) == ([path.as_uri()], [])
+    page = opened_alone(browser, path)
     assert page.locator("script, img, a, iframe").count() == 0
     assert page.locator("h1").text_content() == printable(name)
     for width in (1280, 400):
@@ -53,13 +59,7 @@ def test_a_page_stands_alone_and_fits_the_window(browser, result, name, tmp_path
 @pytest.mark.parametrize("name", [HOSTILE, LONG], ids=["markup", "long"])
 def test_samples_are_embedded_and_fit_the_window(browser, name, tmp_path):
     replace(results.report("net"), gallery=results.gallery(name)).save(path := tmp_path / "r.html")
-    page, requests, complaints = browser.new_page(offline=True), [], []
-    page.on("request", lambda request: requests.append(request.url))
-    for event in ("console", "pageerror", "dialog"):
-        page.on(event, lambda complaint: complaints.append(complaint))
-    page.goto(path.as_uri())
-
-    assert (requests, complaints) == ([path.as_uri()], [])
+    page = opened_alone(browser, path)
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 11
     assert page.locator("mark").all_text_contents()[:2] == ["Take", "Bake"]
     detection = page.locator(".calib-card").nth(1)
