@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -17,11 +18,13 @@ from calib.backends.tvm.importer.culprit import find_culprit
 from calib.backends.tvm.importer.free_graph import Accepted, import_free
 from calib.backends.tvm.importer.graph import import_graph
 from calib.backends.tvm.importer.preparation import prepare
+from calib.backends.tvm.machine_code import Compilers
 from calib.backends.tvm.passes import ScheduleLoops, pipeline
 from calib.backends.tvm.passes.canonical import branches_in
 from calib.backends.tvm.passes.lowering import check_kernels
 from calib.backends.tvm.passes.overhead import join_views, share_sizes
 from calib.backends.tvm.passes.storage import round_up_storage
+from calib.backends.tvm.profile.contents import with_contents
 from calib.backends.tvm.tir_pipeline import TIR_PIPELINE
 from calib.errors import BackendError, CalibError
 from calib.signature import TensorSpec
@@ -44,9 +47,9 @@ def build_module(
 ) -> relax.VMExecutable:
     """Compile any module. Whatever custom `passes` leave gets the general schedule."""
     passes = pipeline(cpu) if passes is None else [*passes, ScheduleLoops(cpu)]
-    with _explained(lambda: "the module"):
+    with explained(lambda: "the module"):
         # A pass that is written in Python may change its module in place.
-        return _build(_transformed(module.clone(), cpu, passes), cpu)
+        return _build(_for_the_vm(_transformed(module.clone(), cpu, passes), cpu), cpu)
 
 
 def lowered_module(graph: Path, coverage: Coverage, cpu: Cpu) -> tvm.IRModule:
@@ -58,7 +61,7 @@ def lowered_module(graph: Path, coverage: Coverage, cpu: Cpu) -> tvm.IRModule:
         node = None if coverage.free or model is None else find_culprit(model)
         return describe(node) if node else "the model"
 
-    with _explained(culprit):
+    with explained(culprit):
         if coverage.free:
             module, accepted = import_free(graph, coverage.axes, coverage.free)
         if coverage.is_specialised:
@@ -67,12 +70,29 @@ def lowered_module(graph: Path, coverage: Coverage, cpu: Cpu) -> tvm.IRModule:
         return with_entry(_transformed(module, cpu, pipeline(cpu)), inputs, accepted)
 
 
-def compile_model(
-    graph: Path, coverage: Coverage, cpu: Cpu, last_passes: Passes = ()
+def compile_model(graph: Path, coverage: Coverage, cpu: Cpu) -> relax.VMExecutable:
+    """Compile the model in memory, which needs no linker."""
+    compilers = Compilers(cpu, _loaded)
+    with compilers.running(), explained(lambda: "the model"):
+        executable = compile_calls(graph, coverage, compilers)
+        for code in compilers.results():
+            executable.mod.import_module(code)
+    return executable
+
+
+def compile_calls(
+    graph: Path, coverage: Coverage, compilers: Compilers[Any], last_passes: Passes = ()
 ) -> relax.VMExecutable:
-    module = lowered_module(graph, coverage, cpu)
-    with _explained(lambda: "the model"):
-        return _build(module, cpu, last_passes)
+    """The VM's instructions and constants. The functions that it calls are left to `compilers`."""
+    module = with_contents(lowered_module(graph, coverage, compilers.cpu))
+    with explained(lambda: "the model"):
+        module = compilers.take_functions(_for_the_vm(module, compilers.cpu, last_passes))
+        return _build(module, compilers.cpu)
+
+
+def _loaded(code: tvm.runtime.Module, name: str) -> tvm.runtime.Module:
+    code.get_function(name)  # The first look-up makes the machine code.
+    return code
 
 
 def _transformed(module: tvm.IRModule, cpu: Cpu, passes: Passes) -> tvm.IRModule:
@@ -82,7 +102,7 @@ def _transformed(module: tvm.IRModule, cpu: Cpu, passes: Passes) -> tvm.IRModule
     return module
 
 
-def _build(module: tvm.IRModule, cpu: Cpu, last_passes: Passes = ()) -> relax.VMExecutable:
+def _for_the_vm(module: tvm.IRModule, cpu: Cpu, last_passes: Passes = ()) -> tvm.IRModule:
     check_kernels(module, cpu)
     lowering = dataflow_lower_passes(cpu.target) + finalize_passes(cpu.target)
     names = [step.info.name for step in lowering]
@@ -90,8 +110,11 @@ def _build(module: tvm.IRModule, cpu: Cpu, last_passes: Passes = ()) -> relax.VM
     if any(map(_allocates, branches_in(module))):
         # TVM's plan would let one branch use memory that only the other allocates.
         lowering = [step for step in lowering if step.info.name != "StaticPlanBlockMemory"]
-    rest = tvm.transform.Sequential([join_views, *lowering, share_sizes, *last_passes])
-    return relax.build(module, cpu.target, relax_pipeline=rest, tir_pipeline=TIR_PIPELINE)
+    return _transformed(module, cpu, [join_views, *lowering, share_sizes, *last_passes])
+
+
+def _build(module: tvm.IRModule, cpu: Cpu) -> relax.VMExecutable:
+    return relax.build(module, cpu.target, relax_pipeline=None, tir_pipeline=TIR_PIPELINE)
 
 
 def _allocates(branch: relax.SeqExpr) -> bool:
@@ -100,7 +123,7 @@ def _allocates(branch: relax.SeqExpr) -> bool:
 
 
 @contextlib.contextmanager
-def _explained(subject: Callable[[], str]) -> Iterator[None]:
+def explained(subject: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except CalibError:

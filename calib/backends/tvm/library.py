@@ -1,9 +1,11 @@
 """A model as a shared library, which refuses to run on a CPU that lacks its instructions."""
 
+import hashlib
 import os
 import shutil
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 import tvm
@@ -11,9 +13,10 @@ from tvm import relax
 from tvm.support import cc
 
 from calib.backends.tvm.cache import LinkError
-from calib.backends.tvm.compiler import compile_model
+from calib.backends.tvm.compiler import compile_calls, explained
 from calib.backends.tvm.coverage import Coverage
 from calib.backends.tvm.cpu import Cpu
+from calib.backends.tvm.machine_code import Compilers
 from calib.errors import BackendError, CalibWarning
 from calib.files import data_file
 from calib.files.room import require_room_to_link
@@ -85,19 +88,28 @@ def write_library(graph: Path, coverage: Coverage, cpu: Cpu, path: Path) -> None
         require_room_to_link(4 * stored)  # Packed weights can be that much larger.
     except BackendError as error:
         raise LinkError(str(error)) from error
-    executable = compile_model(graph, coverage, cpu, last_passes=[_call_guard_first])
     with tempfile.TemporaryDirectory(prefix="calib-") as folder:
+        compilers = Compilers(cpu, partial(_write_object, Path(folder)))
         guard = Path(folder, "guard.cc")
         guard.write_text(_GUARD_SOURCE.format(guard=_GUARD, name=cpu.name, test=cpu.test))
-        try:
-            # Left to itself, TVM picks the format from the name, which may be a temporary one.
-            executable.export_library(
-                str(path),
-                fcompile=cc.cross_compiler(linker, get_target_triple=lambda: cpu.triple),
-                addons=[str(guard)],
-            )
-        except RuntimeError as error:
-            raise LinkError(f"Cannot link the TVM library: {error}") from error
+
+        def link(output: str, files: list[str]) -> None:
+            with explained(lambda: "the model"):
+                objects = compilers.results()
+            cc.create_shared(output, [*files, *objects, str(guard)], cc=linker)
+
+        with compilers.running():
+            executable = compile_calls(graph, coverage, compilers, [_call_guard_first])
+            try:
+                executable.export_library(str(path), fcompile=link, workspace_dir=folder)
+            except RuntimeError as error:
+                raise LinkError(f"Cannot link the TVM library: {error}") from error
+
+
+def _write_object(folder: Path, code: tvm.runtime.Module, name: str) -> str:
+    path = str(folder / f"{hashlib.sha256(name.encode()).hexdigest()}.o")  # Names may be long.
+    code.write_to_file(path)
+    return path
 
 
 @tvm.transform.module_pass(opt_level=0)

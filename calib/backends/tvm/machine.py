@@ -22,6 +22,7 @@ class Machine:
     """
 
     def __init__(self, executable: Any, threads: int | None, lends: bool = False) -> None:
+        self.executable = executable
         self.vm = VirtualMachine(executable, tvm.cpu())
         self._main = self.vm["main"]
         self._buffers: dict[int, tuple[tuple[int, ...], Any]] = {}  # By input, with their shapes.

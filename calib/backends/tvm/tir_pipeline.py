@@ -8,13 +8,15 @@ from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm_ffi import structural_map
+from tvm_ffi import structural_map, structural_walk
 
 from calib.backends.tvm.passes.groups import LAYER
 from calib.backends.tvm.passes.plain_sizes import divides_by_data, with_plain_division
 from calib.backends.tvm.passes.schedule import WORTH_THREADS
 
 TIR_PIPELINE = "calib"  # TVM's builds take a pipeline by its name.
+# The attribute of a function that only calib's own code calls, after checking the model's inputs.
+CALLED_BY_US = "calib.called_by_us"
 
 
 def _pipeline() -> tuple[Any, ...]:
@@ -36,9 +38,25 @@ def _pipeline() -> tuple[Any, ...]:
                 lowered[name] = _threaded_if_large(function.with_body(body))
         lowered = tirx.transform.ConvertSSA()(lowered)
         lowered.update(short(tvm.IRModule(kernels, module.attrs)))
+        if all(_needs_no_checks(function) for _, function in functions):
+            lowered = tirx.transform.SkipAssert()(lowered)
         return lowered
 
     return lower, *finalizers
+
+
+def _needs_no_checks(function: tirx.PrimFunc) -> bool:
+    """Whether its arguments are right by construction, and it asserts nothing else.
+
+    TVM's checks of each tensor's type and shape would take a third of the time to compile it.
+    """
+    if CALLED_BY_US not in function.attrs:
+        return False
+    assertions: list[tirx.AssertStmt] = []
+    structural_walk(function.body, (tirx.AssertStmt, assertions.append))
+    sizes = (size for each in function.params for size in getattr(each.ty, "shape", ()))
+    is_fixed = all(isinstance(size, tirx.IntImm) for size in sizes)
+    return not assertions and (is_fixed or LAYER in function.attrs)
 
 
 def _threaded_if_large(function: tirx.PrimFunc) -> tirx.PrimFunc:

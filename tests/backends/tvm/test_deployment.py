@@ -21,13 +21,13 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    seen, compile_model = [], library.compile_model
+    seen, compile_calls = [], library.compile_calls
 
     def counting(*arguments, **options):
         seen.append(arguments)
-        return compile_model(*arguments, **options)
+        return compile_calls(*arguments, **options)
 
-    monkeypatch.setattr(library, "compile_model", counting)
+    monkeypatch.setattr(library, "compile_calls", counting)
     return seen
 
 

@@ -1,9 +1,11 @@
 """A group is the operators that one kernel computes. Between passes it is a private function."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Protocol
 
-from tvm import relax
+from tvm import relax, tirx
 
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.expressions import dtype_of, shape_of, tensor_type, with_arguments
@@ -14,6 +16,9 @@ from calib.backends.tvm.passes.tensors import Order, Tensor, inverse, row_major
 from calib.backends.tvm.sizes import axes_in
 
 LAYER = "calib.layer"  # The attribute of a kernel's PrimFunc. It holds the group's kind.
+
+Watcher = Callable[[str, tirx.PrimFunc], object]
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 class Group(Protocol):
@@ -95,6 +100,16 @@ def in_callers_sizes(function: relax.Function, call: relax.Call) -> relax.Functi
     return function.bind_symbolic_vars(dict(pairs))
 
 
+@contextmanager
+def watching_kernels(watcher: Watcher) -> Iterator[None]:
+    """In this block, tell `watcher` the name and function of each kernel that a pass calls."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
 def call_kernel(
     builder: relax.BlockBuilder,
     kernel: Kernel,
@@ -105,4 +120,6 @@ def call_kernel(
 ) -> relax.Expr:
     function = kernel.function.without_attr("global_symbol").with_attr(LAYER, kind)
     symbol = builder.add_func(function, f"layer_{kind}")  # Equal functions are added once.
+    if watcher := _watcher.get():
+        watcher(symbol.name_hint, function)
     return builder.emit(relax.call_tir(symbol, [*kernel.sizes, *arguments], result), name)
