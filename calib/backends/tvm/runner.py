@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,10 @@ from calib.backends.tvm.cache import Cache
 from calib.backends.tvm.coverage import Coverage
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.machine import Machine
+from calib.backends.tvm.profile.table import Profile
+from calib.cpus import physical_cores, usable_cpus
 from calib.data.conform import conform_inputs
-from calib.errors import BackendError, BackendUnavailableError, CalibWarning
+from calib.errors import BackendError, BackendUnavailableError, CalibWarning, OptionError
 from calib.files import data_file
 from calib.interface.base import Program, Runner
 
@@ -58,18 +61,20 @@ class TvmRunner(PerShapeRunner):
         self._is_checked = False  # Whether the symbolic build has passed, at a non-opt shape.
         super().__init__(program)
 
-    def profile(self, inputs: Sequence[np.ndarray], runs: int = 20) -> list[tuple[str, float]]:
-        """Each kernel's name and median milliseconds, in the order that they run."""
-        from calib.backends.tvm.compiler import lowered_module
-        from calib.backends.tvm.profile import profile_kernels
+    def profile(self, inputs: Sequence[np.ndarray], runs: int = 20) -> Profile:
+        """Each kernel's name, median milliseconds and roofline, in the order that they run."""
+        from calib.backends.tvm.profile.measure import profile_kernels
 
+        if not isinstance(runs, Integral) or runs < 1:
+            raise OptionError(f"runs must be a whole number, at least 1, not {runs!r}")
         arrays = conform_inputs(inputs, self.inputs)
-        coverage = Coverage.usual(self._program.at([array.shape for array in arrays]))
-        if self._general and not self._general[0].axes.has_usual:
-            coverage = self._general[0]
-        module = lowered_module(self._program.graph, coverage, self._cpu)
-        machine = self._load(coverage)  # A separate VM, since instrumenting one slows it for good.
-        return profile_kernels(module, machine.vm, lambda: machine(arrays), runs)
+        self(arrays)  # It builds what these shapes need.
+        threads = min(self._threads or physical_cores(), usable_cpus())
+        with self._lock:
+            general = self._general[1] if self._general else None
+            machine = self._machines.get(tuple(array.shape for array in arrays), general)
+            assert isinstance(machine, Machine)
+            return profile_kernels(machine, arrays, runs, self._cpu, threads)
 
     def close(self) -> None:
         super().close()

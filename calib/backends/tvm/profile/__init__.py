@@ -1,0 +1,1 @@
+"""Where a compiled model's time goes, and how far each kernel is from its roofline."""
