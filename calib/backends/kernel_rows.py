@@ -27,11 +27,13 @@ from calib.plan.placement import ATTENTION, BRIDGES, LAYERS, Kernel, Placement, 
 
 _SMALL_DENSE_LAYER = 256 * 256  # In weights.
 _NARROW_STATE = 256  # With a smaller hidden state, a Scan's overhead exceeds what integers save.
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+_EVERY_LAYER = operators_in(Role.LAYER)
 _KEEP_VALUES = operators_in(Role.MOVE, Role.SELECT)
 # The layer before it adds the skip connection to its own sums.
 _FUSED_ADD = Kernel("Add", fused=True)
 # The runtime dequantizes the weights and uses its float kernel, so only the file is smaller.
-_WEIGHTS_ONLY = kernels(LAYERS, format=W8, spatial_axes=3, cost=1)
+_WEIGHTS_ONLY = kernels(_EVERY_LAYER, format=W8, spatial_axes=3, cost=1)
 _TABLES = (W8, *W4_BY_SIZE.values())
 _DENSE = ("Gemm", "MatMul")
 _FOUR_BITS = tuple(
@@ -57,7 +59,7 @@ def onnxruntime(any_cpu: bool) -> Placement:
     # A convolution cannot be dynamic, since its fast kernel writes only integers.
     dynamic = (replace(row, format=W8A8_DYNAMIC, bias="float", conversion=30) for row in dense)
     rows = [replace(convolution, where=_is_depthwise, cost=1)]
-    for row in (convolution, *dense, *dynamic):
+    for row in (convolution, replace(convolution, operator="ConvTranspose"), *dense, *dynamic):
         if any_cpu:
             rows.append(replace(row, weights=INT8_WEIGHTS.unsigned(), where=_is_minor))
         rows.append(replace(row, weights=PAIRED_WEIGHTS if any_cpu else INT8_WEIGHTS))
@@ -81,8 +83,8 @@ def openvino(any_cpu: bool) -> Placement:
     row = partial(Kernel, weights=weights, spatial_axes=3, cost=_integer_cost(any_cpu))
     rows = (
         # A convolution fuses the activation and the requantization after it at no cost.
-        Kernel("Conv", where=_is_depthwise, spatial_axes=3, bias="int32", cost=1),
-        row("Conv", bias="int32"),
+        *kernels(_CONVOLUTIONS, where=_is_depthwise, spatial_axes=3, bias="int32", cost=1),
+        *(row(name, bias="int32") for name in _CONVOLUTIONS),
         row("Gemm", bias="int32", conversion=20),
         row("MatMul", bias="int32", conversion=20),
         # Finding the scale would take longer than all of a depthwise layer's work.
@@ -94,23 +96,25 @@ def openvino(any_cpu: bool) -> Placement:
 
 
 def relay(rounds_tables: bool = True) -> Placement:
-    return Placement(kernels=(_FUSED_ADD,), tables=(W8,) if rounds_tables else ())
+    rows = (Kernel("ConvTranspose"), _FUSED_ADD)
+    return Placement(kernels=rows, tables=(W8,) if rounds_tables else ())
 
 
 def tvm(int8_attention: bool) -> Placement:
     """TVM's kernels. One plan serves every target, so costs lie between VNNI and plain AVX2."""
-    depthwise = partial(Kernel, "Conv", where=_is_depthwise)
+    layers = partial(kernels, _EVERY_LAYER, spatial_axes=3)
+    depthwise = partial(kernels, _CONVOLUTIONS, spatial_axes=3, where=_is_depthwise)
     rows = (
         # Depthwise layers are bound by memory, so the format makes little difference.
-        depthwise(W8A8, cost=0.8),
-        depthwise(W8A16, cost=0.9),
-        depthwise(W8A8_DYNAMIC, cost=1.3),
-        depthwise(W8, cost=1),
+        *depthwise(cost=0.8),
+        *depthwise(format=W8A16, cost=0.9),
+        *depthwise(format=W8A8_DYNAMIC, cost=1.3),
+        *depthwise(format=W8, cost=1),
         # Static quantization is fused into whichever kernel comes before, so conversion is free.
-        *kernels(LAYERS, cost=0.4),
-        *kernels(LAYERS, format=W8A16, cost=0.7),
-        *kernels(LAYERS, format=W8A8_DYNAMIC, cost=0.5, conversion=20),
-        *kernels(LAYERS, format=W8, cost=1.1),
+        *layers(cost=0.4),
+        *layers(format=W8A16, cost=0.7),
+        *layers(format=W8A8_DYNAMIC, cost=0.5, conversion=20),
+        *layers(format=W8, cost=1.1),
         *kernels(RECURRENT, format=W8A8_DYNAMIC, cost=0.5),
         *kernels(RECURRENT, format=W8A8, cost=0.5),
         *kernels(RECURRENT, format=W8, cost=0.9),
@@ -172,5 +176,5 @@ def _is_minor(layer: Layer) -> bool:
     miss the fast kernel anyway.
     """
     if layer.spatial_axes:
-        return layer.shape[1] % 2 == 1
+        return layer.shape[1 - layer.channel_axis] % 2 == 1
     return layer.tensor.size <= _SMALL_DENSE_LAYER

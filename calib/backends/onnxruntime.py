@@ -42,7 +42,7 @@ class OnnxRuntimeBackend(Backend):
 
     def respell(self, model: ir.Model, excluded: Collection[str]) -> None:
         # Imported late: a child process that only runs the model starts faster without onnx-ir.
-        from calib.backends.rewrites import apply_rules, tables
+        from calib.backends.rewrites import apply_rules, deconvolution, tables
         from calib.backends.rewrites.integer_recurrent import use_integer_products
         from calib.backends.rewrites.nbits import use_nbits_kernels
         from calib.backends.rewrites.onnxruntime import avoid_misreads
@@ -53,6 +53,7 @@ class OnnxRuntimeBackend(Backend):
         use_nbits_kernels(model)
         apply_rules(model, tables.RULES, "ONNX Runtime")
         restore_weights_at_load(model.graph, excluded)
+        apply_rules(model, deconvolution.RULES, "ONNX Runtime")
         avoid_misreads(model)
         fence_float_nodes(model.graph, excluded)
 

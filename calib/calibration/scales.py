@@ -13,7 +13,7 @@ from calib.calibrators import Range
 from calib.formats import Encoding
 from calib.formats.format import INT8_WEIGHTS
 from calib.graph import Model
-from calib.graph.editing import name_of
+from calib.graph.editing import constant, name_of
 from calib.graph.rules import Layer, as_layer, varying_values
 from calib.plan.fragile import fragile_tensors
 
@@ -95,12 +95,13 @@ def _activation(encoding: Encoding, low: float, high: float) -> dict[str, Any]:
 
 def _weights(layer: Layer) -> dict[str, Any]:
     tensor = layer.node.inputs[1]
-    assert tensor is not None
+    values = constant(tensor)  # In the file's layout, which `layer.weights` may not have.
+    assert tensor is not None and values is not None
     return {
         "tensor": name_of(tensor),
         "input": name_of(layer.input),
         "axis": layer.channel_axis,
-        "scales": layer.encoding(INT8_WEIGHTS).scale.tolist(),
+        "scales": Encoding.of_weights(INT8_WEIGHTS, values, layer.channel_axis).scale.tolist(),
         "zero_point": 0,
         "dtype": "int8",
     }

@@ -16,7 +16,7 @@ _AT_ONCE = 1024  # Output channels per slice, so that no large matrix is copied 
 
 def smallest_paired_scales(weights: np.ndarray, axis: int) -> np.ndarray:
     """For each output, the smallest scale at which no pair's sum exceeds `LARGEST_PAIR`."""
-    rows = weights.T if axis else weights
+    rows = weights.swapaxes(0, axis)
     parts = (_neighbours(rows[at : at + _AT_ONCE]) for at in range(0, len(rows), _AT_ONCE))
     largest = np.concatenate([np.abs(a + b).max(axis=1, initial=0) for a, b in parts])
     # Rounding adds at most 1 to a pair, so one that is below the limit cannot end above it.

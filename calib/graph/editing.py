@@ -1,5 +1,7 @@
 """Small helpers for reading and changing an onnx-ir graph."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -93,7 +95,7 @@ class Editor:
         self.graph.register_initializer(value)
         return value
 
-    def node(self, op_type: str, name: str, inputs: list[ir.Value], **attributes: int) -> ir.Value:
+    def node(self, op_type: str, name: str, inputs: list[ir.Value], **attributes: Any) -> ir.Value:
         """Append a node and return its output. Sort the graph when all are added."""
         output = ir.Value(name=self.name(name))
         node_name = self.name(f"{name}_{op_type}")

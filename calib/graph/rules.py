@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.formats import Encoding, Format
+from calib.graph.deconvolution import by_output
 from calib.graph.editing import bodies, constant, input_at, operator, sole_reader
 from calib.graph.operators import Role, Trait, has, role, rule_of
 
@@ -17,7 +18,7 @@ class Layer:
 
     node: ir.Node
     input: ir.Value
-    tensor: ir.TensorProtocol
+    tensor: ir.TensorProtocol  # The weights. Those of a grouped ConvTranspose are `by_output`.
     channel_axis: int
     bias: ir.Value | None
 
@@ -47,7 +48,7 @@ class Layer:
     @property
     def is_depthwise(self) -> bool:
         """Whether each output channel reads exactly one input channel, which no other reads."""
-        return self.groups == self.channels > 1 and self.shape[1] == 1
+        return self.groups == self.channels > 1 and self.shape[1 - self.channel_axis] == 1
 
     @property
     def output(self) -> ir.Value:
@@ -76,7 +77,19 @@ def as_layer(node: ir.Node) -> Layer | None:
         return None
     if node.op_type == "MatMul" and len(weights.shape) != 2:
         return None
+    if node.op_type == "ConvTranspose":
+        weights = _with_all_outputs(weights, node.attributes.get_int("group", 1))
     return Layer(node, data, weights, rule_of(node).channel_axis(node), input_at(node, 2))
+
+
+def _with_all_outputs(weights: ir.TensorProtocol, groups: int) -> ir.TensorProtocol:
+    inputs, outputs, *window = weights.shape.numpy()
+    if groups <= 1 or inputs % groups:
+        return weights
+    shape = ir.Shape([inputs // groups, groups * outputs, *window])
+    return ir.LazyTensor(
+        lambda: ir.tensor(by_output(weights.numpy(), groups)), weights.dtype, shape
+    )
 
 
 def clamp_bounds(node: ir.Node) -> tuple[float, float] | None:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.formats import Encoding, Stored
+from calib.graph.deconvolution import write_regrouping
 from calib.graph.editing import Editor, constant, name_of, prune
 from calib.graph.recurrent import RECURRENCE, WEIGHTS, Recurrence, as_any_layer
 from calib.graph.rules import Layer
@@ -108,7 +109,9 @@ def _write_layer(
         stored = Stored.nearest(planned.bias, bias.astype(np.float64))
         node.replace_input_with(2, write_stored(editor, f"{node.name}_bias", stored))
     if (encoding := planned.weights) and (weights := node.inputs[1]):
-        if float_weights and not encoding.format.block_size:
+        if node.op_type == "ConvTranspose" and layer.groups > 1:
+            weights = _write_grouped(editor, name, layer, encoding, float_weights)
+        elif float_weights and not encoding.format.block_size:
             weights = write_pair(editor, name, weights, encoding)
         elif tables:
             stored = refined or Stored.nearest(encoding, layer.weights)
@@ -118,6 +121,20 @@ def _write_layer(
         node.replace_input_with(1, weights)
     if planned.kernel and planned.kernel.bias == "row":
         _write_row_bias(editor, layer)
+
+
+def _write_grouped(
+    editor: Editor, name: str, layer: Layer, encoding: Encoding, float_weights: bool
+) -> ir.Value:
+    """A grouped ConvTranspose's weights. With one scale for all, they can keep ONNX's layout."""
+    is_regrouped = encoding.axis is not None
+    values = layer.weights if is_regrouped else constant(layer.node.inputs[1])
+    assert values is not None
+    if float_weights:
+        weights = write_pair(editor, name, editor.constant(name, values), encoding)
+    else:
+        weights = write_stored(editor, name, Stored.nearest(encoding, values))
+    return write_regrouping(editor, name, weights, layer.groups) if is_regrouped else weights
 
 
 def _write_recurrence(editor: Editor, layer: Recurrence, encoding: Encoding) -> None:

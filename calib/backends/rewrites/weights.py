@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.backends.rewrites.values import attribute, known, length, operand, rank
+from calib.graph.deconvolution import regrouping_of
 from calib.graph.editing import Editor, constant, made_by, name_of, prune
 from calib.graph.operators import Role, role
 
@@ -18,7 +19,8 @@ def restore_weights_at_load(graph: ir.Graph, float_nodes: Collection[str]) -> No
     """Dequantize these layers' weights with a Cast and a Mul, which the runtime folds."""
     editor = Editor(graph)
     for node in [node for node in graph if node.name in float_nodes and role(node) is Role.LAYER]:
-        source = made_by(node.inputs[1], "DequantizeLinear")
+        reader, index = next(((first, 0) for first in regrouping_of(node)), (node, 1))
+        source = made_by(reader.inputs[index], "DequantizeLinear")
         if source is None:
             continue
         _bound_by_clip(editor, node)
@@ -28,7 +30,7 @@ def restore_weights_at_load(graph: ir.Graph, float_nodes: Collection[str]) -> No
         for factor in (scale, *_take_gains(node, integers)):
             weights = editor.node("Mul", name, [weights, editor.constant(f"{name}_scale", factor)])
         weights.dtype, weights.shape = ir.DataType.FLOAT, integers.shape
-        node.replace_input_with(1, weights)
+        reader.replace_input_with(index, weights)
     graph.sort()
     prune(graph)
 
@@ -58,7 +60,7 @@ def _take_gains(node: ir.Node, weights: ir.Value) -> list[np.ndarray]:
 
     Refinement adds that Mul to help quantize the input, which this layer keeps in float.
     """
-    scaling = made_by(node.inputs[0], "Mul")
+    scaling = made_by(node.inputs[0], "Mul") if node.op_type != "ConvTranspose" else None
     gains = constant(scaling.inputs[1]) if scaling else None
     if scaling is None or gains is None or (x := scaling.inputs[0]) is None:
         return []

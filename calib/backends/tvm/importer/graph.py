@@ -16,6 +16,7 @@ from calib.backends.tvm.importer.empty import without_empty_constants
 from calib.backends.tvm.importer.resize import emit_resize, enlarges_evenly
 from calib.backends.tvm.importer.weights import is_in_blocks, is_table, restore_blocks
 from calib.backends.tvm.sizes import Sizes
+from calib.graph.deconvolution import is_regrouping
 from calib.graph.editing import operator
 from calib.graph.rules import is_random
 from calib.signature import TensorSpec
@@ -78,7 +79,8 @@ class Walk:
         computed = [self.computed[value] for value in inputs if value in self.computed]
         is_constant = not (computed or node.domain or is_random(node))
         is_tied = name == "Transpose" and inputs[0] in self.weights and is_table(inputs[0])
-        if is_tied or (is_constant and name == "DequantizeLinear"):
+        is_regrouped = bool(inputs) and inputs[0] in self.weights and is_regrouping(node)
+        if is_tied or is_regrouped or (is_constant and name == "DequantizeLinear"):
             self.weights[node.outputs[0]] = node
         elif is_constant:
             self._evaluate(node)
@@ -100,7 +102,8 @@ class Walk:
     def _convert(self, node: ir.Node) -> list[relax.Expr]:
         def read(value: ir.Value) -> relax.Expr:
             wants_table = operator(node) in ("Gather", "Transpose") and is_table(value)
-            if value not in self.weights or not (operator(node) in _LAYERS or wants_table):
+            wants_integers = operator(node) in _LAYERS or node.outputs[0] in self.weights
+            if value not in self.weights or not (wants_integers or wants_table):
                 return self.expression(value)
             if is_in_blocks(source := self.weights[value]):
                 arrays = list(map(self.array, inputs_of(source)))

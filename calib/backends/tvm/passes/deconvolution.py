@@ -1,56 +1,104 @@
-"""A transposed convolution as a plain one, with no multiplications by inserted zeros.
+"""A transposed convolution as a call of a plain one's kernel. `rewrites/phases.py` says how."""
 
-Output pixels that are a stride apart use the same taps. So one plain convolution computes every
-phase of the stride as its own set of channels, and its reader interleaves them.
-"""
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from tvm import relax, te, tirx
 
-from calib.backends.tvm.expressions import constant, dtype_of, known_shape, shape_of
-from calib.backends.tvm.kernels.program import ceil_div
-from calib.backends.tvm.passes.rules import Block
+from calib.backends.rewrites.phases import Slide, by_phase, for_each_phase, taps_by_phase
+from calib.backends.tvm.expressions import permutation, reshape, shape_expr, shape_of
+from calib.backends.tvm.kernels import Layer
+from calib.backends.tvm.passes.dataflow import Dataflow
+from calib.backends.tvm.passes.operands import Operands, choose_operands
+from calib.backends.tvm.passes.tensors import Order
+from calib.backends.tvm.passes.volumes import RunKernel, convolve
+from calib.graph.deconvolution import by_output
 
 
-def deconvolve_by_phase(block: Block, call: relax.Call) -> relax.Expr | None:
-    """The result of a `conv2d_transpose`, or `None` unless it has constant float32 weights."""
-    attributes, (x, kernel) = call.attrs, call.args
-    layouts = (attributes.data_layout, attributes.kernel_layout, attributes.out_layout)
-    if layouts != ("NCHW", "IOHW", "NCHW") or known_shape(x) is None:
+def transposed_operands(flow: Dataflow, call: relax.Call, order: Order) -> Operands:
+    """Its operands, with all groups' outputs along the weights' first axis.
+
+    `order` puts the weights' axis of outputs first, and then that of inputs.
+    """
+    (x, weights), groups = call.args, int(call.attrs.groups)
+    stored = _before_regrouping(flow, weights, groups) if order[:2] == (1, 0) else None
+    if stored is not None:
+        return choose_operands(flow, x, stored, order)
+    operands = choose_operands(flow, x, weights, order)
+    scales = operands.weight_scales
+    return operands._replace(
+        weights=by_output(operands.weights.swapaxes(0, 1), groups).swapaxes(0, 1),
+        weight_scales=None if scales is None else np.tile(scales, groups),
+    )
+
+
+def _before_regrouping(flow: Dataflow, weights: relax.Expr, groups: int) -> relax.Expr | None:
+    """The weights as `by_output` has them, if the module makes the layer's out of those."""
+    merging = flow.call(weights, "reshape")
+    swapping = None if merging is None else flow.call(merging.args[0], "permute_dims")
+    splitting = None if swapping is None else flow.call(swapping.args[0], "reshape")
+    if swapping is None or splitting is None or permutation(swapping) != (1, 0, 2):
         return None
-    if not block.is_constant(kernel) or set(map(dtype_of, (x, kernel, call))) != {"float32"}:
-        return None
-    weights = block.array(kernel)
-    groups, channels = attributes.groups, weights.shape[1]
-    strides, before = np.array(list(attributes.strides)), np.array(list(attributes.padding)[:2])
-    taps = _taps_by_phase(weights, groups, strides, np.array(list(attributes.dilation)))
-    top, left = (extent - 1 for extent in taps.shape[2:])
-    axes = zip(before.tolist(), strides.tolist(), shape_of(call)[2:], shape_of(x)[2:], strict=True)
-    bottom, right = (max(ceil_div(skip + size, step) - had, 0) for skip, step, size, had in axes)
-    pads = (top, left, bottom, right)
-    phases = block.emit(relax.op.nn.conv2d(x, constant(taps), padding=pads, groups=groups))
-    (stride_y, stride_x), (skip_y, skip_x) = strides.tolist(), before.tolist()
+    inputs, outputs, *window = shape_of(weights)
+    is_whole = shape_of(splitting.args[0]) == (inputs // groups, groups * outputs, *window)
+    return splitting.args[0] if is_whole and shape_of(splitting)[1] == groups else None
+
+
+def deconvolve(
+    builder: relax.BlockBuilder,
+    x: relax.Expr,
+    layer: Layer,
+    window: Sequence[Slide],
+    run: RunKernel,
+) -> relax.Expr:
+    """Like `convolve`, for a transposed convolution."""
+    channels, inputs = layer.weights.shape[:2]
+    phases, groups = math.prod(slide.stride for slide in window), layer.groups
+    weights = layer.weights.reshape(channels, inputs, *(slide.size for slide in window))
+    if inputs == 1 and groups > 1 and channels * phases > groups:
+        # Groups of one input are slow unless they have one output too, so each gets a copy.
+        copies = builder.emit_te(_repeat, x, phases, channels // groups)
+        x = reshape(builder, copies, (*shape_of(x)[:-1], phases * channels))
+        layer, groups = replace(layer, groups=phases * channels), 1
+
+    def spread(numbers: Any) -> Any:
+        return for_each_phase(numbers, groups, window) if np.ndim(numbers) else numbers
+
+    layer = replace(
+        layer,
+        weights=taps_by_phase(weights, groups, window),
+        bias=spread(layer.bias),
+        weight_scales=spread(layer.weight_scales),
+        gains=spread(layer.gains),
+        clamp=(spread(layer.clamp[0]), spread(layer.clamp[1])),
+    )
+    axes = list(map(by_phase, window))
+    y = convolve(builder, x, layer, [axis.slide for axis in axes], run)
+    batch, *places, _ = shape_of(y)
+    extents = [n * a.phases - a.skipped - a.excess for n, a in zip(places, axes, strict=True)]
+    if phases == 1 and extents == places:
+        return y
 
     def interleave(source: te.Tensor, shape: list[tirx.Expr]) -> te.Tensor:
-        def element(n: tirx.Var, c: tirx.Var, y: tirx.Var, x: tirx.Var) -> tirx.Expr:
-            y, x = y + skip_y, x + skip_x
-            phase = (c // channels * stride_y + y % stride_y) * stride_x + x % stride_x
-            return source[n, phase * channels + c % channels, y // stride_y, x // stride_x]
+        def element(*index: tirx.Var) -> tirx.Expr:
+            sample, *pixel, channel = index
+            each, place = channels // groups, []
+            phase = channel // each
+            for at, axis in zip(pixel, axes, strict=True):
+                place.append((at + axis.skipped) // axis.phases)
+                phase = phase * axis.phases + (at + axis.skipped) % axis.phases
+            return source(sample, *place, phase * each + channel % each)
 
         return te.compute(shape, element, name="interleave")
 
-    return block.builder.call_te(interleave, phases, call.ty.shape)
+    return builder.emit_te(interleave, y, shape_expr((batch, *extents, channels)))
 
 
-def _taps_by_phase(
-    weights: np.ndarray, groups: int, strides: np.ndarray, dilations: np.ndarray
-) -> np.ndarray:
-    """OIHW weights whose outputs are ordered by group, phase and channel."""
-    inputs, channels, *kernel = weights.shape
-    window = (np.array(kernel) - 1) * dilations + 1
-    rows, columns = -(-window // strides)
-    spread = np.zeros((inputs, channels, rows * strides[0], columns * strides[1]), np.float32)
-    spread[:, :, : window[0] : dilations[0], : window[1] : dilations[1]] = weights
-    split = spread.reshape(groups, -1, channels, rows, strides[0], columns, strides[1])
-    taps = split.transpose(0, 4, 6, 2, 1, 3, 5)[..., ::-1, ::-1]
-    return taps.reshape(-1, inputs // groups, rows, columns)
+def _repeat(x: te.Tensor, phases: int, multiplier: int) -> te.Tensor:
+    """For each phase, each channel `multiplier` times."""
+    *pixels, channels = x.shape
+    shape = (*pixels, phases, channels * multiplier)
+    return te.compute(shape, lambda *at: x(*at[:-2], at[-1] // multiplier), name="repeat")

@@ -35,7 +35,8 @@ def find_layers(flow: Dataflow) -> dict[relax.Var, LayerGroup]:
             layers[variable] = _named(layer, variable)
             continue
         for x, longer in chain(_activated(flow, layers, variable), _stepped(flow, layers, call)):
-            if layers[x].layer.output_grid is None and known_shape(variable) == longer.shape:
+            is_open = layers[x].layer.output_grid is None
+            if is_open and known_shape(variable) == longer.shape and longer.has_kernel:
                 del layers[x]
                 layers[variable] = _named(longer, variable)
                 break

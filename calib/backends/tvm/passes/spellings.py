@@ -12,7 +12,6 @@ from calib.backends.tvm.expressions import (
     with_arguments,
 )
 from calib.backends.tvm.kernels.attention import BLOTS_OUT
-from calib.backends.tvm.passes.deconvolution import deconvolve_by_phase
 from calib.backends.tvm.passes.rules import Block, Rule
 from calib.graph.patterns import find_scores
 
@@ -102,7 +101,6 @@ RULES: dict[str, Rule] = {
     "broadcast_to": _drop_if_idle,
     "nn.attention": _spell_out_attention,
     "nn.attention_bias": _spell_out_attention,
-    "nn.conv2d_transpose": deconvolve_by_phase,
     "nn.softmax": _mask_by_adding,
     "reshape": _unflatten_product,
     "shape_of": lambda _, call: call.args[0].ty.shape if static_shape(call.args[0]) else None,
