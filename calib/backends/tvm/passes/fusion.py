@@ -12,12 +12,12 @@ from calib.backends.tvm.passes.blocks import FUSED, rebind, rewrite_blocks
 from calib.backends.tvm.passes.dataflow import Dataflow
 from calib.backends.tvm.passes.epilogues import find_layers
 from calib.backends.tvm.passes.groups import Group, call_outlined, in_callers_sizes, outline
-from calib.backends.tvm.passes.rms_norm import find_rms_norms
+from calib.backends.tvm.passes.norms import find_norms
 from calib.backends.tvm.passes.rotary import find_rotations
 from calib.backends.tvm.passes.tables import find_tables
 from calib.backends.tvm.passes.tensors import Order, Tensor, row_major
 
-_FINDERS = (find_layers, find_attentions, find_tables, find_rms_norms, find_rotations)
+_FINDERS = (find_layers, find_attentions, find_tables, find_norms, find_rotations)
 
 
 @tvm.transform.module_pass(opt_level=0)
