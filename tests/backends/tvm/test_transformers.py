@@ -104,6 +104,59 @@ def test_weights_that_others_read_or_another_axis_stay_right(floating):
     g.check(weights, g("MatMul", weights, x), g("MatMul", across, x))
 
 
+def self_attention(g, q, k, v):
+    return g("MatMul", g("Softmax", g("Mul", g("MatMul", q, k), 0.3)), v)
+
+
+@pytest.mark.parametrize(("tokens", "depth", "wide"), [(37, 10, False), (3, 7, True)])
+def test_attention_rounds_its_merged_heads_itself(quantized, tokens, depth, wide):
+    g = quantized
+    q, v = (heads(g, name, 2, tokens, 3, depth) for name in "qv")
+    y = self_attention(g, q, heads(g, "k", 2, tokens, 3, depth, (0, 2, 3, 1)), v)
+    merged = g("Reshape", g("Transpose", y, perm=[0, 2, 1, 3]), [2, tokens, -1])
+    y = (g.wide_grid if wide else g.grid)(g("Mul", merged, g.normal(3 * depth)))
+    g.check(y)
+    assert ("attention", "int16" if wide else "uint8") in g.calls(y)
+
+
+def split_along_channels(g, x):
+    parts = (g("Reshape", each, [2, 9, 3, 4]) for each in g("Split", x, axis=2, outputs=3))
+    orders = ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+    return [g("Transpose", each, perm=order) for each, order in zip(parts, orders, strict=True)]
+
+
+def stacked(g, x, pick):
+    stack = g("Transpose", g("Reshape", x, [2, 9, 3, 3, 4]), perm=[2, 0, 3, 1, 4])
+    q, k, v = pick(stack)
+    return q, g("Transpose", k, perm=[0, 1, 3, 2]), v
+
+
+JOINT_PROJECTIONS = {
+    "split": split_along_channels,
+    "indexed": lambda g, x: stacked(g, x, lambda y: [g("Gather", y, i) for i in range(3)]),
+    "unbound": lambda g, x: stacked(
+        g, x, lambda y: [g("Squeeze", each, [0]) for each in g("Split", y, outputs=3)]
+    ),
+}
+
+
+@pytest.mark.parametrize("spelling", JOINT_PROJECTIONS)
+def test_attention_reads_a_joint_projection_in_place(floating, spelling):
+    g = floating
+    y = self_attention(g, *JOINT_PROJECTIONS[spelling](g, g.linear(g.input(2, 9, 5), 5, 36)))
+    y = g("Transpose", y, perm=[0, 2, 1, 3])
+    g.check(y)
+    assert kinds(g, y) == ["float32", "attention"]
+
+
+def test_slices_that_cannot_be_read_in_place_stay_right(floating):
+    g = floating
+    x = g.input(2, 12, 16)
+    q = g("Slice", x, [1], [16], [2], [2])
+    k = g("Reshape", g("Slice", x, [-8], [99], [2]), [2, 8, 12])
+    g.check(self_attention(g, q, k, g("Slice", x, [2], [7], [-1])))
+
+
 def erf_term(g, x):
     return g("Add", g("Erf", g("Div", x, 2**0.5)), 1.0)
 

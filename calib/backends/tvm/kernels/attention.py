@@ -35,8 +35,12 @@ BLOTS_OUT = -1e30  # Adding less than this to a score is the same as replacing t
 
 def build_attention(attention: Attention, dot: Dot) -> Kernel:
     """Called as `function(scale, queries, keys, values, [mask,] output)`, on flat tensors."""
-    writer = AttentionWriter(attention, dot)
-    program, queries = writer.program, attention.queries
+    return finish_attention(AttentionWriter(attention, dot), dot)
+
+
+def finish_attention(writer: "AttentionWriter", dot: Dot) -> Kernel:
+    """The writer's kernel, except that a few queries are taken one by one, with a float `dot`."""
+    program, attention, queries = writer.program, writer.form, writer.form.queries
 
     def one_by_one() -> None:
         attend_one_by_one(program, attention, writer.tensors, writer.scale, dot)
@@ -76,8 +80,6 @@ class AttentionWriter:
         chunks = ceil_div(form.queries, width)
         with program.threads(math.prod(form.stack) * chunks) as share:
             self.declare_scratch()
-            # A row for each key, and a last one for what normalises them.
-            weights = program.scratch("weights", (form.keys + 1) * width, "float32")
             with share as task:
                 matrix = program.let(tirx.truncdiv(task, as_expr(chunks)))
                 self.tensors.select(matrix)
@@ -85,15 +87,22 @@ class AttentionWriter:
                 fresh = program.let((task - matrix * chunks) * width)
                 first = program.let(tirx.min(fresh, as_expr(form.queries) - self.used))
                 self.seen = self.count_keys(first)
-                self.prepare(matrix, first)
-                self._exponentiate(weights, self._score(first, weights))
-                self.mix(first, fresh, weights)
+                self.attend(matrix, first, fresh)
+
+    def attend(self, matrix: Expr, first: Expr, fresh: Expr) -> None:
+        """One task: the chunk of queries from `first` on, of which those from `fresh` are new."""
+        self.prepare(matrix, first)
+        self._exponentiate(self._weights, self._score(first, self._weights))
+        self.mix(first, fresh, self._weights)
 
     def declare_constants(self) -> None:
         self.scale = load(self.program.constant("scale", np.array([self.form.scale], "float32")), 0)
 
     def declare_scratch(self) -> None:
-        self.query_panel = self.program.scratch("panel", self.form.depth * self.width, "float32")
+        form, width, scratch = self.form, self.width, self.program.scratch
+        self.query_panel = scratch("panel", form.depth * width, self.dot.weight_type)
+        # A row for each key, and a last one for what normalises them.
+        self._weights = scratch("weights", (form.keys + 1) * width, "float32")
 
     def count_keys(self, first: Expr) -> Expr:
         """How many keys to process: up to the last that any query sees, or all if one sees none."""
@@ -102,7 +111,7 @@ class AttentionWriter:
             return keys
         ends = program.variable("ends", zeros("int32", width))
         with program.loop("key", keys) as key:
-            is_hidden = self._mask(first, key) < number(BLOTS_OUT, width)
+            is_hidden = self.mask(first, key) < number(BLOTS_OUT, width)
             program.assign(ends, tirx.Select(is_hidden, load(ends, 0), splat(key + 1, width)))
         least, most = (across_lanes(program, each, load(ends, 0)) for each in (tirx.Min, tirx.Max))
         return program.let(tirx.Select(least > 0, most, keys))
@@ -139,7 +148,7 @@ class AttentionWriter:
                         program.assign(total, self.dot.step(load(total, 0), weight, values))
                 for query, total in zip(queries, sums, strict=True):
                     share = splat(load(weights, self.seen * width + query), lanes)
-                    self.tensors.output.store(
+                    self.tensors.write(
                         self.place(first, query), panel * width, load(total, 0) * share
                     )
 
@@ -173,12 +182,12 @@ class AttentionWriter:
             keys = [program.let(tirx.min(tile * rows + row, self.seen - 1)) for row in range(rows)]
             for key, product in zip(keys, self.scores(keys), strict=True):
                 is_masked = self.tensors.mask is not None
-                score = program.let(product + self._mask(first, key) if is_masked else product)
+                score = program.let(product + self.mask(first, key) if is_masked else product)
                 program.store(scores, key * width, score)
                 program.assign(top, tirx.Max(load(top, 0), score))
         return program.let(load(top, 0))
 
-    def _mask(self, first: Expr, key: Expr) -> Expr:
+    def mask(self, first: Expr, key: Expr) -> Expr:
         """What is added to the chunk's scores for this key."""
         mask, width, queries = self.tensors.mask, self.width, self.form.queries
         assert mask is not None

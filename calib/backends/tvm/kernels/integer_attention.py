@@ -73,10 +73,10 @@ class _IntegerWriter(AttentionWriter):
         self.value_shift = scalar("value_shift", _MIDDLE - values.zero_point, "int32")
 
     def declare_scratch(self) -> None:
+        super().declare_scratch()
         form, dot, scratch = self.form, self.dot, self.program.scratch
         panel = self.steps * dot.depth * dot.width
         self.latest = self.program.variable("latest", tirx.const(-1, "int32"))
-        self.query_panel = scratch("query_panel", form.depth * dot.width, dot.weight_type)
         self.key_rows = scratch("key_rows", form.keys * form.depth, dot.input_type)
         self.value_panels = scratch("value_panels", self.panels * panel, dot.weight_type)
         self.levels = scratch("levels", panel, dot.input_type)
@@ -125,7 +125,7 @@ class _IntegerWriter(AttentionWriter):
                     total = join(vectors, lanes) + load(self.value_offsets, panel * width, lanes)
                     total += splat(load(self.query_offsets, query), lanes)
                     result = cast("float32", total) * splat(self.output_scale, lanes)
-                    self.tensors.output.store(self.place(first, query), panel * width, result)
+                    self.tensors.write(self.place(first, query), panel * width, result)
 
     def _multiply(
         self,

@@ -54,7 +54,7 @@ def attend_one_by_one(
                 with program.loop("key", count) as key:
                     values = tensors.values.load(key, first, width)
                     program.assign(total, dot.step(load(total, 0), load(weights, key), values))
-                tensors.output.store(query, first, load(total, 0) * splat(share_of_one, width))
+                tensors.write(query, first, load(total, 0) * splat(share_of_one, width))
 
 
 def _products(

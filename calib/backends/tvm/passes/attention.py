@@ -2,21 +2,35 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import relax
 
 from calib.backends.tvm.cpu import Cpu
-from calib.backends.tvm.expressions import constant, dtype_of, known_shape, shape_of, tensor_type
+from calib.backends.tvm.expressions import (
+    constant,
+    dtype_of,
+    known_shape,
+    permutation,
+    shape_of,
+    tensor_type,
+)
 from calib.backends.tvm.kernels.attention import build_attention, may_have_few
-from calib.backends.tvm.kernels.instructions import FLOAT_DOTS, INTEGER_DOTS
+from calib.backends.tvm.kernels.image import element_type
+from calib.backends.tvm.kernels.instructions import FLOAT_DOTS, INTEGER_DOTS, WIDE_DOTS
 from calib.backends.tvm.kernels.integer_attention import Grids, build_integer_attention
 from calib.backends.tvm.kernels.matrices import Attention
+from calib.backends.tvm.kernels.one_query import FEW_QUERIES
+from calib.backends.tvm.kernels.rounding import Rounding
+from calib.backends.tvm.kernels.wide_attention import build_wide_attention
+from calib.backends.tvm.kernels.work import counting
 from calib.backends.tvm.passes.dataflow import Dataflow
 from calib.backends.tvm.passes.groups import call_kernel
 from calib.backends.tvm.passes.heads import repeated_heads
+from calib.backends.tvm.passes.rounding import find_rounding
 from calib.backends.tvm.passes.strides import broadcasts, innermost, layout_of
 from calib.backends.tvm.passes.tensors import Order, Tensor, row_major
+from calib.backends.tvm.passes.views import View, view_of
 from calib.backends.tvm.sizes import Sizes
 from calib.graph import patterns
 
@@ -28,34 +42,64 @@ class AttentionGroup:
     """A `Group` whose inputs are the queries, the keys, the values, and a mask if there is one."""
 
     name: str
-    inputs: tuple[relax.Expr, ...]
-    shape: Sizes
+    views: tuple[View, ...]
+    shape: Sizes  # Of the second product.
     scale: float
     grids: Grids | None  # Set where both products are in 8 bits.
     sharing: tuple[int, ...]  # For each input, how many query heads share each of its heads.
+    written: Order  # The layout of the second product.
+    order: Order  # The same memory as the group's result, which may have other axes.
+    rounding: Rounding | None = None
+
+    @property
+    def inputs(self) -> list[relax.Expr]:
+        return [view.source for view in self.views]
 
     @property
     def kind(self) -> str:
         return "int8 attention" if self.grids else "attention"
 
     @property
-    def order(self) -> Order:
-        """The output's layout: heads inside queries, since the next operator merges the heads."""
-        return (0, 2, 1, 3) if len(self.shape) == 4 else row_major(len(self.shape))
+    def _may_be_wide(self) -> bool:
+        """Whether 16-bit products will do, since the result keeps only 8 bits."""
+        is_coarse = self.rounding is not None and self.rounding.grid.format.dtype == "uint8"
+        queries, depth = self.views[0].shape[-2:]
+        is_many = not isinstance(queries, int) or queries > FEW_QUERIES
+        return is_coarse and is_many and depth % 2 == 0 and not self.grids
 
     def input_orders(self, inputs: Sequence[Tensor]) -> Sequence[Order]:
-        queries, keys, values, *masks = inputs
-        orders = [next(iter(x.copies), x.order) for x in (queries, keys)]
-        if self.grids or may_have_few(queries.shape[-2]):
-            orders = [innermost(queries, -1), innermost(keys, -2)]
-        return [*orders, innermost(values, -1), *(innermost(mask, -2) for mask in masks)]
+        def with_dense(index: int, axis: int) -> Order:
+            x, axes = inputs[index], self.views[index].axes
+            return innermost(x, axes[axis][0] - x.rank) if len(axes) >= -axis else x.order
+
+        orders = [next(iter(x.copies), x.order) for x in inputs[:2]]
+        if self.grids or self._may_be_wide or may_have_few(self.views[0].shape[-2]):
+            orders = [with_dense(0, -1), with_dense(1, -2)]
+        return [*orders, with_dense(2, -1), *(with_dense(3, -2) for _ in inputs[3:])]
 
     def emit(self, inputs: Sequence[Tensor], cpu: Cpu, name: str) -> relax.Expr:
-        (queries, keys, *_), rank = inputs, len(self.shape)
-        stored = list(zip(inputs, self.input_orders(inputs), strict=True))
-        shared = zip(stored, self.sharing, strict=True)
-        layouts = [layout_of(x.shape, order, rank, heads) for (x, order), heads in shared]
-        attention = Attention(
+        orders = self.input_orders(inputs)
+        form = self._form(orders)
+        if self.grids:
+            kernel, unit = build_integer_attention(form, self.grids, INTEGER_DOTS[cpu.name]), "int8"
+        elif self._may_be_wide and cpu.name in WIDE_DOTS:
+            kernel, unit = build_wide_attention(form, cpu.name), "int16"
+        else:
+            kernel, unit = build_attention(form, FLOAT_DOTS[cpu.name]), "float32"
+        keys = form.keys if isinstance(form.keys, int) else 1
+        kernel = counting(kernel, {unit: keys * (form.depth + form.outputs) / form.outputs})
+        stored = (x.store(y, [math.prod(x.shape)]) for x, y in zip(inputs, orders, strict=True))
+        arguments = [*map(constant, kernel.constants), *stored]
+        dtype = element_type(self.rounding and self.rounding.grid)
+        result = tensor_type([math.prod(self.shape)], dtype)
+        return call_kernel(inputs[0].builder, kernel, self.kind, arguments, result, name)
+
+    def _form(self, orders: Sequence[Order]) -> Attention:
+        (queries, keys, *_), rank = self.views, len(self.shape)
+        stored = zip(self.views, orders, self.sharing, strict=True)
+        layouts = [view.layout(order, rank, heads) for view, order, heads in stored]
+        gains = self.rounding and _covered(self.shape, self.written, self.rounding.gains.size)
+        return Attention(
             self.shape[:-2],
             queries=queries.shape[-2],
             keys=keys.shape[-1],
@@ -65,23 +109,41 @@ class AttentionGroup:
             query_layout=layouts[0],
             key_layout=layouts[1],
             value_layout=layouts[2],
-            output_layout=layout_of(self.shape, self.order, rank),
+            output_layout=layout_of(self.shape, self.written, rank),
             mask_layout=layouts[3] if len(layouts) > 3 else None,
+            rounding=self.rounding,
+            gain_layout=layout_of(gains, self.written, rank) if gains else None,
         )
-        if self.grids:
-            kernel = build_integer_attention(attention, self.grids, INTEGER_DOTS[cpu.name])
-        else:
-            kernel = build_attention(attention, FLOAT_DOTS[cpu.name])
-        arguments = [*map(constant, kernel.constants)]
-        arguments += [x.store(order, [math.prod(x.shape)]) for x, order in stored]
-        result = tensor_type([math.prod(self.shape)], "float32")
-        return call_kernel(queries.builder, kernel, self.kind, arguments, result, name)
 
 
 def find_attentions(flow: Dataflow) -> dict[relax.Var, AttentionGroup]:
-    """Each attention that the kernels can compute, by its result."""
+    """Each attention that the kernels can compute, by its result, quantized if it is."""
     found = filter(None, (patterns.find_attention(flow, value) for value in flow.values))
-    return {each.result: group for each in found if (group := _group(flow, each))}
+    groups = {each.result: group for each in found if (group := _group(flow, each))}
+    for value in flow.values if groups else ():
+        if rounded := find_rounding(flow, value):
+            x, order = _before_merging(flow, rounded[0])
+            if x in groups and _covered(shape_of(x), order, rounded[1].gains.size):
+                fused = {"written": order, "order": row_major(value.ty.ndim)}
+                groups[value] = replace(groups.pop(x), rounding=rounded[1], **fused)
+    return groups
+
+
+def _before_merging(flow: Dataflow, x: relax.Expr) -> tuple[relax.Expr, Order]:
+    """The tensor before its heads were transposed and merged, and the transposition."""
+    while (call := flow.call(x, "reshape")) is not None and flow.has_one_reader(call.args[0]):
+        x = call.args[0]
+    if (call := flow.call(x, "permute_dims")) is not None and flow.has_one_reader(call.args[0]):
+        return call.args[0], permutation(call)
+    return x, row_major(x.ty.ndim)
+
+
+def _covered(shape: Sizes, order: Order, channels: int) -> Sizes | None:
+    """The shape with only the innermost axes, if they hold whole outputs of so many channels."""
+    for count in range(1, len(order) + 1) if order[-1] == len(order) - 1 else ():
+        if math.prod(shape[axis] for axis in order[-count:]) == channels:
+            return tuple(n if axis in order[-count:] else 1 for axis, n in enumerate(shape))
+    return None
 
 
 def _group(flow: Dataflow, attention: patterns.Attention[relax.Expr]) -> AttentionGroup | None:
@@ -118,8 +180,13 @@ def _group(flow: Dataflow, attention: patterns.Attention[relax.Expr]) -> Attenti
         scores.factor * q_factor * k_factor,
         (q_heads, k_heads, v_heads, *[1] * len(masks)),
     )
-    group = AttentionGroup(result.name, (q, k, v, *masks), shape_of(result), scale, grids, sharing)
-    return group if fits else None
+    if not fits:
+        return None
+    views: tuple[View, ...] = (view_of(flow, q, -1), view_of(flow, k, -2), view_of(flow, v, -1))
+    views += tuple(map(View.whole, masks))
+    # Heads go inside queries, since the next operator merges the heads.
+    order = (0, 2, 1, 3) if result.ty.ndim == 4 else row_major(result.ty.ndim)
+    return AttentionGroup(result.name, views, shape_of(result), scale, grids, sharing, order, order)
 
 
 def _source(flow: Dataflow, x: relax.Expr) -> tuple[relax.Expr, float, int]:

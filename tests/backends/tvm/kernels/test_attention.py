@@ -1,13 +1,15 @@
 """The attention kernels against NumPy. One build takes every length of queries and keys."""
 
 import numpy as np
+import pytest
 import tvm
 from scipy.special import softmax
 
 from calib.backends.tvm.kernels.attention import build_attention
-from calib.backends.tvm.kernels.instructions import FLOAT_DOTS, INTEGER_DOTS
+from calib.backends.tvm.kernels.instructions import FLOAT_DOTS, INTEGER_DOTS, WIDE_DOTS
 from calib.backends.tvm.kernels.integer_attention import Grids, build_integer_attention
 from calib.backends.tvm.kernels.matrices import Attention, Layout
+from calib.backends.tvm.kernels.wide_attention import build_wide_attention
 from calib.backends.tvm.sizes import free_axis
 from tests.backends.tvm.kernels.reference import compile_kernel, grid
 
@@ -64,6 +66,37 @@ def test_any_lengths_with_a_past_and_rows_that_see_nothing(cpu):
             wanted = weights_of(q, k, mask) @ v.repeat(SHARING, 0)
             np.testing.assert_allclose(attend(q, k, v, mask), wanted, atol=1e-5)
         assert not attend(q, k, v, np.full(lengths, -np.inf, np.float32)).any()
+
+
+def test_16_bit_products_are_far_finer_than_8_bits(cpu):
+    if cpu.name not in WIDE_DOTS:
+        pytest.skip("This target keeps float32 products.")
+    attend = attender(build_wide_attention(grouped_heads(), cpu.name), cpu)
+
+    def assert_close(q, k, v, mask):
+        wanted = weights_of(q, k.astype(float), mask) @ v.repeat(SHARING, 0)
+        errors = np.abs(attend(q, k, v, mask) - wanted)
+        assert (errors <= 1e-3 * np.ptp(v, axis=(0, 1)) + 1e-5 * np.abs(wanted)).all()
+
+    for lengths in [*LENGTHS, (6, 132), (17, 141), (40, 301)]:
+        q, k, v = (
+            np.random.default_rng(i).normal(size=x).astype("f")
+            for i, x in enumerate(shapes(*lengths))
+        )
+        finite = causal(*lengths, -3e38)
+        finite[1:2] = -3e38
+        assert_close(q, k, v, finite)
+        assert_close(q, k, v, np.flip(causal(*lengths)))  # Whole blocks of keys are hidden.
+        assert not attend(q, k, v, np.full(lengths, -np.inf, np.float32)).any()
+    mask, sizes = np.zeros(lengths, np.float32), np.logspace(-3, 3, DEPTH, dtype=np.float32)
+    assert_close(q / sizes, (k + 20) * sizes, (v + 5) * sizes, mask)  # Unlike channels.
+    assert_close(0 * q, 0 * k, 0 * v + 3, mask)
+    # The largest sums: every level is at an end of its range, and every weight is the top one.
+    ends = np.ones_like(k)
+    ends[:, -1] = -1
+    assert_close(np.ones_like(q), ends, ends, mask)
+    mask[:, 0] = 10  # One key takes nearly all the weight, and the others still count.
+    assert_close(0 * q, k, ends * np.sign(np.arange(301, dtype="f"))[:, None], mask)
 
 
 def test_any_lengths_in_8_bits(cpu):
