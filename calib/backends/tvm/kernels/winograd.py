@@ -21,9 +21,9 @@ from calib.backends.tvm.kernels.program import (
     vector_type,
 )
 from calib.backends.tvm.kernels.tiling import Tiling, on_change
-from calib.backends.tvm.kernels.transforms import F2, F4, Transform
 from calib.backends.tvm.kernels.windows import Windows
 from calib.backends.tvm.sizes import usual
+from calib.backends.winograd import F2, F4, Transform
 
 _CHUNK_BYTES = 128 * 1024
 _MIN_PATCHES = 25
@@ -117,10 +117,12 @@ class _Winograd:
             columns = []
             for x in range(points):
                 taps = [(y * points + x) * channels + vector * lanes for y in range(points)]
-                line = self.transform.inputs([program.let(load(patch, at, lanes)) for at in taps])
+                line = self.transform.inputs(
+                    [program.let(load(patch, at, lanes)) for at in taps], times
+                )
                 columns.append([program.let(value) for value in line])
             for y, row in enumerate(zip(*columns, strict=True)):
-                for x, value in enumerate(self.transform.inputs(list(row))):
+                for x, value in enumerate(self.transform.inputs(list(row), times)):
                     program.store(inputs, start + (y * points + x) * stride + vector * lanes, value)
 
     def _multiply(self, inputs: Buffer, chunk: Expr, panel: Expr, products: Buffer) -> None:
@@ -147,11 +149,13 @@ class _Winograd:
 
         with program.loop("x", transform.points) as x:
             line = [program.let(load(products, at(y, x), lanes)) for y in range(transform.points)]
-            for y, value in enumerate(transform.outputs(line)):
+            for y, value in enumerate(transform.outputs(line, times)):
                 program.store(products, at(y, x), value)
         with program.loop("y", tirx.min(transform.size, height - top)) as y:
             line = [program.let(load(products, at(y, x), lanes)) for x in range(transform.points)]
-            sums = [program.let(self._remove_gain(value)) for value in transform.outputs(line)]
+            sums = [
+                program.let(self._remove_gain(value)) for value in transform.outputs(line, times)
+            ]
             pixel = (sample * height + top + y) * width + left
             for used in used_lanes(program, panel, channels, lanes):
                 for x, value in enumerate(sums):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from calib.backends.tvm.kernels.instructions import WIDE_DOTS
-from calib.backends.tvm.kernels.transforms import F2, F4
 from calib.backends.tvm.kernels.winograd import build_winograd, choose_transform
+from calib.backends.winograd import F2, F4
 from tests.backends.tvm.kernels.reference import assert_exact, random_layer
 
 TRANSFORMS = pytest.mark.parametrize("transform", [F2, F4], ids=["F2", "F4"])

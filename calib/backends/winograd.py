@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from calib.backends.tvm.kernels.program import Expr, times
-
-Line = list[Expr]
+Line = list[Any]  # Vectors, as expressions of either generation of TVM.
+Times = Callable[[Any, int], Any]  # Multiplies one by a number, and keeps its type.
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Transform:
     size: int  # Outputs along one side of a patch.
     gain: int
     weights: tuple[tuple[int, int, int], ...]
-    inputs: Callable[[Line], Line]
-    outputs: Callable[[Line], Line]
+    inputs: Callable[[Line, Times], Line]
+    outputs: Callable[[Line, Times], Line]
 
     @property
     def points(self) -> int:
@@ -51,15 +51,15 @@ class Transform:
         return points.astype(np.int16).reshape(-1, *weights.shape[:2])
 
 
-def _inputs_2(d: Line) -> Line:
+def _inputs_2(d: Line, times: Times) -> Line:
     return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
 
 
-def _outputs_2(m: Line) -> Line:
+def _outputs_2(m: Line, times: Times) -> Line:
     return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
 
 
-def _inputs_4(d: Line) -> Line:
+def _inputs_4(d: Line, times: Times) -> Line:
     even, odd = d[4] - d[2], d[3] - d[1]
     far_even, far_odd = d[4] - times(d[2], 4), d[3] - times(d[1], 4)
     return [
@@ -72,7 +72,7 @@ def _inputs_4(d: Line) -> Line:
     ]
 
 
-def _outputs_4(m: Line) -> Line:
+def _outputs_4(m: Line, times: Times) -> Line:
     near_sum, near_gap = times(m[1] + m[2], 2), times(m[1] - m[2], 2)
     far_sum, far_gap = m[3] + m[4], m[3] - m[4]
     return [
