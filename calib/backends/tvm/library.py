@@ -83,6 +83,7 @@ def write_widest_library(program: Program, cpu: Cpu, path: Path) -> None:
 
 def write_library(graph: Path, coverage: Coverage, cpu: Cpu, path: Path) -> None:
     linker = find_linker(cpu)
+    options = ["-Wl,--build-id=none"] if "linux" in cpu.triple else []  # It hashes all weights.
     stored = sum(file.stat().st_size for file in (graph, data_file(graph)) if file.exists())
     try:
         require_room_to_link(4 * stored)  # Packed weights can be that much larger.
@@ -96,7 +97,7 @@ def write_library(graph: Path, coverage: Coverage, cpu: Cpu, path: Path) -> None
         def link(output: str, files: list[str]) -> None:
             with explained(lambda: "the model"):
                 objects = compilers.results()
-            cc.create_shared(output, [*files, *objects, str(guard)], cc=linker)
+            cc.create_shared(output, [*files, *objects, str(guard)], options, cc=linker)
 
         with compilers.running():
             executable = compile_calls(graph, coverage, compilers, [_call_guard_first])

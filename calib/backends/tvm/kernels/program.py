@@ -127,6 +127,9 @@ class Program:
     def let(self, value: Expr) -> Expr:
         """Compute a value here, once."""
         value = as_expr(value)
+        if isinstance(value, tirx.Select) and lanes_of(value) == 1:
+            # TVM would reason about both cases in every index, which can take seconds.
+            return self._opaque("choice", value)
         name = tirx.Var("v", value.ty)
         self._statements.append(tirx.Bind(name, value))
         return name
