@@ -37,12 +37,12 @@ def _magnitude_counts(statistics: TensorStatistics, largest: float) -> np.ndarra
     lower, upper, counts = statistics.bins()
     edges = np.linspace(0, largest, _BINS + 1)
     total = np.zeros(_BINS)
-    for inner, outer, side in ((lower, upper, upper > 0), (-upper, -lower, lower < 0)):
-        if side.any():
-            order = np.argsort(inner[side])
-            above = np.cumsum(counts[side][order])
-            knots = np.column_stack([inner[side][order], outer[side][order]]).ravel()
-            heights = np.column_stack([above - counts[side][order], above]).ravel()
+    above, below = upper > 0, np.flatnonzero(lower < 0)[::-1]  # Each from zero outwards.
+    for inner, outer, side in ((lower, upper, above), (-upper, -lower, below)):
+        if (held := counts[side]).size:
+            reached = np.cumsum(held)
+            knots = np.column_stack([inner[side], outer[side]]).ravel()
+            heights = np.column_stack([reached - held, reached]).ravel()
             total += np.diff(np.interp(edges, knots, heights))
     return total
 

@@ -117,7 +117,9 @@ class Changes:
         return (
             old is not None
             and _form(old, opset_of(self._before)) == _form(node, opset_of(self._after))
-            and all(_same(a.value, node.attributes[key].value) for key, a in old.attributes.items())
+            and all(
+                _same(old.attributes[key].value, node.attributes[key].value) for key in _set(old)
+            )
             and all(
                 _same(_known(a), _known(b)) for a, b in zip(old.inputs, node.inputs, strict=True)
             )
@@ -170,7 +172,13 @@ def _known(value: ir.Value | None) -> ir.TensorProtocol | None:
 def _form(node: ir.Node, opset: int) -> tuple[object, ...]:
     wiring = [value and value.name for value in (*node.inputs, None, *node.outputs)]
     version = None if node.domain else defined_in(node.op_type, opset)
-    return operator(node), version, wiring, sorted(node.attributes)
+    return operator(node), version, wiring, _set(node)
+
+
+def _set(node: ir.Node) -> list[str]:
+    """The node's attributes, but for a Gemm's factors of 1, which simplifying always drops."""
+    factors = ("alpha", "beta") if operator(node) == "Gemm" else ()
+    return sorted(key for key, x in node.attributes.items() if key not in factors or x.value != 1)
 
 
 def _same(first: object, second: object) -> bool:

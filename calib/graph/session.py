@@ -29,12 +29,14 @@ class Session:
         optimise: bool = True,
         literal: bool = False,
         feed_weights: bool = False,
+        threads: int | None = None,
     ) -> None:
         """Load the model on ONNX Runtime, with `tensors` as its outputs.
 
         If `literal`, Q/DQ pairs are computed as written, and never become integer kernels. With
         `feed_weights`, and in any large model, matrices are fed as inputs and read in place. The
         runtime would otherwise hold two more copies: the file, and its packed weights.
+        `threads` counts the caller, and several callers at once share the others.
         """
         probed = model.clone()
         values = ir.convenience.create_value_mapping(probed.graph, include_subgraphs=False)
@@ -46,6 +48,7 @@ class Session:
         self._weights = _matrices_as_inputs(probed.graph, 0 if feed_weights else _LARGE_MODEL)
 
         options = quiet_session_options()
+        options.intra_op_num_threads = threads or 0
         options.enable_mem_pattern = False  # It allocates a second time, after the first run.
         # Idle threads must not spin between runs, while NumPy needs the cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -68,7 +68,7 @@ def write_onnx(model: ir.Model, path: Path, *, split: bool = False) -> None:
     """
     weights = _weights(model)
     try:
-        if split or sum(tensor.nbytes for tensor in weights) > _INLINE_BYTES:
+        if split or weight_bytes(model) > _INLINE_BYTES:
             data = data_file(path).name
             ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=4096)
         elif any(isinstance(tensor, ir.ExternalTensor) for tensor in weights):
@@ -77,6 +77,10 @@ def write_onnx(model: ir.Model, path: Path, *, split: bool = False) -> None:
             ir.save(model, path, format="protobuf")
     except OSError as error:
         raise CalibError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in _weights(model))
 
 
 def root_cause(error: BaseException) -> str:

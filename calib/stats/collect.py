@@ -1,23 +1,23 @@
 """One pass of the data through the float model."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import repeat
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 
 import numpy as np
 import onnx_ir as ir
 
-from calib import progress
 from calib.cpus import usable_cpus
-from calib.data import Batch, Recording
-from calib.errors import DataError
+from calib.data import Recording
 from calib.graph import Model
-from calib.graph.editing import name_of, operator
+from calib.graph.editing import made_by, name_of, operator
+from calib.graph.rules import clamp_bounds
 from calib.graph.session import Session
-from calib.signature import TensorSpec
+from calib.graph.storage import weight_bytes
+from calib.stats.batches import measure_batches
+from calib.stats.pace import find_pace, most_lanes
 from calib.stats.padding import Padding, find_padding
-from calib.stats.reduction import BatchReduction
-from calib.stats.runs import BYTES_PER_RUN, Run, runs, samples_per_run
+from calib.stats.runs import BYTES_PER_RUN
 from calib.stats.tensor import TensorStatistics
 
 _ARITHMETIC = {"Add", "Div", "Erf", "Gelu", "Mul", "Pow", "Sigmoid", "Sub", "Tanh"}
@@ -32,7 +32,7 @@ def collect(
     most_bytes: int = BYTES_PER_RUN,
 ) -> dict[str, TensorStatistics]:
     """Statistics of every float tensor, or `only` of some in their order, a batch at a time."""
-    return merged(collect_batches(model, recording, padding, only, most_bytes))
+    return merged(collect_batches(model, recording, padding, only, most_bytes, together=True))
 
 
 def merged(parts: Iterable[Mapping[str, TensorStatistics]]) -> dict[str, TensorStatistics]:
@@ -50,98 +50,64 @@ def collect_batches(
     padding: Padding | None = None,
     only: Sequence[str] | None = None,
     most_bytes: int = BYTES_PER_RUN,
+    together: bool = False,
 ) -> Iterator[dict[str, TensorStatistics]]:
-    """Statistics of every float tensor, for each batch by itself, without padded tokens."""
-    activations = _activations(model.onnx.graph)
-    rectified = {
-        name_of(node.outputs[0]): name_of(source)
-        for node in model.onnx.graph
-        if operator(node) == "Relu" and (source := node.inputs[0]) and not source.is_initializer()
-    }
-    outputs, decisive = [x.name for x in model.outputs], _decisive(model.onnx.graph, rectified)
+    """Statistics of every float tensor, without padded tokens: by batch, or of all `together`."""
+    graph, specs = model.onnx.graph, model.inputs
+    activations, rectified = _activations(graph), _rectified(graph)
+    sources = {name: source for name, (source, _) in rectified.items()}
+    outputs, decisive = [x.name for x in model.outputs], _decisive(graph, sources)
     # Logits may outweigh all these tensors, so the last is checked for NaN instead.
     if only is not None:
-        wanted = {*only, *(rectified[name] for name in only if name in rectified)}
+        wanted = {*only, *(sources[name] for name in only if name in sources)}
         activations = [name for name in activations if name in wanted]
-        outputs, decisive = [], {rectified.get(only[-1], only[-1])}
+        outputs, decisive = [], {sources.get(only[-1], only[-1])}
     names = [name for name in activations if name not in rectified]
     names = list(dict.fromkeys([*names, *outputs]))
-    with Session(model.onnx, names) as session:
+    # A few tensors do not tell how much memory another run would take.
+    lanes = most_lanes(specs, recording) if only is None else 1
+    with ExitStack() as resources:
+
+        def opened(lanes: int) -> Session:
+            resources.close()
+            threads = usable_cpus() - lanes + 1 if lanes > 1 else None
+            return resources.enter_context(Session(model.onnx, names, threads=threads))
+
+        def run(inputs: list[np.ndarray]) -> dict[str, np.ndarray]:
+            return _floats(names, session(inputs))
+
+        session = opened(lanes)
+        pace = find_pace(run, specs, recording, most_bytes, lanes, weight_bytes(model.onnx))
+        if pace.lanes < lanes:
+            session = opened(pace.lanes)
         for measured in measure_batches(
-            lambda inputs: _floats(names, session(inputs)),
-            model.inputs,
+            run,
+            specs,
             recording,
-            incidental=_incidental(model.onnx.graph) if only is None else names,
+            incidental=_incidental(graph) if only is None else set(names),
             may_hold_nan=set(names) - decisive,
-            makers={name_of(v): node for node in model.onnx.graph for v in node.outputs},
+            makers={name_of(v): node for node in graph for v in node.outputs},
             padding=padding or find_padding(model, recording, names, session),
-            most_bytes=most_bytes,
+            pace=pace,
+            together=together,
         ):
-            for name, before in rectified.items():
-                if before in measured:
-                    measured[name] = measured[before].rectified()
+            for name, (source, ceiling) in rectified.items():
+                if source in measured:
+                    measured[name] = measured[source].rectified(ceiling)
             yield {name: measured[name] for name in activations if name in measured}
 
 
-def measure_batches(
-    run: Run,
-    specs: Sequence[TensorSpec],
-    recording: Recording,
-    incidental: Collection[str] = (),
-    may_hold_nan: Collection[str] = (),
-    makers: Mapping[str, ir.Node] | None = None,
-    padding: Padding | None = None,
-    most_bytes: int = BYTES_PER_RUN,
-) -> Iterator[dict[str, TensorStatistics]]:
-    """Run each batch, and yield the statistics of the tensors that `run` returns.
-
-    Sequences have rare outliers that matter, so only the `incidental` ones are subsampled.
-    """
-    most = samples_per_run(run, specs, recording, most_bytes)
-    with (
-        ThreadPoolExecutor(min(usable_cpus(), 8)) as threads,
-        progress.task("Calibrating", recording.num_batches) as task,
-    ):
-        for number, batch in enumerate(recording, start=1):
-            reductions: dict[str, BatchReduction] = {}
-            for inputs, weight in runs(batch, specs, most):
-                tensors = run(inputs)
-                targets = [
-                    reductions.setdefault(name, BatchReduction(3 if name in incidental else 4))
-                    for name in tensors
-                ]
-                if padding:
-                    _drop_tokens(padding, inputs, tensors, reductions)
-                list(threads.map(BatchReduction.add, targets, tensors.values(), repeat(weight)))
-                del tensors  # Free them now, so that the next run can reuse their memory.
-            with_nan = [name for name, reduction in reductions.items() if reduction.has_nan]
-            if any(name not in may_hold_nan for name in with_nan):
-                raise _nan_error(with_nan[0], number, (makers or {}).get(with_nan[0]))
-            size = batch.samples if recording.batched else 1
-            yield {name: reduction.statistics(size) for name, reduction in reductions.items()}
-            task.advance()
-
-
-def _drop_tokens(
-    padding: Padding,
-    inputs: list[np.ndarray],
-    tensors: dict[str, np.ndarray],
-    reductions: Mapping[str, BatchReduction],
-) -> None:
-    """Drop the padded tokens, in place. The rows that fill a fixed batch are left to `runs`."""
-    whole = Batch(inputs, None, padding.fixed_batch or 0)
-    for name in tensors.keys() & padding.layouts.keys():
-        # The model may rely on an infinity to mask the padding, and quantization would remove it.
-        reductions[name].has_infinity |= not np.isfinite(tensors[name]).all()
-        tensors[name] = padding.drop_from(whole, name, tensors[name])
-
-
-def _nan_error(tensor: str, batch: int, maker: ir.Node | None) -> DataError:
-    origin = f", from {maker.op_type} {maker.name!r}" if maker else ""
-    return DataError(
-        f"tensor {tensor!r} holds NaN in batch {batch}{origin}; check the data's preprocessing, "
-        "and that the float model runs on it"
-    )
+def _rectified(graph: ir.Graph) -> dict[str, tuple[str, float]]:
+    """The results of Relu and ReLU6, whose statistics follow from an input and an upper bound."""
+    found = {}
+    for node in graph:
+        if not (source := next(iter(node.inputs), None)) or source.is_initializer():
+            continue
+        low, high = clamp_bounds(node) or (math.nan, math.nan)
+        # Elsewhere, a Clip may be there to make infinities finite.
+        if operator(node) == "Relu" or (low == 0 < high and made_by(source, "Conv")):
+            found[name_of(node.outputs[0])] = name_of(source), high
+    return found
 
 
 def _activations(graph: ir.Graph) -> list[str]:

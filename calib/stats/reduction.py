@@ -1,11 +1,11 @@
 """From one tensor's values to its statistics."""
 
 import math
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from calib.stats.histogram import Histogram
+from calib.stats.histogram import Counts, Tally, count
 from calib.stats.tensor import TensorStatistics
 
 # Feature maps are large and alike from place to place, so the histogram takes an even sample of
@@ -13,44 +13,59 @@ from calib.stats.tensor import TensorStatistics
 _VALUES_PER_MAP = 16384
 
 
-@dataclass
-class BatchReduction:
-    """One tensor over one of the loader's batches, which may take several runs of the model."""
+class Summary(NamedTuple):
+    """What is kept of one tensor from one run of the model."""
 
-    subsampled_from: int = 4  # The lowest rank at which the histogram may skip values.
-    low: float = math.inf
-    high: float = -math.inf
-    histogram: Histogram = field(default_factory=Histogram)
-    size: float = 0.0
-    has_infinity: bool = False
-    has_nan: bool = False
+    low: float
+    high: float
+    size: float
+    counts: Counts
+    has_infinity: bool
+    has_nan: bool
 
-    def add(self, values: np.ndarray, weight: float = 1.0) -> None:
-        """Count the values `weight` times; a negative weight takes values back out."""
+    @classmethod
+    def of(cls, values: np.ndarray, weight: float, subsampled_from: int) -> "Summary":
+        """Count the values `weight` times; a negative weight takes values back out.
+
+        `subsampled_from` is the lowest rank at which the histogram may skip values.
+        """
         values = np.atleast_1d(values).astype(np.float32, copy=False)
-        self.size += weight * values.size
-        low, high = _extremes(values)
-        self.has_nan |= math.isnan(low)
-        if math.isnan(low) or low == -math.inf or high == math.inf:
-            self.has_infinity = True
+        size, (low, high) = weight * values.size, _extremes(values)
+        has_nan = math.isnan(low)
+        if has_infinity := has_nan or low == -math.inf or high == math.inf:
             values = values[np.isfinite(values)]
             low, high = _extremes(values)
-        if weight > 0:
-            self.low, self.high = min(self.low, low), max(self.high, high)
-        stride = _stride(values.shape) if values.ndim >= self.subsampled_from else 1
+        if weight < 0:
+            low, high = math.inf, -math.inf
+        stride = _stride(values.shape) if values.ndim >= subsampled_from else 1
         if stride > 1:
             values = values.reshape(len(values), -1)[:, stride // 2 :: stride]
-        self.histogram += Histogram.of(values, weight * stride)
+        return cls(low, high, size, count(values, weight * stride), has_infinity, has_nan)
 
-    def statistics(self, batch_weight: float) -> TensorStatistics:
-        result = TensorStatistics(
-            histogram=self.histogram, size=self.size, has_infinity=self.has_infinity
-        )
-        if self.low <= self.high:
-            result.batch_lows.append(self.low)
-            result.batch_highs.append(self.high)
-            result.batch_weights.append(batch_weight)
-        return result
+
+class Reduction:
+    """One tensor over some of the loader's batches, each of which may take several runs."""
+
+    def __init__(self) -> None:
+        self._statistics, self._tally = TensorStatistics(), Tally()
+        self._low, self._high = math.inf, -math.inf  # Of the current batch.
+
+    def add(self, summary: Summary) -> None:
+        self._low, self._high = min(self._low, summary.low), max(self._high, summary.high)
+        self._statistics.size += summary.size
+        self._statistics.has_infinity |= summary.has_infinity
+        self._tally.add(summary.counts)
+
+    def end_batch(self, weight: float) -> None:
+        if self._low <= self._high:
+            self._statistics.batch_lows.append(self._low)
+            self._statistics.batch_highs.append(self._high)
+            self._statistics.batch_weights.append(weight)
+        self._low, self._high = math.inf, -math.inf
+
+    def statistics(self) -> TensorStatistics:
+        self._statistics.histogram = self._tally.histogram()
+        return self._statistics
 
 
 def _extremes(values: np.ndarray) -> tuple[float, float]:

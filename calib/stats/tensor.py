@@ -1,5 +1,6 @@
 """All that a calibrator may know about one tensor."""
 
+import math
 from array import array
 from dataclasses import dataclass, field
 
@@ -39,13 +40,13 @@ class TensorStatistics:
         self.size += later.size
         self.has_infinity |= later.has_infinity
 
-    def rectified(self) -> "TensorStatistics":
-        """The statistics after a Relu, which need not be measured."""
+    def rectified(self, ceiling: float = math.inf) -> "TensorStatistics":
+        """The statistics after a Relu, or a Clip from zero, which need not be measured."""
         return TensorStatistics(
-            array("f", np.maximum(self.batch_lows, 0)),
-            array("f", np.maximum(self.batch_highs, 0)),
+            array("f", np.clip(self.batch_lows, 0, ceiling)),
+            array("f", np.clip(self.batch_highs, 0, ceiling)),
             self.batch_weights[:],
-            self.histogram.rectified(),
+            self.histogram.rectified(ceiling),
             self.size,
             self.has_infinity,
         )

@@ -6,6 +6,8 @@ import pytest
 import calib
 from calib.data import record
 from calib.stats import Histogram, collect
+from calib.stats.batches import measure_batches
+from calib.stats.pace import find_pace
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
 ORDER_FREE = ["min-max", "percentile:99.9", "entropy", "mse"]
@@ -81,7 +83,8 @@ def test_a_batch_too_large_for_memory_is_run_in_pieces():
         return {"x": inputs[0]}
 
     with record(data, model.inputs) as recording:
-        parts = collect.measure_batches(run, model.inputs, recording, most_bytes=3 * 16)
+        pace = find_pace(run, model.inputs, recording, most_bytes=3 * 16)
+        parts = measure_batches(run, model.inputs, recording, pace=pace)
         statistics = collect.merged(parts)["x"]
     assert max(sizes) == 3
     assert (list(statistics.batch_highs), statistics.size) == ([data.max()], 28)

@@ -12,7 +12,7 @@ import pytest
 
 import calib
 from calib.refine import workspace
-from calib.stats import collect
+from calib.stats import batches, collect
 from calib.sweeps import jobs
 from calib.sweeps.identity import behaviour
 from tests.graphs import normal, parse, run, small_resnet
@@ -36,13 +36,13 @@ def evaluations(monkeypatch):
 
 @pytest.fixture
 def measured_batches(monkeypatch):
-    sizes, runs = [], collect.runs
+    sizes, runs = [], batches.runs
 
     def counting(batch, *rest):
         sizes.append(batch.samples)
         return runs(batch, *rest)
 
-    monkeypatch.setattr(collect, "runs", counting)
+    monkeypatch.setattr(batches, "runs", counting)
     return sizes
 
 

@@ -23,7 +23,8 @@ from calib.data import Recording
 from calib.errors import ModelError
 from calib.signature import TensorSpec
 from calib.stats import TensorStatistics
-from calib.stats.collect import measure_batches, merged
+from calib.stats.batches import measure_batches
+from calib.stats.collect import merged
 
 
 class RelayModel(NativeModel):
@@ -74,7 +75,7 @@ class RelayModel(NativeModel):
             graph.run()
             return {name: graph.get_output(index).numpy() for index, name in enumerate(wanted)}
 
-        return merged(measure_batches(run, self.inputs, recording))
+        return merged(measure_batches(run, self.inputs, recording, together=True))
 
     def write_float(self, path: Path) -> None:
         write_module(self._source, path)
