@@ -84,24 +84,3 @@ def with_exact_sums(path: Path, threads: int) -> Callable[[list[np.ndarray]], li
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [spec.name for spec in session.get_inputs()]
     return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
-
-
-def multiply_adds(path: Path, feed: Feed) -> dict[str, float]:
-    """The work of each node with weights, in one run of the float model."""
-    model = onnx.load(path)
-    shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    layers = [
-        node
-        for node in model.graph.node
-        if node.op_type in ("Conv", "Gemm", "MatMul") and node.input[1] in shapes
-    ]
-    del model.graph.output[:]
-    model.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in layers)
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), providers=["CPUExecutionProvider"]
-    )
-    work = {}
-    for node, result in zip(layers, session.run(None, feed), strict=True):
-        channels = result.shape[1 if node.op_type == "Conv" else -1]
-        work[node.name] = float(result.size / channels * np.prod(shapes[node.input[1]]))
-    return work

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import untrained
 from benchmarks.datasets import Load, images, sentences, speech
 from calib.files import atomic_write
 
@@ -174,11 +175,31 @@ REFERENCES = {
 CLASSIFIERS = [name for name, reference in REFERENCES.items() if reference.classifies]
 
 
+def speed_references(data: Path) -> dict[str, Reference]:
+    """Those, and some more that are only timed. The ones with random weights adapt to the data."""
+
+    def random(name: str, build: Callable[[], Any], output: str) -> Reference:
+        def module() -> Any:
+            return untrained.initialised(build, images()(data, "calibration", 8))
+
+        return Reference(name, module, images(), _IMAGE, outputs=(output,))
+
+    small = _timm("deit_tiny_patch16_224.fb_in1k")
+    more = (
+        Reference("deit-tiny", small, images(), _IMAGE, transformer=True),
+        random("unet", untrained.unet, "masks"),
+        random("regnet", untrained.regnet, "scores"),
+        random("shufflenet", untrained.shufflenet, "scores"),
+    )
+    return REFERENCES | {reference.name: reference for reference in more}
+
+
 def argument_parser(description: str | None, models: Sequence[str]) -> argparse.ArgumentParser:
     """The options that every benchmark takes."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, required=True, help="see benchmarks/reference.py")
-    parser.add_argument("--models", nargs="+", choices=REFERENCES, default=models)
+    choices = dict.fromkeys([*REFERENCES, *models])
+    parser.add_argument("--models", nargs="+", choices=choices, default=models)
     cache = Path.home() / ".cache" / "calib" / "benchmarks"
     parser.add_argument("--cache", type=Path, default=cache, help="where exported models are kept")
     return parser

@@ -1,4 +1,4 @@
-"""What TVM is timed beside, as backends: OpenVINO at its fastest, and the CPU's own peak."""
+"""What TVM is timed beside, as backends: OpenVINO at its fastest, and its own roofline."""
 
 from pathlib import Path
 from typing import Any
@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from calib.backends.openvino import import_openvino
+from calib.backends.tvm.backend import TvmBackend
 from calib.interface.base import Backend, Program, Runner
 from calib.plan.placement import Placement
-
-PEAK_OPERATIONS = 2**33  # In one run of `Peak`.
-_PEAK_STEPS = 128  # Its weights stay in the first-level cache.
 
 
 class _Call(Runner):
@@ -25,18 +23,16 @@ class _Call(Runner):
         self._call = None
 
 
-class _TimedOnly(Backend):
+class OpenVino(Backend):
+    """At fixed shapes. The program's target is the float type; by default, OpenVINO's choice."""
+
+    name = module = "openvino"
+
     def placement(self, target: str | None) -> Placement:
         raise NotImplementedError
 
     def save(self, program: Program, path: Path) -> None:
         raise NotImplementedError
-
-
-class OpenVino(_TimedOnly):
-    """At fixed shapes. The program's target is the float type; by default, OpenVINO's choice."""
-
-    name = module = "openvino"
 
     def open(self, program: Program, threads: int | None) -> Runner:
         core = import_openvino().Core()
@@ -49,36 +45,18 @@ class OpenVino(_TimedOnly):
         return _Call(program, lambda inputs: request.infer(inputs, share_inputs=True).to_tuple())
 
 
-class Peak(_TimedOnly):
-    """Nothing but the dot products of one register tile, over and over."""
+def openvino_floats() -> list[str | None]:
+    """The targets worth timing: its own choice, and float32 where that is something else."""
+    openvino = import_openvino()
+    chosen = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT")
+    return [None] if chosen == openvino.Type.f32 else [None, "f32"]
 
-    name, module = "peak", "tvm"
 
-    def open(self, program: Program, threads: int | None) -> Runner:
-        import tvm
+class Profiled(TvmBackend):
+    """TVM with its profile as a method, which `call_in_child` can call."""
 
-        from calib.backends.tvm.cpu import find_cpu
-        from calib.backends.tvm.kernels import instructions, panels
-        from calib.backends.tvm.kernels.program import Program as Writer
-        from calib.backends.tvm.kernels.program import load
-        from calib.backends.tvm_threads import use_threads
-
-        cpu, writer = find_cpu(), Writer()
-        dot = instructions.PAIRED_DOT if cpu.name == "avx2" else instructions.INTEGER_DOTS[cpu.name]
-        size, rows = dot.width * dot.depth, dot.max_rows
-        x = writer.constant("x", np.ones(_PEAK_STEPS * rows * dot.depth, dot.input_type))
-        weights = writer.constant("weights", np.ones(_PEAK_STEPS * size, dot.weight_type))
-        tasks, repeats = 64, round(PEAK_OPERATIONS / (2 * 64 * _PEAK_STEPS * rows * size))
-        sums = writer.constant("sums", np.zeros(tasks * rows * dot.width, dot.sum_type))
-        with writer.threads(tasks) as share, share as task:
-            tile = panels.Tile(writer, dot, rows)
-            with writer.loop("repeat", repeats), writer.loop("step", _PEAK_STEPS) as step:
-                values = [load(x, (step * rows + r) * dot.depth, dot.depth) for r in range(rows)]
-                tile.add_products(values, weights, step * size)
-            for index, vector in enumerate(each for row in tile.sums for each in row):
-                writer.store(sums, task * rows * dot.width + index * dot.lanes, vector)
-        kernel = writer.finish()
-        built = tvm.tirx.build(kernel.function.with_attr("global_symbol", "main"), cpu.target)
-        main, tensors = built["main"], [tvm.runtime.tensor(each) for each in kernel.constants]
-        use_threads(threads)
-        return _Call(program, lambda inputs: main(*tensors))
+    def profile(self, program: Program, threads: int, inputs: str, runs: int) -> tuple[float, str]:
+        """The roofline's milliseconds, and the table, for the inputs in an `.npz` file."""
+        with self.open(program, threads) as run, np.load(inputs) as arrays:
+            profile = run.profile(list(arrays.values()), runs)  # type: ignore[attr-defined]
+        return profile.roofline_ms, str(profile)

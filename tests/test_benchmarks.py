@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 with mock.patch.dict(os.environ):  # The package sets variables that the other tests must not see.
-    from benchmarks import language
+    from benchmarks import language, targets
     from benchmarks.datasets import single_samples
+    from benchmarks.kept import kept
     from benchmarks.score import comparable, worst_sqnr_db
     from benchmarks.scorecard import Row, Scorecard
 
@@ -72,3 +73,56 @@ def test_a_language_model_is_held_to_each_peer_and_to_its_memory():
         "calib w4, tvm diverges over 0.5 times as much as ort",
         "calib w4, tvm takes over twice the float weights plus 1 GB",
     ]
+
+
+def raced(ratio, **figures):
+    fps = {targets.OURS: 100 * ratio, "OpenVINO INT8, f32": 100, "ONNX Runtime INT8, min-max": 50}
+    return targets.Figures({setting: dict(fps) for setting in targets.SETTINGS}, **figures)
+
+
+def missed(name, figures):
+    return [title for title, each in targets.verdicts(name, figures).items() if each.is_missed]
+
+
+def test_each_speed_has_its_own_target():
+    assert missed("resnet18", raced(1.15, roofline_share=0.5)) == ["x best peer"]
+    assert missed("resnet18", raced(1.05)) == ["x best peer", "At batch 8", "On one thread"]
+    assert missed("mobilenetv3", raced(1.25, roofline_share=0.5)) == ["Of the roofline"]
+    figures = raced(1.25, compile_seconds=11, earlier_compile_seconds=20)
+    assert missed("resnet50", figures) == ["x earlier compile"]
+    for relay, titles in ((49, ["Relay x ORT INT8"]), (51, [])):
+        (figures := raced(1.25)).fps[targets.HEADLINE][targets.RELAY] = relay
+        assert missed("resnet50", figures) == titles
+
+
+def test_the_mean_is_geometric():
+    assert targets.are_met({"a": raced(1.25), "b": raced(1.6)})
+    models = {"a": raced(1.21), "b": raced(1.6)}
+    assert not targets.are_met(models)
+    assert "| b | 160.0 | 1.60 | 1.60 | 1.60 |" in targets.table(models)
+    assert "over the best peer: **1.39**" in targets.table(models)
+
+
+def test_a_peer_that_fails_does_not_flatter():
+    models = {"a": raced(2), "b": raced(2, failures=["crash"], peer_failed={targets.HEADLINE})}
+    assert not targets.are_met(models)
+    assert "| b | 200.0 | - | 2.00 | 2.00 |" in targets.table(models)
+    assert "over the best peer: -." in targets.table(models)
+    assert "FAILED b, crash" in targets.table(models)
+
+
+def test_a_file_is_kept_until_its_model_its_data_or_its_recipe_changes(tmp_path):
+    (source := tmp_path / "model.onnx").write_text("one")
+    written = []
+
+    def get(value=1, recipe="a"):
+        def write(path):
+            written.append(path)
+            path.write_text(str(len(written)))
+
+        return kept(source, ".out", [{"x": np.array(value)}], recipe, write).read_text()
+
+    assert [get(), get(), get(value=2), get(value=2, recipe="b")] == ["1", "1", "2", "3"]
+    source.write_text("another")
+    assert get(value=2, recipe="b") == "4"
+    assert len(list((tmp_path / "model").iterdir())) == 1
