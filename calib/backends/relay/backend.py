@@ -99,6 +99,8 @@ class RelayBackend(Backend):
         return replace(export, float_ops=float_ops, integer_share=share)
 
     def open(self, program: Program, threads: int | None) -> Runner:
+        if program.target == "avx-vnni" and not runs_here(program.target):
+            program = replace(program, target="avx2")  # Its results are the same.
         _require_cpu(program)
         if self.interpreter():
             return ChildRunner(self, program, threads, timeout=None)

@@ -13,6 +13,7 @@ from tvm import relay
 from tvm.contrib import cc
 from tvm.contrib.graph_executor import GraphModule
 
+from calib.backends.relay.launcher import runtime_ignores_threads, with_launcher
 from calib.backends.relay.library import explained, host_target
 from calib.backends.relay.lowering import lower
 from calib.errors import BackendError
@@ -24,14 +25,15 @@ _LLVM = threading.Lock()
 
 
 def build(mod: tvm.IRModule, params: Mapping[str, Any], target: str | None) -> Any:
-    """Compile with Relay's stock schedules."""
+    """Compile, with our kernels for the 8-bit layers and Relay's stock schedules for the rest."""
     machine = host_target(target)
     with _LLVM, explained("build the model"), _untuned(), machine:
         mod = relay.transform.InferType()(mod)
         if relay.ty.is_dynamic(mod["main"].ret_type):
             raise BackendError("Relay's graph executor cannot run shapes that depend on the data")
         with tvm.transform.PassContext(opt_level=3):
-            return relay.build(lower(mod, machine), target=machine, params=dict(params))
+            library = relay.build(lower(mod, machine), target=machine, params=dict(params))
+        return with_launcher(library) if runtime_ignores_threads() else library
 
 
 def executor(mod: tvm.IRModule, params: Mapping[str, Any], target: str | None) -> GraphModule:

@@ -6,14 +6,12 @@ import numpy as np
 import onnx_ir as ir
 import tvm
 from tvm import relay, te
-from tvm.relay.op import op as registry
 
 from calib.backends.relay.expressions import node_name, op_name, rewrite
+from calib.backends.relay.operators import register_operator
 from calib.backends.rewrites.guards import DOMAIN, REFUSE_NAN
 from calib.backends.rewrites.values import array_of, attribute
 from calib.errors import BackendError
-
-_REQUIRE_ZERO = "calib.require_zero"
 
 
 def disguise_guards(model: ir.Model) -> dict[str, str]:
@@ -38,7 +36,7 @@ def restore_guards(mod: tvm.IRModule, messages: dict[str, str]) -> tvm.IRModule:
             return None
         faults = relay.sum(relay.cast(relay.isnan(call.args[0]), "int32"))
         attributes = tvm.ir.make_node("DictAttrs", message=message)
-        zero = relay.Call(relay.op.get(_REQUIRE_ZERO), [relay.reshape(faults, [1])], attributes)
+        zero = relay.Call(_REQUIRE_ZERO, [relay.reshape(faults, [1])], attributes)
         # Subtracting the zero changes nothing, but makes every reader wait for the check.
         return call.args[0] - relay.cast(relay.reshape(zero, []), typed.checked_type.dtype)
 
@@ -46,6 +44,8 @@ def restore_guards(mod: tvm.IRModule, messages: dict[str, str]) -> tvm.IRModule:
 
 
 def _kernel(attributes: Any, inputs: list[te.Tensor], _: Any) -> list[te.Tensor]:
+    """Give the input if it is zero, and fail otherwise."""
+
     def body(sources: list[Any], results: list[Any]) -> tvm.tir.Stmt:
         message = tvm.tir.StringImm(str(attributes["message"]))
         return tvm.tir.AssertStmt(sources[0].vload(0) == 0, message, results[0].vstore(0, 0))
@@ -53,20 +53,4 @@ def _kernel(attributes: Any, inputs: list[te.Tensor], _: Any) -> list[te.Tensor]
     return [te.extern((1,), inputs, body, dtype="int32", name="require_zero")]
 
 
-def _register() -> None:
-    registry.register(_REQUIRE_ZERO, "Gives its input if that is zero, and fails otherwise.")
-    operator = relay.op.get(_REQUIRE_ZERO)
-    operator.set_num_inputs(1)
-    operator.add_type_rel("Identity")
-    operator.set_attrs_type_key("DictAttrs")
-    registry.register_pattern(_REQUIRE_ZERO, registry.OpPattern.OPAQUE)
-    registry.register_compute(_REQUIRE_ZERO, _kernel)
-    registry.register_schedule(_REQUIRE_ZERO, _schedule)
-
-
-@tvm.target.generic_func
-def _schedule(attributes: Any, outputs: list[te.Tensor], target: Any) -> te.Schedule:
-    return te.create_schedule([output.op for output in outputs])
-
-
-_register()
+_REQUIRE_ZERO = register_operator("calib.require_zero", _kernel)

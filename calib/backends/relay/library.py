@@ -12,12 +12,16 @@ from typing import Any
 from calib import cpus
 from calib.errors import BackendError, CalibError, OptionError
 
-# Fastest first: LLVM's name for the oldest CPU of each kind. Relay's VNNI is for 512 bits only.
-_X86 = {"avx512-vnni": "cascadelake", "avx2": "core-avx2", "avx-vnni": "core-avx2"}
+# Fastest first: LLVM's name for the oldest CPU of each kind.
+_X86 = {"avx512-vnni": "cascadelake", "avx-vnni": "core-avx2 -mattr=+avxvnni", "avx2": "core-avx2"}
 TARGETS = (*_X86, "portable")
 _VNNI_CPUS = {"cascadelake", "cooperlake", "icelake-client", "icelake-server", "tigerlake"}
 _VNNI_CPUS |= {"rocketlake", "sapphirerapids", "emeraldrapids", "graniterapids", "znver4", "znver5"}
 _AVX512_CPUS = {"cannonlake", "skylake-avx512", "x86-64-v4"}
+_AVX_VNNI_CPUS = {"alderlake", "raptorlake", "meteorlake", "arrowlake", "lunarlake", "sierraforest"}
+_AVX2_CPUS = {"core-avx2", "haswell", "broadwell", "skylake", "znver1", "znver2", "znver3"}
+_AVX2_CPUS |= {"x86-64-v3", *_AVX_VNNI_CPUS, *_AVX512_CPUS}
+_FIRST_LLVM_WITH_AVX_VNNI = 12
 # TVM tags each load and store with the bytes that it touches, so that LLVM may reorder the others.
 # Some builds tag a vector access inside a loop with the bytes of one iteration, or of none. LLVM
 # then drops stores that are needed, such as those that zero a kernel's sums. Which kernels suffer
@@ -73,13 +77,15 @@ def is_llvm(target: str) -> bool:
 def runs_here(target: str | None) -> bool:
     """False for an instruction set that this CPU is known to lack."""
     if target in _X86:
-        return cpus.can_run("avx2" if target == "avx-vnni" else target)
+        return cpus.can_run(target)
     options = dict(re.findall(r"-(mtriple|mcpu|mattr)=(\S+)", target or ""))
     cpu, features = options.get("mcpu"), options.get("mattr", "")
     if cpus.architecture(options.get("mtriple")) != cpus.architecture():
         return False
     if cpu in _VNNI_CPUS or "+avx512vnni" in features:
         return runs_here("avx512-vnni")
+    if cpu in _AVX_VNNI_CPUS or "+avxvnni" in features:
+        return runs_here("avx-vnni")
     return "avx512skx" in cpus.features() or not (cpu in _AVX512_CPUS or "+avx512" in features)
 
 
@@ -91,6 +97,17 @@ def is_x86(target: Any) -> bool:
 def has_vnni(target: Any) -> bool:
     """Whether Relay's 8-bit kernels for this x86 `Target` add their products in 32 bits."""
     return target.mcpu in _VNNI_CPUS or "+avx512vnni" in target.mattr
+
+
+def instruction_set(target: Any) -> str:
+    """Which of `TARGETS` has the best kernels that this x86 `Target` can run."""
+    from tvm.target.codegen import llvm_version_major
+
+    if has_vnni(target):
+        return "avx512-vnni"
+    if target.mcpu in _AVX_VNNI_CPUS or "+avxvnni" in target.mattr:
+        return "avx-vnni" if llvm_version_major() >= _FIRST_LLVM_WITH_AVX_VNNI else "avx2"
+    return "avx2" if target.mcpu in _AVX2_CPUS or "+avx2" in target.mattr else "portable"
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from calib.backends.rewrites import (
     attention,
     attribute,
     convolution,
+    deconvolution,
     differs,
     elementwise,
     expand,
@@ -75,6 +76,7 @@ _EARLY = (
     indexing.reverse_by_gathering.when(_has_fixed_input),
 )
 _LACKING = (
+    *deconvolution.RULES,
     attention.spell_out_attention,
     convolution.deformable_by_sampling,
     convolution.explicit_deconvolution,

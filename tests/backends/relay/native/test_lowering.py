@@ -5,12 +5,12 @@ import pytest
 import tvm
 from tvm import relay
 
-from tests.backends.relay.native.targets import EACH_TARGET, first_output
+from tests.backends.relay.native.targets import WITH_AND_WITHOUT_VNNI, first_output
 
 pytestmark = [pytest.mark.slow, pytest.mark.relay_case]
 
 
-@EACH_TARGET
+@WITH_AND_WITHOUT_VNNI
 @pytest.mark.parametrize("window", [(), (3, 3)], ids=["dense", "conv2d"])
 @pytest.mark.parametrize(
     ("constant", "weight_zero"),
@@ -33,7 +33,7 @@ def test_the_largest_sums_are_exact(tmp_path, target, window, constant, weight_z
     assert got.ravel().tolist() == [x.size * 250 * (127 - weight_zero)] * 16
 
 
-@EACH_TARGET
+@WITH_AND_WITHOUT_VNNI
 @pytest.mark.parametrize("window", [1, 3])
 def test_a_convolution_with_nothing_fused_behind_it_is_exact(tmp_path, target, window):
     x, w = np.full((1, 3, 7, 7), 127, np.int8), np.full((4, 3, window, window), 127, np.int8)

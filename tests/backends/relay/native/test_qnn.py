@@ -7,7 +7,7 @@ import calib
 from calib.backends.export import export
 from calib.backends.relay import qnn
 from calib.backends.relay.expressions import calls, op_name
-from tests.backends.relay.native.targets import EACH_TARGET, first_output
+from tests.backends.relay.native.targets import WITH_AND_WITHOUT_VNNI, first_output
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
 pytestmark = [pytest.mark.slow, pytest.mark.relay_case]
@@ -42,7 +42,7 @@ def test_a_layer_that_stays_float_is_reported(tmp_path, monkeypatch):
     assert result.integer_share == pytest.approx(convolutions / (convolutions + 80))
 
 
-@EACH_TARGET
+@WITH_AND_WITHOUT_VNNI
 def test_a_chain_of_odd_sizes_computes_what_its_qdq_graph_says(tmp_path, target):
     model = parse(
         """(float[2, 5, 13, 9] x) => (float[2, 16] y) {
