@@ -125,11 +125,11 @@ class _Writer:
         program, products, height = self.program, self.products, self.dot.max_rows
         products.unpack(panel)
         with program.loop("tile", tiles) as tile:
-            products.fetch(panel + 1, tile, tiles)
+            fetch = products.fetcher(panel + 1, tile, tiles)
             # The last tile overlaps the one before, instead of running past the end.
             top = program.let(tirx.min(tile * height, count - height))
             places = [top + row for row in range(height)]
-            self._write(products.tile(self.rows, places, panel), panel, first, top)
+            self._write(products.tile(self.rows, places, panel, fetch), panel, first, top)
 
     def _write(self, sums: Sums, panel: Expr, first: Expr, top: Expr) -> None:
         for lanes in used_lanes(self.program, panel, self.outputs, self.dot.width):

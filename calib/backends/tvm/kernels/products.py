@@ -19,6 +19,8 @@ _LINE_WORDS = 16  # Words in a cache line.
 _WORDS_AHEAD = 192  # How far ahead streamed weights are prefetched.
 _STREAMED_FLOATS = 16  # Short sums of floats do not wait for one another.
 
+Fetch = Callable[[int], None]  # Called in the body of a loop, with how many turns that has.
+
 
 class _Weights(NamedTuple):
     """How the inner loop gets its weights."""
@@ -69,11 +71,12 @@ class Products:
                     at = self._place(word * (words.per_word // self._dot.depth) + step, i)
                     program.store(self._unpacked, at, value)
 
-    def tile(self, rows: Rows, places: list[Expr], panel: Expr) -> Sums:
+    def tile(self, rows: Rows, places: list[Expr], panel: Expr, fetch: Fetch) -> Sums:
         """Several rows times one panel, after `unpack`."""
         dot, size = self._dot, self._dot.lanes * self._dot.depth
 
         def read(step: Expr) -> list[list[Expr]]:
+            fetch(self.words.length // dot.depth)
             if not self._needs_unpacking:
                 return self._stored([panel], step)
             return [[load(self._unpacked, self._place(step, i), size) for i in range(VECTORS)]]
@@ -83,12 +86,20 @@ class Products:
         starts = list(map(rows.start, places))
         return self._sums(rows.values, starts, weights, dot.most_terms, is_scaled)
 
-    def fetch(self, panel: Expr, part: Expr, parts: Expr) -> None:
-        """Prefetch one part of a panel that is needed soon."""
-        share = ceil_div(self.words.count * self._dot.width, tirx.max(parts, 1) * _LINE_WORDS)
-        with self._program.loop("line", share) as line:
-            start = self.words.index(panel, 0) + (part * share + line) * _LINE_WORDS
-            self._program.prefetch(self.words.buffer, start)
+    def fetcher(self, panel: Expr, part: Expr, parts: Expr) -> Fetch:
+        """Prefetches one part of a panel that is needed soon, a little in each turn of a loop.
+
+        All at once, the requests would fill the core's queue and stall it.
+        """
+        program, size = self._program, self.words.count * self._dot.width
+        length = program.let(cast("int64", ceil_div(size, tirx.max(parts, 1))))
+        ahead = program.variable("ahead", self.words.index(cast("int64", panel), 0) + part * length)
+
+        def fetch(turns: int) -> None:
+            program.prefetch(self.words.buffer, load(ahead, 0))
+            program.assign(ahead, load(ahead, 0) + ceil_div(length, turns))
+
+        return fetch
 
     def _arriving(self, panels: list[Expr], word: Expr) -> list[list[Expr]]:
         for panel, line in product(panels, range(0, self._dot.width, _LINE_WORDS)):

@@ -13,7 +13,7 @@ from tvm import tirx
 from calib.backends.tvm.kernels.functions import across_lanes, number
 from calib.backends.tvm.kernels.instructions import VECTORS, add_pairs, join_pairs
 from calib.backends.tvm.kernels.panels import Sums
-from calib.backends.tvm.kernels.products import Products
+from calib.backends.tvm.kernels.products import Fetch, Products
 from calib.backends.tvm.kernels.program import (
     Expr,
     cast,
@@ -109,11 +109,11 @@ class SmallProducts(Products):
     def streamed(self, rows: Rows, row: Expr, panels: list[Expr]) -> list[Expr]:
         return self._exact_sums(rows, [row], panels, lambda at: self._arriving(panels, at)[0])[0]
 
-    def tile(self, rows: Rows, places: list[Expr], panel: Expr) -> Sums:
+    def tile(self, rows: Rows, places: list[Expr], panel: Expr, fetch: Fetch) -> Sums:
         def read(word: Expr) -> list[Expr]:
             return [load(self._unpacked, self._place(word, i), _LANES) for i in range(VECTORS)]
 
-        return self._exact_sums(rows, places, [panel], read)
+        return self._exact_sums(rows, places, [panel], read, fetch)
 
     def _stored(self, panels: list[Expr], word: Expr) -> list[list[Expr]]:
         (vectors,) = super()._stored(panels, word)
@@ -121,7 +121,12 @@ class SmallProducts(Products):
         return [[tirx.reinterpret(f"uint8x{_LANES}", vector) for vector in flipped]]
 
     def _exact_sums(
-        self, rows: Rows, places: list[Expr], panels: list[Expr], read: Callable[[Expr], list[Expr]]
+        self,
+        rows: Rows,
+        places: list[Expr],
+        panels: list[Expr],
+        read: Callable[[Expr], list[Expr]],
+        fetch: Fetch | None = None,
     ) -> Sums:
         assert isinstance(rows, SmallRows)
         program, sums = self._program, []
@@ -139,6 +144,8 @@ class SmallProducts(Products):
 
         starts = [rows.start(place) for place in places]
         with program.loop("turn", tirx.const(self.words.count // 2, "int64")) as turn:
+            if fetch:
+                fetch(self.words.count // 2)
             both = (2 * turn, 2 * turn + 1)
             words = [list(map(program.let, read(word))) for word in both]
             for start, totals in zip(starts, sums, strict=True):
