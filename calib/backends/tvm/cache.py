@@ -116,7 +116,8 @@ def _folder() -> Path | None:
 def _own_sources() -> str:
     """A digest of the compiler's sources, so that editing a kernel invalidates the cache."""
     folders = (Path(__file__).parent, Path(__file__).parents[1] / "rewrites")
-    return _digest(sorted(file for folder in folders for file in folder.rglob("*.py")))
+    files = (file for folder in folders for file in folder.rglob("*"))
+    return _digest(sorted(file for file in files if file.suffix in (".py", ".cc")))
 
 
 def _stamp(path: Path) -> tuple[Path, int, int]:

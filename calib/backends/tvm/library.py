@@ -22,7 +22,8 @@ from calib.files import data_file
 from calib.files.room import require_room_to_link
 from calib.interface.base import Program
 
-_GUARD = "calib_require_cpu"
+_GUARD, _TEAM, _MODEL = "calib_require_cpu", "calib_run_in_team", "calib_model"
+_TEAM_SOURCE = Path(__file__).with_name("team.cc")
 # Compiled for the oldest CPU of its architecture, so that it can run where the kernels cannot.
 _GUARD_SOURCE = """
 #ifdef __x86_64__
@@ -91,20 +92,29 @@ def write_library(graph: Path, coverage: Coverage, cpu: Cpu, path: Path) -> None
         raise LinkError(str(error)) from error
     with tempfile.TemporaryDirectory(prefix="calib-") as folder:
         compilers = Compilers(cpu, partial(_write_object, Path(folder)))
-        guard = Path(folder, "guard.cc")
-        guard.write_text(_GUARD_SOURCE.format(guard=_GUARD, name=cpu.name, test=cpu.test))
 
         def link(output: str, files: list[str]) -> None:
+            runtime = _compile_runtime(Path(folder), cpu, linker)  # While LLVM finishes.
             with explained(lambda: "the model"):
                 objects = compilers.results()
-            cc.create_shared(output, [*files, *objects, str(guard)], options, cc=linker)
+            cc.create_shared(output, [*files, *objects, runtime], options, cc=linker)
 
         with compilers.running():
-            executable = compile_calls(graph, coverage, compilers, [_call_guard_first])
+            executable = compile_calls(graph, coverage, compilers, [_wrap_main])
             try:
                 executable.export_library(str(path), fcompile=link, workspace_dir=folder)
             except RuntimeError as error:
                 raise LinkError(f"Cannot link the TVM library: {error}") from error
+
+
+def _compile_runtime(folder: Path, cpu: Cpu, compiler: str) -> str:
+    """The object file with the functions that `_wrap_main` calls."""
+    source, output = folder / "runtime.cc", str(folder / "runtime.o")
+    guard = _GUARD_SOURCE.format(guard=_GUARD, name=cpu.name, test=cpu.test)
+    source.write_text(guard + _TEAM_SOURCE.read_text())
+    options = ["-c", "-fPIC", "-std=c++17", "-O1", "-fno-exceptions"]
+    cc.create_executable(output, [str(source)], options, cc=compiler)
+    return output
 
 
 def _write_object(folder: Path, code: tvm.runtime.Module, name: str) -> str:
@@ -114,11 +124,16 @@ def _write_object(folder: Path, code: tvm.runtime.Module, name: str) -> str:
 
 
 @tvm.transform.module_pass(opt_level=0)
-def _call_guard_first(module: tvm.IRModule, context: object) -> tvm.IRModule:
-    main, nothing = module["main"], relax.TupleType([])
-    builder = relax.BlockBuilder()
-    call = builder.normalize(relax.Call(relax.ExternFunc(_GUARD), [], None, [nothing]))
-    first = relax.BindingBlock([relax.VarBinding(relax.Var("checked", nothing), call)])
-    body = builder.normalize(relax.SeqExpr([first, *main.body.blocks], main.body.body))
-    module["main"] = relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
-    return module
+def _wrap_main(module: tvm.IRModule, context: object) -> tvm.IRModule:
+    """Make `main` check the CPU, and then run the model in a team of threads."""
+    main = module["main"]
+    del module["main"]
+    builder = relax.BlockBuilder(module)
+    model = builder.add_func(main.with_attr("global_symbol", _MODEL), _MODEL)
+    inputs = [relax.Var(each.name, each.ty) for each in main.params]
+    guard = relax.Call(relax.ExternFunc(_GUARD), [], None, [relax.TupleType([])])
+    run = relax.op.call_builtin_with_ctx(_TEAM, [model, *inputs], ty_args=[relax.AnyType()])
+    with builder.function("main", inputs, pure=False):
+        builder.emit(guard)
+        builder.emit_func_output(builder.emit(run))
+    return builder.get()

@@ -17,6 +17,8 @@ Buffer = Any  # A flat TIR buffer.
 
 # TVM puts smaller buffers on the stack, where LLVM would treat unwritten values as undefined.
 _STACK_LIMIT = 1024
+_MOST_THREADS = 256
+_SHARE_STRIDE = 32  # Threads' counters lie two cache lines apart, as lines are fetched in pairs.
 
 
 def ceil_div(a: Expr, b: Expr) -> Expr:
@@ -157,47 +159,48 @@ class Program:
 
         It is given a loop over its share of the tasks. It must do no harm to run a task twice.
         """
-        is_fixed = isinstance(tasks, int)
-        begun = self.scratch("begun", tasks + _STACK_LIMIT, "uint8")
-        tasks = tasks if is_fixed else self._opaque("tasks", as_expr(tasks))
-        # With few tasks, each flag gets its own cache line.
-        spacing = self.let(ceil_div(_STACK_LIMIT, tirx.max(as_expr(tasks), 1)))
-        with self.loop("task", tasks) as task:
-            self.store(begun, task * spacing, zeros("uint8", 1))
-        if is_fixed and tasks == 1:
-            yield self._share(tasks, 0, tirx.convert(1), begun, spacing)
+        if isinstance(tasks, int) and tasks == 1:
+            yield self.loop("task", 1)
             return
+        tasks = as_expr(tasks) if isinstance(tasks, int) else self._opaque("tasks", as_expr(tasks))
+        threads = self.let(
+            tirx.min(self.let(tirx.call_packed("runtime.NumThreads")), _MOST_THREADS)
+        )
+        # Each thread's first task that is not begun, and the end of those that are not stolen.
+        shares = tirx.decl_buffer([_MOST_THREADS * _SHARE_STRIDE], "int32", "shares")
+        self._statements.append(tirx.AllocBuffer(shares, annotations={"tirx.volatile": True}))
+        with self.loop("thread", threads) as thread:
+            for end in (0, 1):  # The first thread starts first, so shares are rounded up.
+                before = cast("int64", thread + end) * tasks + threads - 1
+                bound = cast("int32", tirx.truncdiv(before, threads))
+                self.store(shares, thread * _SHARE_STRIDE + end, bound)
         # One turn of a parallel loop for each thread. TVM's StorageRewrite pass moves memory that
         # is allocated in any other kind of parallel region out of it, where all threads share it.
-        threads = self.let(tirx.call_packed("runtime.NumThreads"))
-        length = self.let(tirx.truncdiv(tasks + threads - 1, threads))
         with self.loop("thread", threads, tirx.ForKind.PARALLEL) as thread:
             outer, self._declarations = self._declarations, self._statements
-            start = self._opaque("start", thread * length)
-            own = self._opaque("own", tirx.min(length, tasks - start))
-            yield self._share(tasks, start, own, begun, spacing)
+            previous = self.let(tirx.Select(thread > 0, thread, threads) - 1)
+            yield self._share(tasks, shares, thread, previous)
             self._declarations = outer
 
     @contextmanager
-    def _share(
-        self, tasks: Expr, start: Expr, own: Expr, begun: Buffer, spacing: Expr
-    ) -> Iterator[Expr]:
-        """Take `own` tasks from `start` on, then steal from the end of the previous thread's share.
+    def _share(self, tasks: Expr, shares: Buffer, own: Expr, previous: Expr) -> Iterator[Expr]:
+        """Take tasks from the start of one's own share, then from the end of the previous one.
 
         Cores are seldom equally fast. There is no lock: at worst, two threads run the same task.
         """
-        turn = self.variable("turn", tirx.Select(own > 0, 0, tasks))
+        stage = self.variable("stage", tirx.const(0, "int32"))  # Own tasks, stealing, or done.
         with self._block() as body:
-            now = self.let(load(turn, 0))
-            step = tirx.Select(now < own, now, tasks + own - 1 - now)
-            # The bound changes nothing, but TVM needs it to divide the index.
-            task = self.let(tirx.truncmod(tirx.max(start + step, 0), tasks))
-            self.assign(turn, as_expr(tasks))
-            with self.when(load(begun, task * spacing) == zeros("uint8", 1)):
-                self.store(begun, task * spacing, tirx.const(1, "uint8"))
-                self.assign(turn, now + 1)
-                yield task
-        self._statements.append(tirx.While(load(turn, 0) < tasks, _sequence(body)))
+            steals = self.let(load(stage, 0))
+            at = self.let(tirx.Select(steals == 0, own, previous)) * _SHARE_STRIDE
+            first, end = (self.let(load(shares, at + i)) for i in (0, 1))
+            with self.when(first < end):
+                task = self.let(tirx.Select(steals == 0, first, end - 1))
+                self.store(shares, at + steals, task + 1 - steals)
+                # The bounds change nothing, but TVM needs them to divide the index.
+                yield self.let(tirx.max(tirx.min(task, tasks - 1), 0))
+            with self.otherwise():
+                self.assign(stage, steals + 1)
+        self._statements.append(tirx.While(load(stage, 0) < 2, _sequence(body)))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

@@ -12,5 +12,5 @@ def test_storage_rewriting_leaves_each_thread_its_own_memory():
     kernel = build_kernel(random_layer((1, 56, 56, 32), 32, (3, 3)), find_cpu("avx2"))
     rewritten = tvm.tirx.transform.StorageRewrite()(tvm.IRModule({"main": kernel.function}))
     shared, private = re.split(r"T\.parallel\(", rewritten.script())
-    assert re.findall(r"(\w+) = T\.alloc_buffer", shared) == ["begun"]
+    assert re.findall(r"(\w+) = T\.alloc_buffer", shared) == ["shares"]
     assert "patch = T.alloc_buffer" in private
