@@ -6,17 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import tirx
 
-from calib.backends.tvm.kernels.functions import ACTIVATIONS, ROUNDER
+from calib.backends.tvm.kernels.functions import ACTIVATIONS, number
 from calib.backends.tvm.kernels.image import element_type
-from calib.backends.tvm.kernels.instructions import Dot
+from calib.backends.tvm.kernels.instructions import Dot, pack_bytes
 from calib.backends.tvm.kernels.layer import Bound, Layer
 from calib.backends.tvm.kernels.packing import pad_to_multiple
+from calib.backends.tvm.kernels.panels import Sums
 from calib.backends.tvm.kernels.program import (
     Expr,
     Program,
     cast,
     join,
+    lanes_of,
     load,
+    pick,
     splat,
     vector_type,
 )
@@ -24,6 +27,7 @@ from calib.formats import Encoding
 from calib.formats.format import UINT8
 
 _REAL = Encoding(UINT8, 1.0, 0)
+_MOST_ROUNDED = 2**30  # Anything smaller still fits int32 with its zero-point.
 
 
 class Epilogue:
@@ -35,6 +39,7 @@ class Epilogue:
         self._pixels = math.prod(pixels)
 
         numbers = _numbers(layer)
+        self._limits = _needed_limits(layer, numbers)
         rows = np.array([np.broadcast_to(row, self._channels) for row in numbers.values()])
         table = pad_to_multiple(rows.astype(np.float32), 1, dot.width)
         self._table = program.constant("numbers", table)
@@ -43,10 +48,11 @@ class Epilogue:
         if layer.input_grid and element_type(layer.input_grid) == "uint8":
             totals = layer.weights.sum(axis=(1, 2, 3), dtype=np.int64)
             offsets = (dot.input_offset - layer.input_grid.zero_point) * totals
-            padded = pad_to_multiple(offsets.astype(np.int32), 0, dot.width)
-            self._offsets = program.constant("offsets", padded)
-        if grid := layer.output_grid:
-            self._zero_point = program.constant("zero", np.array([grid.zero_point], grid.dtype))
+            offsets = offsets.astype(np.float32 if dot.sum_type == "float32" else np.int32)
+            self._offsets = program.constant("offsets", np.pad(offsets, (0, dot.width)))
+        self._zero_point = None
+        if (grid := layer.output_grid) and grid.zero_point:
+            self._zero_point = program.constant("zero", np.array([grid.zero_point], np.int32))
 
         if layer.factors:
             self._factors = program.parameter("factors", [layer.factors], "float32")
@@ -54,37 +60,104 @@ class Epilogue:
             self._residual = program.parameter("residual", shape, element_type(layer.residual_grid))
         self._output = program.parameter("output", shape, element_type(layer.output_grid))
 
-    def write(self, pixel: Expr, channel: Expr, sums: Sequence[Expr], lanes: int) -> None:
-        """Finish `lanes` channels of one pixel, from sums over the raw inputs."""
-        layer, program, fma = self._layer, self._program, self._dot.fma
+    def offsets(self, channel: Expr, vectors: int) -> list[Expr]:
+        """What sums over the raw inputs must start from, if the inputs have a zero-point."""
+        lanes, count = self._dot.lanes, 0 if self._offsets is None else vectors
+        return [load(self._offsets, channel + i * lanes, lanes) for i in range(count)]
 
-        def number(name: str) -> Expr:
+    def write(self, pixel: Expr, channel: Expr, sums: list[Expr], lanes: int) -> None:
+        self.write_tile([pixel], channel, [sums], lanes)
+
+    def write_tile(self, pixels: Sequence[Expr], channel: Expr, sums: Sums, lanes: int) -> None:
+        """Finish `lanes` channels of each pixel, in order."""
+        program, grid = self._program, self._layer.output_grid
+        rows = [(pixel, join(vectors, lanes)) for pixel, vectors in zip(pixels, sums, strict=True)]
+        # Narrowing takes as long for part of a register as for a whole one, so pixels share one.
+        is_whole = grid is not None and lanes % self._dot.lanes == 0
+        together = max(4 * self._dot.lanes // lanes, 1) if is_whole else 1
+        for first in range(0, len(rows), together):
+            group = rows[first : first + together]
+            values = [program.let(self._finish(pixel, channel, each)) for pixel, each in group]
+            filled = [*values, *values[-1:] * (together - len(group))]
+            results = program.let(self._narrow(program.let(join(filled, together * lanes))))
+            for i, (pixel, _) in enumerate(group):
+                result = pick([results], range(i * lanes, (i + 1) * lanes))
+                program.store(self._output, pixel * self._channels + channel, result)
+
+    def _finish(self, pixel: Expr, channel: Expr, sums: Expr) -> Expr:
+        """The output in float32, or if it is quantized, in int32 steps from its zero-point."""
+        layer, program, fma, lanes = self._layer, self._program, self._dot.fma, lanes_of(sums)
+
+        def constant(name: str) -> Expr:
             return load(self._table, self._rows[name] + channel, lanes)
 
-        at = pixel * self._channels + channel
-        value = join(sums, lanes)
-        if self._offsets is not None:
-            value = value + load(self._offsets, channel, lanes)
-        value = cast("float32", value)
+        value = cast("float32", sums)
         if layer.factors:
             run = self._pixels // layer.factors
             value = value * splat(load(self._factors, tirx.truncdiv(pixel, run)), lanes)
-        value = fma(value, number("scale"), number("bias"))
+        value = fma(value, constant("scale"), constant("bias"))
         if layer.has_residual:
-            residual = cast("float32", load(self._residual, at, lanes))
-            is_gated = layer.is_gated
-            value = value * residual if is_gated else fma(residual, number("residual scale"), value)
+            residual = load(self._residual, pixel * self._channels + channel, lanes)
+            residual, is_gated = cast("float32", residual), layer.is_gated
+            value = (
+                value * residual if is_gated else fma(residual, constant("residual scale"), value)
+            )
         if layer.activation:
             value = ACTIVATIONS[layer.activation](program, program.let(value))
             if layer.output_grid or layer.gains is not None:
-                value = value * number("gain")
-        if layer.output_grid or layer.is_clamped:
-            value = tirx.Min(number("high"), tirx.Max(number("low"), value))
-        if layer.output_grid:
-            bits = tirx.reinterpret(vector_type("int32", lanes), value + ROUNDER)
-            zero_point = splat(load(self._zero_point, 0), lanes)
-            value = cast(element_type(layer.output_grid), bits) + zero_point
-        program.store(self._output, at, value)
+                value = value * constant("gain")
+        if "low" in self._limits:
+            value = tirx.Max(constant("low"), value)
+        if "high" in self._limits:
+            value = tirx.Min(constant("high"), value)
+        if layer.output_grid is None:
+            return value
+        return tirx.call_llvm_pure_intrin(vector_type("int32", lanes), "llvm.lrint", value)
+
+    def _narrow(self, values: Expr) -> Expr:
+        if (grid := self._layer.output_grid) is None:
+            return values
+        lanes = lanes_of(values)
+        if (self._dot.lanes, lanes, grid.dtype) == (8, 32, np.uint8):
+            return pack_bytes(
+                values, None if self._zero_point is None else load(self._zero_point, 0)
+            )
+        if self._zero_point is not None:
+            values = values + splat(load(self._zero_point, 0), lanes)
+        least, most = (number(level, lanes, "int32") for level in _type_range(grid))
+        return cast(element_type(grid), tirx.Min(tirx.Max(values, least), most))
+
+
+def _type_range(grid: Encoding) -> tuple[int, int]:
+    limits = np.iinfo(grid.dtype)
+    return limits.min, limits.max
+
+
+def _needed_limits(layer: Layer, numbers: dict[str, Bound]) -> set[str]:
+    """The ends of the clamp that saturating to the output's type does not stand in for."""
+    least, most = -math.inf, math.inf
+    if grid := layer.output_grid:
+        if not _largest_result(layer, numbers) < _MOST_ROUNDED:
+            return {"low", "high"}
+        least, most = (level - grid.zero_point for level in _type_range(grid))
+    needed = {"low": numbers["low"] > least, "high": numbers["high"] < most}
+    return {name for name, is_needed in needed.items() if np.any(is_needed)}
+
+
+def _largest_result(layer: Layer, numbers: dict[str, Bound]) -> float:
+    """A bound on the magnitude of what is rounded, for any inputs. No activation raises it."""
+    if (
+        layer.input_grid is None
+        or layer.factors
+        or (layer.has_residual and not layer.residual_grid)
+    ):
+        return math.inf
+    scale, bias, residual_scale, gain = (
+        np.abs(numbers[name]) for name in ("scale", "bias", "residual scale", "gain")
+    )
+    largest_sum = layer.weights[0].size * 128 * np.ptp(_type_range(layer.input_grid))
+    value = largest_sum * scale + bias + layer.has_residual * 2**15 * residual_scale
+    return float(np.max(value * gain if layer.activation else value))
 
 
 def _numbers(layer: Layer) -> dict[str, Bound]:

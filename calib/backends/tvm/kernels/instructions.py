@@ -5,9 +5,18 @@ from dataclasses import dataclass, field, replace
 
 from tvm import tirx
 
-from calib.backends.tvm.kernels.program import Expr, cast, join, lanes_of, splat, vector_type, zeros
+from calib.backends.tvm.kernels.program import (
+    Expr,
+    cast,
+    join,
+    lanes_of,
+    pick,
+    splat,
+    vector_type,
+    zeros,
+)
 
-VECTORS = 2  # A register tile is this many vectors of output channels wide.
+VECTORS = 2  # The usual width of a register tile, in vectors of output channels.
 MOST_WIDE_TERMS = (2**31 - 1) // (2**15 * 2**7)  # This many int16 x int8 products fit int32.
 
 
@@ -30,11 +39,12 @@ class Dot:
     keeps_bytes: bool = False  # Whether weights stay int8 in memory, and are widened as they load.
     most_terms: int | None = None  # A sum of more products than this could overflow.
     widen: Callable[[Expr], Expr] = field(default=lambda sums: sums)  # To one sum for each lane.
+    vectors: int = VECTORS
 
     @property
     def width(self) -> int:
         """The output channels of a register tile."""
-        return VECTORS * self.lanes
+        return self.vectors * self.lanes
 
     @property
     def stored_type(self) -> str:
@@ -50,6 +60,35 @@ def _to_every_lane(x: Expr, like: Expr) -> Expr:
     return tirx.reinterpret(like.ty.dtype, word)
 
 
+def in_order(sums: Expr) -> Expr:
+    """The same sums. LLVM may not regroup the additions around them, and spill registers."""
+    dtype = sums.ty.dtype
+    floats = vector_type("float32", dtype.bits * dtype.lanes // 32)
+    fenced = tirx.call_llvm_pure_intrin(
+        floats, "llvm.arithmetic.fence", tirx.reinterpret(floats, sums)
+    )
+    return tirx.reinterpret(dtype, fenced)
+
+
+def pack_bytes(values: Expr, zero_point: Expr | None) -> Expr:
+    """32 int32 plus a zero-point, saturated to uint8, on AVX2. LLVM would shuffle three times."""
+    a, b, c, d = (pick([values], range(at, at + 8)) for at in range(0, 32, 8))
+    halves = [
+        tirx.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.packssdw", *pair)
+        for pair in ((a, b), (c, d))
+    ]
+    if zero_point is not None:
+        halves = [saturating_add(half, splat(cast("int16", zero_point), 16)) for half in halves]
+    words = tirx.reinterpret(
+        "int32x8", tirx.call_llvm_pure_intrin("uint8x32", "llvm.x86.avx2.packuswb", *halves)
+    )
+    return tirx.reinterpret("uint8x32", in_order(pick([words], [0, 4, 1, 5, 2, 6, 3, 7])))
+
+
+def saturating_add(a: Expr, b: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(a.ty.dtype, "llvm.sadd.sat", a, b)
+
+
 def _vpdpbusd(sums: Expr, x: Expr, w: Expr) -> Expr:
     name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes_of(sums)}"  # AVX-VNNI shares the name.
     return tirx.call_llvm_pure_intrin(sums.ty.dtype, name, sums, _to_every_lane(x, w), w)
@@ -62,7 +101,7 @@ def _vpdpwssd(sums: Expr, x: Expr, w: Expr) -> Expr:
 
 def _vpmaddwd(sums: Expr, x: Expr, w: Expr) -> Expr:
     name = "llvm.x86.avx2.pmadd.wd"
-    return sums + tirx.call_llvm_pure_intrin(sums.ty.dtype, name, _to_every_lane(x, w), w)
+    return in_order(sums + tirx.call_llvm_pure_intrin(sums.ty.dtype, name, _to_every_lane(x, w), w))
 
 
 def add_pairs(sums: Expr, unsigned: Expr, signed: Expr) -> Expr:
@@ -126,6 +165,8 @@ INTEGER_DOTS = {
 }
 # Faster than vpmaddwd, and exact on the weights that `pairing` has arranged.
 PAIRED_DOT = Dot(8, 4, 5, "uint8", "int8", "int32", _vpmaddubsw, _native_fma)
+# The same, for `short_sums`, whose 16-bit sums take registers too.
+SHORT_SUM_DOT = replace(PAIRED_DOT, max_rows=4)
 # The same instruction with signed inputs and unsigned weights. It is exact on the rows that
 # `small_inputs` prepares.
 SMALL_INPUT_DOT = replace(PAIRED_DOT, max_rows=3, input_type="int8", weight_type="uint8")

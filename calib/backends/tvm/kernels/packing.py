@@ -20,3 +20,12 @@ def pack_panels(matrices: np.ndarray, dot: Dot) -> np.ndarray:
     count, outputs, inputs = padded.shape
     split = padded.reshape(count, outputs // dot.width, dot.width, inputs // dot.depth, dot.depth)
     return split.swapaxes(2, 3).astype(dot.stored_type, order="C")
+
+
+def overlapping(values: np.ndarray, axis: int, size: int) -> np.ndarray:
+    """Whole runs of `size` along an axis that is no shorter. The last overlaps the one before."""
+    length = values.shape[axis]
+    if length % size == 0:
+        return values
+    starts = np.minimum(np.arange(0, length, size), length - size)
+    return values.take(np.add.outer(starts, np.arange(size)).ravel(), axis)

@@ -10,9 +10,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from calib.backends.tvm.kernels.instructions import PAIRED_DOT, VECTORS, vpshufb
+from calib.backends.tvm.kernels.instructions import PAIRED_DOT, Dot, vpshufb
 from calib.backends.tvm.kernels.packing import pad_to_multiple
-from calib.backends.tvm.kernels.panels import Lookahead, Sums, Tile
+from calib.backends.tvm.kernels.panels import Lookahead, Panels, Sums, Tile, TileRows
 from calib.backends.tvm.kernels.program import Buffer, Expr, Program, load
 
 _BLOCK = 16
@@ -20,26 +20,25 @@ _SAFE_SUM = 32767 // 255
 _LANES, _DEPTH = PAIRED_DOT.lanes, PAIRED_DOT.depth
 _BLOCK_STEPS = _BLOCK // _DEPTH
 _VECTOR_BYTES = _LANES * _DEPTH
-_STEP_BYTES = (1 + VECTORS) * _VECTOR_BYTES  # The shuffle's picks, then the weights.
 # Fifteen orders of a block, in which each input meets every other one once.
 _ORDERS = np.array(
     [[j for i in range(_BLOCK) if i < i ^ m for j in (i, i ^ m)] for m in range(1, _BLOCK)], np.int8
 )
 
 
-class PairedPanels:
+class PairedPanels(Panels):
     """Each panel is a list of steps, and each step says where its inputs are."""
 
-    dot = PAIRED_DOT
-
-    def __init__(self, matrices: np.ndarray) -> None:
+    def __init__(self, matrices: np.ndarray, dot: Dot) -> None:
+        self.dot, vectors = dot, dot.vectors
+        self._step_bytes = (1 + vectors) * _VECTOR_BYTES  # The shuffle's picks, then the weights.
         padded = pad_to_multiple(pad_to_multiple(matrices, 1, self.dot.width), 2, _BLOCK)
         self.length = padded.shape[2]
         self._blocks = self.length // _BLOCK
-        self.panel_bytes = self._blocks * _BLOCK_STEPS * _STEP_BYTES
-        # [panel and block, lane, vector, input]: a lane's shuffle serves both vectors.
-        split = padded.reshape(-1, VECTORS, _LANES, self._blocks, _BLOCK)
-        self._weights = split.transpose(0, 3, 2, 1, 4).reshape(-1, _LANES, VECTORS, _BLOCK)
+        self.panel_bytes = self._blocks * _BLOCK_STEPS * self._step_bytes
+        # [panel and block, lane, vector, input]: a lane's shuffle serves every vector.
+        split = padded.reshape(-1, vectors, _LANES, self._blocks, _BLOCK)
+        self._weights = split.transpose(0, 3, 2, 1, 4).reshape(-1, _LANES, vectors, _BLOCK)
         self._orders = _safe_orders(self._weights)
         self._runs = np.where((self._orders < 0).any(axis=1), 2, 1)
         # Room for repeats is set by the shape, so that layers of one shape share their code.
@@ -59,7 +58,7 @@ class PairedPanels:
 
         # From here on, one entry for each step. A panel's unshuffled steps come first.
         steps = np.concatenate([picks[:, :, None], weights], axis=2).view(np.int32)
-        steps = steps.transpose(0, 3, 2, 1).reshape(-1, 1 + VECTORS, _LANES)
+        steps = steps.transpose(0, 3, 2, 1).reshape(-1, 1 + self.dot.vectors, _LANES)
         shuffled = (picks.view(np.int32) != _ORDERS[0].view(np.int32)).any(axis=1).ravel()
         source = np.arange(len(self._runs)).repeat(self._runs * _BLOCK_STEPS)
         panel, block = divmod(source, self._blocks)
@@ -76,35 +75,37 @@ class PairedPanels:
         self._offsets = program.constant("reads", offsets.astype(np.int32))
         self._starts = program.constant("starts", starts.astype(np.int64))
 
-    def multiply(self, inputs: Buffer, rows: list[Expr], panel: Expr, ahead: Lookahead) -> Sums:
+    def multiply(self, inputs: Buffer, rows: TileRows, panel: Expr, ahead: Lookahead) -> Sums:
         program = self._program
         bounds = [program.let(load(self._starts, 2 * panel + i)) for i in range(3)]
-        tile = Tile(program, self.dot, len(rows))
-        for shuffled, (first, end) in enumerate(pairwise(bounds)):
-            with program.loop("step", end - first) as count:
-                step = first + count
+        tile = Tile(program, self.dot, len(rows.starts), rows.first)
+        for shuffled, (start, end) in enumerate(pairwise(bounds)):
+            with program.loop("step", end - start) as count:
+                step = start + count
                 if ahead.distance:
-                    later = ahead.offset(step - bounds[0], self._blocks * _BLOCK_STEPS, _STEP_BYTES)
-                    program.prefetch(self._steps, bounds[0] * _STEP_BYTES + later)
+                    later = ahead.offset(
+                        step - bounds[0], self._blocks * _BLOCK_STEPS, self._step_bytes
+                    )
+                    program.prefetch(self._steps, bounds[0] * self._step_bytes + later)
                 at = program.let(load(self._offsets, step))
                 if shuffled:
-                    picks = program.let(load(self._steps, step * _STEP_BYTES, _VECTOR_BYTES))
-                    values = [vpshufb(load(inputs, row + at, _BLOCK), picks) for row in rows]
+                    picks = program.let(load(self._steps, step * self._step_bytes, _VECTOR_BYTES))
+                    values = [vpshufb(load(inputs, row + at, _BLOCK), picks) for row in rows.starts]
                 else:
-                    values = [load(inputs, row + at, _DEPTH) for row in rows]
-                tile.add_products(values, self._steps, step * _STEP_BYTES + _VECTOR_BYTES)
+                    values = [load(inputs, row + at, _DEPTH) for row in rows.starts]
+                tile.add_products(values, self._steps, step * self._step_bytes + _VECTOR_BYTES)
         return tile.sums
 
 
 def _safe_pairs(lanes: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """For [lane, vector, input], whether each pair of that order is safe in both vectors."""
+    """For [lane, vector, input], whether each pair of that order is safe in every vector."""
     sums = lanes[..., order[::2]].astype(np.int16) + lanes[..., order[1::2]]
     return (np.abs(sums) <= _SAFE_SUM).all(axis=1)
 
 
 def _safe_orders(weights: np.ndarray) -> np.ndarray:
     """For [block, lane, vector, input], each lane's first order that cannot saturate, or -1."""
-    lanes = weights.reshape(-1, VECTORS, _BLOCK)
+    lanes = weights.reshape(-1, *weights.shape[2:])
     chosen = np.full(len(lanes), -1)
     waiting = np.arange(len(lanes))
     for number, order in enumerate(_ORDERS):

@@ -1,31 +1,46 @@
 """The inner loop of a convolution: a few pixels times one panel of weights, in registers."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from tvm import tirx
 
-from calib.backends.tvm.kernels.instructions import VECTORS, Dot
+from calib.backends.tvm.kernels.instructions import Dot
 from calib.backends.tvm.kernels.packing import pack_panels
 from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, ceil_div, load, zeros
 
 Sums = list[list[Expr]]  # The vectors of each row of a tile.
 
 
-class Panels(Protocol):
+class TileRows(NamedTuple):
+    starts: list[Expr]  # Where each row begins in the inputs.
+    first: Sequence[Expr] = ()  # The vectors that each row's sums start from, if not zeros.
+    number: Expr = 0  # The tile's place in its chunk.
+
+
+class Panels(ABC):
     """Matrices of weights, cut into panels of one register tile's width and numbered in order."""
 
     dot: Dot
     length: int  # The inputs that each row must hold. Those past the matrix may be anything.
     panel_bytes: int
 
+    @abstractmethod
     def declare(self, program: Program) -> None:
         """Add the weights to the program's constants."""
 
-    def multiply(self, inputs: Buffer, rows: list[Expr], panel: Expr, ahead: "Lookahead") -> Sums:
-        """Emit the product of a panel and the rows that start at these offsets."""
+    def declare_scratch(self, tiles: int) -> None:  # noqa: B027
+        """Give this thread room for what `inspect` finds out about so many tiles."""
+
+    def inspect(self, inputs: Buffer, rows: TileRows) -> None:  # noqa: B027
+        """Look at a tile's inputs once, before any panel multiplies them."""
+
+    @abstractmethod
+    def multiply(self, inputs: Buffer, rows: TileRows, panel: Expr, ahead: "Lookahead") -> Sums:
+        """Emit the product of a panel and a tile's rows."""
 
 
 class Lookahead(NamedTuple):
@@ -40,7 +55,7 @@ class Lookahead(NamedTuple):
         return self.distance * steps * step_size + (self.turn * steps + step) * share
 
 
-class PlainPanels:
+class PlainPanels(Panels):
     """Weights in the order of the inputs."""
 
     def __init__(self, matrices: np.ndarray, dot: Dot) -> None:
@@ -54,25 +69,28 @@ class PlainPanels:
         self._program = program
         self._weights = program.constant("weights", self._packed)
 
-    def multiply(self, inputs: Buffer, rows: list[Expr], panel: Expr, ahead: Lookahead) -> Sums:
+    def multiply(self, inputs: Buffer, rows: TileRows, panel: Expr, ahead: Lookahead) -> Sums:
         program, dot = self._program, self.dot
         start = program.let(panel * self._steps * dot.width * dot.depth)
         if dot.most_terms is None or self.length <= dot.most_terms:
-            return self._sums(inputs, rows, start, ahead, 0, self._steps)
+            tile = Tile(program, dot, len(rows.starts), rows.first)
+            return self._add(tile, inputs, rows.starts, start, ahead, 0, self._steps)
 
         # The integer sums move into float32 ones before they can overflow.
         length = dot.most_terms // dot.depth
-        zero = zeros("float32", dot.lanes)
-        totals = [[program.variable("total", zero) for _ in range(VECTORS)] for _ in rows]
+        zero = [zeros("float32", dot.lanes)] * dot.vectors
+        totals = [[program.variable("total", each) for each in zero] for _ in rows.starts]
         with program.loop("part", ceil_div(self._steps, length)) as part:
             steps = program.let(tirx.min(length, self._steps - part * length))
-            sums = self._sums(inputs, rows, start, ahead, part * length, steps)
+            tile = Tile(program, dot, len(rows.starts))
+            sums = self._add(tile, inputs, rows.starts, start, ahead, part * length, steps)
             for total, value in zip(chain(*totals), chain(*sums), strict=True):
                 program.assign(total, load(total, 0) + cast("float32", value))
         return [[load(total, 0) for total in row] for row in totals]
 
-    def _sums(
+    def _add(
         self,
+        tile: "Tile",
         inputs: Buffer,
         rows: list[Expr],
         start: Expr,
@@ -83,7 +101,6 @@ class PlainPanels:
         """Emit the sums over some steps of the panel whose weights begin at `start`."""
         program, dot = self._program, self.dot
         size = dot.width * dot.depth
-        tile = Tile(program, dot, len(rows))
         with program.loop("step", steps) as count:
             step = first + count
             if ahead.distance:
@@ -94,12 +111,12 @@ class PlainPanels:
 
 
 class Tile:
-    """Sums in registers, starting from zero."""
+    """Sums in registers. Each row starts from the vectors `first`, or from zero."""
 
-    def __init__(self, program: Program, dot: Dot, rows: int) -> None:
+    def __init__(self, program: Program, dot: Dot, rows: int, first: Sequence[Expr] = ()) -> None:
         self._program, self._dot = program, dot
-        zero = zeros(dot.sum_type, dot.lanes)
-        self._sums = [[program.variable("sum", zero) for _ in range(VECTORS)] for _ in range(rows)]
+        first = first or [zeros(dot.sum_type, dot.lanes)] * dot.vectors
+        self._sums = [[program.variable("sum", each) for each in first] for _ in range(rows)]
 
     @property
     def sums(self) -> Sums:
@@ -109,7 +126,7 @@ class Tile:
         """One step: each row's values times the weights at `start`."""
         program, dot = self._program, self._dot
         size = dot.lanes * dot.depth
-        stored = (load(weights, start + i * size, size) for i in range(VECTORS))
+        stored = (load(weights, start + i * size, size) for i in range(dot.vectors))
         vectors = [program.let(cast(dot.weight_type, vector)) for vector in stored]
         for value, row in zip(values, self._sums, strict=True):
             x = program.let(value)

@@ -16,7 +16,7 @@ from calib.backends.tvm.kernels.functions import ROUNDER, across_lanes, number
 from calib.backends.tvm.kernels.gates import Units
 from calib.backends.tvm.kernels.instructions import FLOAT_DOTS, INTEGER_DOTS, W8_DOTS, Dot
 from calib.backends.tvm.kernels.layer import Kernel
-from calib.backends.tvm.kernels.panels import Lookahead, PlainPanels
+from calib.backends.tvm.kernels.panels import Lookahead, PlainPanels, TileRows
 from calib.backends.tvm.kernels.program import (
     Buffer,
     Expr,
@@ -190,7 +190,7 @@ class _Writer:
             with program.when(self.count == height), program.loop("panel", gates * panels) as index:
                 rows = [row * self.panels.length for row in range(height)]
                 panel = (self.way * self.steps.gates + first) * panels + index
-                sums = self.panels.multiply(self.factors, rows, panel, Lookahead(0, 0, 1))
+                sums = self.panels.multiply(self.factors, TileRows(rows), panel, Lookahead(0, 0, 1))
                 column = program.let((first + index // panels) * width + index % panels * dot.width)
                 for row, vectors in enumerate(sums):
                     for lane, vector in zip(range(0, dot.width, dot.lanes), vectors, strict=True):

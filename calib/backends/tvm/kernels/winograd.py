@@ -1,5 +1,6 @@
 """Exact integer Winograd convolution, which trades 8-bit products for far fewer 16-bit ones."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tvm import tirx
@@ -9,12 +10,13 @@ from calib.backends.tvm.kernels.image import Image
 from calib.backends.tvm.kernels.instructions import Dot
 from calib.backends.tvm.kernels.layer import Kernel, Layer
 from calib.backends.tvm.kernels.packing import pad_to_multiple
-from calib.backends.tvm.kernels.panels import Lookahead, PlainPanels, used_lanes
+from calib.backends.tvm.kernels.panels import Lookahead, PlainPanels, TileRows, used_lanes
 from calib.backends.tvm.kernels.program import (
     Buffer,
     Expr,
     Program,
     ceil_div,
+    join,
     load,
     splat,
     times,
@@ -22,6 +24,7 @@ from calib.backends.tvm.kernels.program import (
 )
 from calib.backends.tvm.kernels.tiling import Tiling, on_change
 from calib.backends.tvm.kernels.windows import Windows
+from calib.backends.tvm.kernels.work import counting
 from calib.backends.tvm.sizes import usual
 from calib.backends.winograd import F2, F4, Transform
 
@@ -34,27 +37,25 @@ _TRANSFORM_COST = 10  # Transforming one input or output.
 _WEIGHT_COST = 6  # Fetching one weight from memory.
 
 
-def choose_transform(layer: Layer, direct_cost: float) -> Transform | None:
-    """The cheapest exact transform, if one beats the direct kernel at this cost for a product."""
+def transform_costs(layer: Layer) -> Iterator[tuple[Transform, float]]:
+    """Each transform that the layer's shape allows, and its cost in 16-bit products."""
     batch, height, width, _ = map(usual, layer.output_shape)
     outputs, inputs, *size = layer.weights.shape
     form = (size, layer.strides, layer.dilations, layer.groups)
     if form != ([3, 3], (1, 1), (1, 1), 1) or min(inputs, outputs) < 16:
-        return None
-
-    def cost(transform: Transform) -> float:
-        """In 16-bit products for each pair of channels."""
+        return
+    for transform in (F2, F4):
         patches = batch * ceil_div(height, transform.size) * ceil_div(width, transform.size)
-        point = 1 + _TRANSFORM_COST / inputs + _TRANSFORM_COST / outputs
-        return transform.points**2 * (patches * point + _WEIGHT_COST)
-
-    direct = 9 * batch * height * width * direct_cost
-    cheaper = sorted((t for t in (F2, F4) if cost(t) < direct), key=cost)
-    return next((t for t in cheaper if t.is_exact(layer.weights)), None)
+        point = inputs * outputs + _TRANSFORM_COST * (inputs + outputs)
+        yield transform, transform.points**2 * (patches * point + _WEIGHT_COST * inputs * outputs)
 
 
-def build_winograd(layer: Layer, dot: Dot, transform: Transform) -> Kernel:
-    return _Winograd(layer, dot, transform).build()
+def build_winograd(layer: Layer, dot: Dot, transform: Transform) -> Kernel | None:
+    """`None` if the weights are so large that a sum could overflow."""
+    if not transform.is_exact(layer.weights):
+        return None
+    products = layer.weights.shape[1] * (transform.points / transform.size) ** 2
+    return counting(_Winograd(layer, dot, transform).build(), {"int16": products})
 
 
 class _Winograd:
@@ -132,7 +133,7 @@ class _Winograd:
             rows = [tile * tiling.rows + row for row in range(tiling.rows)]
             starts = [point * self.stride + row * self.length for row in rows]
             ahead = Lookahead(_POINTS_AHEAD, tile, tiling.chunk_tiles)
-            sums = self.panels.multiply(inputs, starts, panel * area + point, ahead)
+            sums = self.panels.multiply(inputs, TileRows(starts), panel * area + point, ahead)
             for row, vectors in zip(rows, sums, strict=True):
                 for i, vector in enumerate(vectors):
                     start = (row * area + point) * dot.width + i * dot.lanes
@@ -156,11 +157,12 @@ class _Winograd:
             sums = [
                 program.let(self._remove_gain(value)) for value in transform.outputs(line, times)
             ]
+            offsets = join(self.epilogue.offsets(panel * lanes, self.dot.vectors), lanes)
             pixel = (sample * height + top + y) * width + left
             for used in used_lanes(program, panel, channels, lanes):
                 for x, value in enumerate(sums):
                     with program.when(left + x < width):
-                        self.epilogue.write(pixel + x, panel * lanes, [value], used)
+                        self.epilogue.write(pixel + x, panel * lanes, [value + offsets], used)
 
     def _remove_gain(self, value: Expr) -> Expr:
         lanes = self.dot.width

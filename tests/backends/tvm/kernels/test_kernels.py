@@ -9,6 +9,7 @@ from scipy.special import expit, ndtr
 
 from calib.backends.tvm.cpu import NAMES, find_cpu
 from calib.backends.tvm.kernels import build_kernel
+from calib.backends.tvm.kernels.variants import variants
 from tests.backends.tvm.kernels.reference import WORDS, assert_exact, grid, random_layer, run
 
 SAME = (1, 1, 1, 1)
@@ -25,6 +26,8 @@ SHAPES = [
     case("groups", (2, 9, 8, 15), 9, (2, 3), groups=3, dilations=(3, 2), pads=(4, 0, 1, 2)),
     case("depthwise", (2, 9, 19, 21), 21, (3, 3), groups=21, strides=(1, 2), pads=(0, 1, 2, 1)),
     case("ragged-depthwise", (1, 2, 11, 3), 3, groups=3),
+    case("tall-depthwise", (1, 33, 17, 83), 83, (5, 5), groups=83, pads=(2, 2, 2, 2), marks=SLOW),
+    case("long-depthwise", (2, 1, 90, 9), 9, (1, 15), groups=9, strides=(1, 3), marks=SLOW),
     case("dense", (1, 1, 197, 70), 130),
     case("deep", (1, 1, 23, 521), 19),
     case("one-pixel", (1, 1, 1, 2048), 1000, marks=SLOW),
@@ -45,6 +48,22 @@ SHAPES = [
 def test_sums_are_exact(cpu, shape, outputs, size, fields, format):
     layer = random_layer(shape, outputs, size, format=format, **fields)
     assert_exact(build_kernel(layer, cpu), cpu, layer)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "size", "fields"),
+    [
+        case("3x3", (1, 9, 7, 17), 37, (3, 3), pads=SAME, marks=SLOW),
+        case("depthwise", (1, 30, 31, 19), 19, (3, 3), groups=19, strides=(2, 1), marks=SLOW),
+    ],
+)
+def test_every_variant_is_exact(cpu, shape, outputs, size, fields):
+    grids = {"input_grid": grid(1.0, 7), "output_grid": grid(300.0, 99)}
+    layer = random_layer(shape, outputs, size, **grids, **fields)
+    kernels = list(filter(None, (variant.build() for variant in variants(layer, cpu))))
+    assert len(kernels) > 1
+    for kernel in kernels:
+        assert_exact(kernel, cpu, layer)
 
 
 def fused_layer(seed=0, shape=(1, 2, 3, 24), size=(1, 1), **fields):

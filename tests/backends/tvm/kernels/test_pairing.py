@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from calib.backends.tvm.kernels.direct import build_direct, weight_matrices
+from calib.backends.tvm.kernels.instructions import PAIRED_DOT
 from calib.backends.tvm.kernels.pairing import PairedPanels
 from tests.backends.tvm.kernels.reference import assert_exact, random_layer
 
@@ -21,12 +22,12 @@ def layer_with_heavy_weights():
 @pytest.mark.parametrize("inputs", [None, 255], ids=["random", "largest"])
 def test_pairs_never_saturate(avx2, inputs):
     layer = layer_with_heavy_weights()
-    panels = PairedPanels(weight_matrices(layer))
+    panels = PairedPanels(weight_matrices(layer, PAIRED_DOT.width), PAIRED_DOT)
     assert panels.pays
     x = inputs and np.full(layer.input_shape, inputs, np.uint8)
     assert_exact(build_direct(layer, panels), avx2, layer, x)
 
 
 def test_pairing_is_declined_when_most_blocks_would_run_twice():
-    assert not PairedPanels(np.full((1, 16, 160), 65, np.int8)).pays
-    assert PairedPanels(np.full((1, 16, 160), 64, np.int8)).pays
+    assert not PairedPanels(np.full((1, 16, 160), 65, np.int8), PAIRED_DOT).pays
+    assert PairedPanels(np.full((1, 16, 160), 64, np.int8), PAIRED_DOT).pays

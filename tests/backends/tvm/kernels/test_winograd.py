@@ -3,8 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from calib.backends.tvm.kernels import build_kernel
 from calib.backends.tvm.kernels.instructions import WIDE_DOTS
-from calib.backends.tvm.kernels.winograd import build_winograd, choose_transform
+from calib.backends.tvm.kernels.winograd import build_winograd, transform_costs
+from calib.backends.tvm.kernels.work import work_of
 from calib.backends.winograd import F2, F4
 from tests.backends.tvm.kernels.reference import assert_exact, random_layer
 
@@ -38,12 +40,15 @@ def test_the_largest_inputs_and_weights_are_exact(cpu, wide, transform):
     assert_exact(build_winograd(layer, wide, transform), cpu, layer, x)
 
 
-def test_sums_that_could_pass_25_bits_get_the_smaller_transform():
+def test_sums_that_could_pass_25_bits_get_the_smaller_transform(avx2):
+    def products(layer):
+        return work_of(build_kernel(layer, avx2).function)["int16"] / 128
+
     layer = random_layer((1, 28, 28, 128), 128, (3, 3), pads=(1, 1, 1, 1))
-    assert choose_transform(layer, 0.8) is F4
-    assert choose_transform(replace(layer, weights=np.full_like(layer.weights, 127)), 0.8) is F2
+    assert products(layer) == 36 / 16
+    assert products(replace(layer, weights=np.full_like(layer.weights, 127))) == 16 / 4
 
 
 @pytest.mark.parametrize("fields", [{"strides": (2, 1)}, {"dilations": (1, 2)}, {"groups": 2}])
 def test_other_convolutions_are_left_to_the_direct_kernel(fields):
-    assert choose_transform(random_layer((1, 56, 56, 64), 64, (3, 3), **fields), 0.8) is None
+    assert not list(transform_costs(random_layer((1, 56, 56, 64), 64, (3, 3), **fields)))
