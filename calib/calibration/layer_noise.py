@@ -26,6 +26,7 @@ from calib.formats import Encoding
 from calib.formats.format import FLOAT, LAYER_FORMATS, UINT8, W8A8
 from calib.graph.editing import name_of
 from calib.graph.recurrent import as_any_layer
+from calib.graph.segments import Segments
 from calib.graph.session import Session
 from calib.plan.decisions import Choice
 from calib.plan.noise import ROUNDED_OUTPUT, SYMMETRIC, Noise, as_noise
@@ -78,10 +79,11 @@ def measure_noise(judge: Judge, plan: Plan, adjustments: Adjustments, samples: i
 
     scores, signals = [Score(judge) for _ in groups], defaultdict[_Source, float](float)
     with (
-        Session(probes.with_errors_at(floats, tensors), judge.tensors) as run,
+        Segments(probes.with_errors_at(floats, tensors), judge.tensors) as run,
         progress.task("Measuring layers", len(pieces) * len(groups)) as task,
     ):
         for piece, (errors, exact) in zip(pieces, errors_of(measured), strict=True):
+            run.remember([*piece.inputs, *[probes.NO_ERROR] * len(tensors)])
             for group, score in zip(groups, scores, strict=True):
                 added = dict.fromkeys(tensors, probes.NO_ERROR)
                 for source in group:
@@ -167,9 +169,15 @@ def _rounding(plan: Plan, tensor: str, exact: np.ndarray) -> np.ndarray:
 
 
 def _difference(rounded: np.ndarray, exact: np.ndarray) -> np.ndarray:
-    finite = np.isfinite(exact) & np.isfinite(rounded)
-    return np.subtract(rounded, exact, out=np.zeros_like(exact), where=finite)
+    with np.errstate(invalid="ignore"):
+        difference = rounded - exact
+    return np.where(np.isfinite(difference), difference, 0) if _has_gaps(difference) else difference
 
 
 def _power(x: np.ndarray) -> float:
-    return float(np.square(x, dtype=np.float64).sum(where=np.isfinite(x)))
+    values = x[np.isfinite(x)] if _has_gaps(x) else x.ravel()
+    return float(np.einsum("i,i", values, values, dtype=np.float64))
+
+
+def _has_gaps(x: np.ndarray) -> bool:
+    return not np.isfinite(x).all()

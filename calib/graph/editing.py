@@ -90,7 +90,7 @@ class Editor:
 
     def constant(self, name: str, array: np.ndarray) -> ir.Value:
         name = self.name(name)
-        tensor = ir.tensor(array, name=name)
+        tensor = ir.Tensor(array, name=name)
         value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
         self.graph.register_initializer(value)
         return value

@@ -15,7 +15,7 @@ from calib.logs import quiet_session_options
 
 _NEWEST_QUANTIZER_OPSET = 27  # ONNX Runtime has no QuantizeLinear kernel for later opsets.
 _OWN_DOMAIN = "com.microsoft"
-_LARGE_MODEL, _LARGE_MATRIX = 2**27, 2**18  # In bytes.
+LARGE_MODEL, _LARGE_MATRIX = 2**27, 2**18  # In bytes.
 
 
 class Session:
@@ -45,7 +45,7 @@ class Session:
         prune(probed.graph)
         use_known_quantizers(probed)
         self._inputs = [name_of(v) for v in probed.graph.inputs if not v.is_initializer()]
-        self._weights = _matrices_as_inputs(probed.graph, 0 if feed_weights else _LARGE_MODEL)
+        self._weights = _matrices_as_inputs(probed.graph, 0 if feed_weights else LARGE_MODEL)
 
         options = quiet_session_options()
         options.intra_op_num_threads = threads or 0

@@ -11,7 +11,7 @@ from onnxscript.rewriter.rules import common as rules
 from calib.graph.bias import MATMUL_AND_BIAS_TO_GEMM
 from calib.graph.canonical import name_global_pooling, simplify_gemms
 from calib.graph.editing import Editor, name_of, operator
-from calib.graph.opsets import opset_of
+from calib.graph.opsets import OPSET, opset_of
 from calib.graph.pads import fix_sizes_behind_pads, spell_out_dilated_padding
 from calib.graph.rules import is_random
 from calib.logs import silenced
@@ -110,6 +110,14 @@ def _rewrite(model: ir.Model) -> None:
     spell_out_dilated_padding(model.graph)
     rewriter.rewrite(model, _REWRITES)
     _restore_displaced_constants(model.graph)
+    _make_rules_forget()
+
+
+def _make_rules_forget() -> None:
+    """Show the rules another graph. Each holds on to the last that it saw, weights and all."""
+    node = ir.node("Identity", [x := ir.val("x")], outputs=[y := ir.val("y")])
+    graph = ir.Graph([x], [y], nodes=[node], opset_imports={"": OPSET})
+    rewriter.rewrite(ir.Model(graph, ir_version=8), _REWRITES)
 
 
 def _restore_displaced_constants(graph: ir.Graph) -> None:

@@ -28,7 +28,7 @@ def set_constant(
 ) -> None:
     """Set a node's constant input. Other nodes that shared the old constant keep it."""
     value = old = input_at(node, index)
-    tensor = ir.tensor(array)
+    tensor = array if isinstance(array, ir.LazyTensor) else ir.Tensor(array)
     if value is None or len(value.uses()) > 1 or value.is_graph_output():
         name = editor.name(f"{node.name}_adjusted")
         value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)

@@ -78,12 +78,18 @@ def along_outputs(layer: Layer, by_channel: np.ndarray) -> np.ndarray:
 
 def patches(layer: Layer, x: np.ndarray, most: int, random: np.random.Generator) -> np.ndarray:
     """The input patches (im2col) at up to `most` random positions: [groups, rows, terms]."""
-    windows = _windows(layer, x)
-    places = windows.shape[: 1 + layer.spatial_axes]
-    count = math.prod(places)
-    chosen = np.arange(count) if count <= most else np.sort(random.choice(count, most, False))
-    rows = windows[np.unravel_index(chosen, places)]
-    return rows.reshape(len(chosen), layer.groups, -1).swapaxes(0, 1)
+    if not layer.spatial_axes:
+        rows = x.reshape(-1, x.shape[-1])
+        return rows[_chosen(len(rows), most, random)][np.newaxis]
+    reads = _reads(layer, x.shape[2:])
+    samples, places = np.divmod(_chosen(len(x) * len(reads), most, random), len(reads))
+    # Gathering from one channel's map at a time stays in the cache.
+    maps, positions = x.reshape(*x.shape[:2], -1), reads[places]
+    parts = [maps[n].take(positions[samples == n], axis=1) for n in np.unique(samples)]
+    values = np.concatenate(parts, axis=1)
+    values[:, positions < 0] = 0
+    by_group = values.reshape(layer.groups, -1, *positions.shape).swapaxes(1, 2)
+    return by_group.reshape(layer.groups, len(positions), -1)
 
 
 def patch_sum(layer: Layer, x: np.ndarray) -> tuple[np.ndarray, int]:
@@ -91,30 +97,44 @@ def patch_sum(layer: Layer, x: np.ndarray) -> tuple[np.ndarray, int]:
     if not layer.spatial_axes:
         rows = x.reshape(-1, x.shape[-1])
         return rows.sum(axis=0, dtype=np.float64).reshape(1, 1, -1), len(rows)
-    windows = _windows(layer, x.sum(axis=0, keepdims=True))[0]
-    places = windows.shape[: layer.spatial_axes]
-    for _ in places:
-        windows = windows.sum(axis=0)
-    return windows.astype(np.float64).reshape(layer.groups, 1, -1), len(x) * math.prod(places)
+    sums, count = _padded(layer, x.sum(axis=0, keepdims=True)), len(x)
+    for axis, (stride, dilation, span) in enumerate(_geometry(layer), start=2):
+        # One axis at a time, the places make way for the window's positions.
+        along, end = np.moveaxis(sums, axis, 0), sums.shape[axis] - span + 1
+        seen = [along[start : start + end : stride] for start in range(0, span, dilation)]
+        sums, count = np.stack([each.sum(axis=0) for each in seen], axis), count * len(seen[0])
+    return sums.astype(np.float64).reshape(layer.groups, 1, -1), count
 
 
-def _windows(layer: Layer, x: np.ndarray) -> np.ndarray:
-    """A view of [samples, *places, channels, *window]."""
-    rank, attributes = layer.spatial_axes, layer.node.attributes
-    if not rank:
-        return x.reshape(-1, x.shape[-1])
-    strides = attributes.get_ints("strides", [1] * rank)
-    dilations = attributes.get_ints("dilations", [1] * rank)
+def _chosen(count: int, most: int, random: np.random.Generator) -> np.ndarray:
+    return np.arange(count) if count <= most else np.sort(random.choice(count, most, False))
+
+
+def _reads(layer: Layer, sizes: tuple[int, ...]) -> np.ndarray:
+    """Where in a flattened map each window reads, or -1 in the padding: [places, window]."""
+    strides, dilations, spans = zip(*_geometry(layer), strict=True)
+    numbered = np.arange(1, math.prod(sizes) + 1).reshape(1, 1, *sizes)
+    windows = sliding_window_view(_padded(layer, numbered)[0, 0] - 1, spans)
+    steps = (slice(None, None, step) for step in (*strides, *dilations))
+    return windows[tuple(steps)].reshape(-1, window_size(layer))
+
+
+def _geometry(layer: Layer) -> list[tuple[int, int, int]]:
+    """The window's stride, dilation and span along each spatial axis."""
+    attributes, ones = layer.node.attributes, [1] * layer.spatial_axes
+    strides, dilations = (attributes.get_ints(name, ones) for name in ("strides", "dilations"))
     spans = [(size - 1) * d + 1 for size, d in zip(layer.shape[2:], dilations, strict=True)]
+    return list(zip(strides, dilations, spans, strict=True))
+
+
+def _padded(layer: Layer, x: np.ndarray) -> np.ndarray:
+    rank, attributes = layer.spatial_axes, layer.node.attributes
     pads = attributes.get_ints("pads", [0] * 2 * rank)
     padding = list(zip(pads[:rank], pads[rank:], strict=True))
     if (mode := attributes.get_string("auto_pad", "")).startswith("SAME"):
-        for axis, (size, stride, span) in enumerate(zip(x.shape[2:], strides, spans, strict=True)):
+        for axis, (stride, _, span) in enumerate(_geometry(layer)):
+            size = x.shape[2 + axis]
             total = max((size - 1) // stride * stride + span - size, 0)
             before = total // 2 if mode == "SAME_UPPER" else total - total // 2
             padding[axis] = (before, total - before)
-    if np.any(padding):
-        x = np.pad(x, [(0, 0), (0, 0), *padding])
-    windows = sliding_window_view(x, spans, tuple(range(2, 2 + rank)))  # type: ignore[call-overload]
-    steps = (slice(None, None, step) for step in (1, 1, *strides, *dilations))
-    return np.moveaxis(windows[tuple(steps)], 1, 1 + rank)
+    return np.pad(x, [(0, 0), (0, 0), *padding]) if np.any(padding) else x

@@ -80,8 +80,8 @@ def survey_layers(
 ) -> dict[ir.Node, Survey]:
     """The survey of each layer whose input is finite, from runs of about so many samples."""
     surveys: dict[ir.Node, Survey] = {}
-    random = np.random.default_rng(0)
-    for turn, tensors in enumerate(runs):
+    random, turn = np.random.default_rng(0), 0
+    for tensors in runs:
         for layer in layers:
             if not (x := tensors[name_of(layer.input)]).size:
                 continue
@@ -94,10 +94,12 @@ def survey_layers(
                     survey.covariance = Covariance(layer, survey.mean_patch)
                 if survey.covariance:
                     rows = max(_ROWS_FOR_EACH_TERM * terms, _FEWEST_ROWS)
-                    # Padding whole maps would take longer than all else, and a few will do.
+                    # Each channel has few terms, so a few maps will do.
                     some = x[::4] if matrices.keeps_channels_apart(layer) else x
                     survey.covariance.add(layer, some, -(-rows * len(x) // samples), random)
             surveys[layer.node] = survey
+        turn += 1
+        del tensors  # So that the next run can reuse their memory. `enumerate` would hold them.
     return {node: each for node, each in surveys.items() if np.isfinite(each.squares).all()}
 
 

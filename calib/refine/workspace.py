@@ -174,6 +174,7 @@ class Workspace:
                 real = {name: self.unpadded(piece, name, x) for name, x in results}
                 if any(x.size for x in real.values()):
                     yield real
+                del results, real  # So that the next run can reuse their memory.
 
     def absorb(self, absorption: Absorption) -> None:
         """Let a layer do the work of the node after it."""

@@ -89,7 +89,8 @@ class Tally:
         self._parts = [Counts(np.zeros(0, np.uint32), np.zeros(0))]
 
     def add(self, counts: Counts) -> None:
-        self._parts.append(counts)
+        # A copy, since the C library never takes back what the thread that made them has freed.
+        self._parts.append(counts._replace(keys=counts.keys.copy()))
         if len(self._parts) > _MOST_PARTS:
             self.histogram()
 

@@ -5,8 +5,7 @@ the cache when they are measured, and no core waits while another is in Python.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,8 +21,6 @@ from calib.stats.runs import Run
 MOST_THREADS = 8  # More would only wait for Python's lock.
 _CACHED_BYTES = 2**25
 _TOLERANCE = 1e-2
-
-Tensors = Mapping[str, np.ndarray]
 
 
 class Pace(NamedTuple):
@@ -57,9 +54,7 @@ def find_pace(
     whole = next(fit_batch(pair, specs))
     singles = [*rebatch([pair], 1, specs)][-min(lanes, 2) :] if may_split else []
     try:
-        with ThreadPoolExecutor(lanes) as threads:
-            each = threads.map if lanes > 1 else map
-            together, *alone = each(run, (x.inputs for x in (whole, *singles)))
+        together, *alone = (run(x.inputs) for x in (whole, *singles))
     except ModelError:  # Some models fail on other sizes though they declare a dynamic batch.
         return Pace()
     size = max(sum(x.nbytes for x in together.values()), 1)

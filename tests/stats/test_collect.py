@@ -170,6 +170,23 @@ def test_a_relu_gets_the_statistics_that_measuring_would_give():
     assert derived.batch_highs == measured.batch_highs
 
 
+@pytest.mark.parametrize("bound", [6, 0.7])
+def test_a_clip_gets_the_statistics_that_measuring_would_give(bound):
+    model = parse(
+        """(float[N, 2, 9, 9] x) => (float[N, 3, 9, 9] y, float[N, 3, 9, 9] z) {
+            c = Conv(x, w) y = Clip(c, zero, top) t = Abs(y) z = Max(t, y)
+        }""",
+        w=(3, 2, 1, 1),
+        zero=np.float32(0),
+        top=np.float32(bound),
+    )
+    statistics = calib.calibrate(model, 20 * normal(20, 2, 9, 9), refine="none").statistics
+    derived, measured = statistics["y"], statistics["z"]
+    np.testing.assert_array_equal(derived.bins(), measured.bins())
+    assert derived.batch_highs == measured.batch_highs
+    assert derived.high == np.float32(bound)
+
+
 def test_every_float_tensor_gets_a_range():
     ranges = calib.calibrate(small_resnet(), normal(2, 3, 12, 12)).ranges
     assert set(ranges) == {*"xabcdefghijy"}
