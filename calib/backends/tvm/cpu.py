@@ -1,6 +1,7 @@
 """The instruction sets that kernels can be built for, as TVM targets."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -50,6 +51,8 @@ class Cpu:
 
     name: str
     target: Target
+    # The variant of kernel that tuning found fastest, by the form of the layer.
+    choices: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def runs_here(self) -> bool:
