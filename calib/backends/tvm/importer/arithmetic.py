@@ -1,7 +1,6 @@
 """Evaluating the arithmetic that a graph does on its own shapes, with symbolic sizes."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,6 +23,7 @@ _MOVES = {
     **dict.fromkeys(("Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"), slice(1)),
     **dict.fromkeys(("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"), slice(1)),
 }
+_REDUCTIONS = {"ReduceMax": "Max", "ReduceMin": "Min", "ReduceProd": "Mul"}
 _COMPARISONS = {
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
@@ -47,9 +47,11 @@ def fold_sizes(
         return _move(node, arrays, evaluate)
     if name == "Cast" and node.attributes.get_int("to") in _WHOLE:
         return [arrays[0]]
-    if name == "ReduceProd" and arrays[0].ndim == 1:
-        product = np.array([math.prod(arrays[0])], object)
-        return [product if node.attributes.get_int("keepdims", 1) else product.reshape(())]
+    if name in _REDUCTIONS and arrays[0].ndim == 1:
+        combine = _elementwise(_REDUCTIONS[name], facts)
+        assert combine is not None
+        total = np.array([functools.reduce(combine, arrays[0].tolist())], object)
+        return [total if node.attributes.get_int("keepdims", 1) else total.reshape(())]
     if (function := _elementwise(name, facts)) is None:
         return None
     each = np.frompyfunc(function, len(arrays), 1)

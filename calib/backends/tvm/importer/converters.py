@@ -14,13 +14,14 @@ import onnx
 import onnx_ir as ir
 import tvm
 from onnx.reference import ReferenceEvaluator
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from calib.backends.rewrites import guards
+from calib.backends.tvm.importer.counting import new_size
 from calib.backends.tvm.importer.own_converters import OWN_CONVERTERS
 from calib.errors import BackendError, CalibError
-from calib.graph.editing import operator
+from calib.graph.editing import bodies, operator, read_by
 
 _DOMAINS = ("", "ai.onnx", "com.microsoft", guards.DOMAIN)
 # ONNX's evaluator lacks the older versions of these, which the later ones include.
@@ -49,10 +50,9 @@ class Converters(onnx_frontend.ONNXGraphImporter):
             raise BackendError(f"TVM cannot import {describe(node)}: {cause}") from error
 
     def convert(self, node: ir.Node, inputs: Mapping[ir.Value, relax.Expr]) -> list[relax.Expr]:
-        """The node's outputs. `inputs` includes what its subgraphs read from outside."""
-        for each in (node, *_inner_nodes(node)):
-            if each.domain not in _DOMAINS or each.op_type not in operators():
-                raise BackendError(f"TVM has no operator {describe(each)}")
+        """The node's outputs."""
+        if node.domain not in _DOMAINS or node.op_type not in operators():
+            raise BackendError(f"TVM has no operator {describe(node)}")
         self._nodes = {value.name: expr for value, expr in inputs.items()}
         # The importer prints a failing node's inputs, weights and all.
         with contextlib.redirect_stdout(io.StringIO()):
@@ -89,10 +89,7 @@ class Converters(onnx_frontend.ONNXGraphImporter):
     def _convert_operator(
         self, op_name: str, inputs: list[relax.Expr], attrs: dict[str, Any], opset: int
     ) -> relax.Expr:
-        """Convert one operator, refusing attributes that go unread.
-
-        TVM calls this in subgraphs too.
-        """
+        """Convert one operator, refusing attributes that go unread."""
         attributes = _WatchedAttributes(attrs)
         result = None
         if op_name in OWN_CONVERTERS and not isinstance(inputs[0].ty, relax.ShapeType):
@@ -105,21 +102,6 @@ class Converters(onnx_frontend.ONNXGraphImporter):
             if name not in (*attributes.read, *_HARMLESS) and value != _default(op_name, name):
                 raise NotImplementedError(f"{name}={value!r} is not supported")
         return self._bound(result, attrs["tvm_custom"]["name"])
-
-    def _convert_subgraph(self, bb: relax.BlockBuilder, graph: onnx.GraphProto) -> relax.Expr:
-        """Each branch of an If is a function of its own, which takes what the If captures.
-
-        Left to itself, TVM computes both branches, and with them their checks. And if their
-        bindings stand in the If, its memory planner lets one use what only the other allocates.
-        """
-        outer = self._nodes
-        captured = {name: x for name, x in outer.items() if isinstance(x, relax.Var)}
-        parameters = {name: relax.Var("captured", x.ty) for name, x in captured.items()}
-        self._nodes = {**outer, **parameters}
-        with bb.function(bb.get_unique_name("branch"), [*parameters.values()], private=True):
-            branch = bb.emit_func_output(super()._convert_subgraph(bb, graph))
-        self._nodes = outer
-        return branch(*captured.values())
 
     def _as_tensor(self, expr: relax.Expr) -> relax.Expr:
         """Turn a shape or a number, as TVM keeps data-dependent sizes, into a tensor."""
@@ -137,7 +119,7 @@ class Converters(onnx_frontend.ONNXGraphImporter):
         if not isinstance(kind, relax.TensorType) or not isinstance(result, relax.Call):
             return result
         if kind.shape is None and kind.ndim >= 0:
-            sizes = [tirx.Var("size", "int64") for _ in range(kind.ndim)]
+            sizes = [new_size(self.bb) for _ in range(kind.ndim)]
             return self.bb.match_cast(result, relax.TensorType(sizes, kind.dtype))
         return self.bb.emit(result, name)
 
@@ -169,8 +151,10 @@ def operators() -> set[str]:
 
 def captured_values(node: ir.Node) -> list[ir.Value]:
     """What the node's subgraphs read from the graph around it."""
-    read = [value for inner in _inner_nodes(node) for value in inner.inputs]
-    return [value for value in read if value is not None and value.graph is node.graph]
+    read = [value for inner in _inner_nodes(node) for value in read_by(inner)]
+    read += [value for body in bodies(node) for value in body.outputs]
+    inside = {body for each in (node, *_inner_nodes(node)) for body in bodies(each)}
+    return [value for value in read if value.graph not in inside]
 
 
 def describe(node: ir.Node) -> str:

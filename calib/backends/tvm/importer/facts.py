@@ -2,6 +2,7 @@
 
 Where a graph is valid only if two sizes agree, or can be read in two ways, calib assumes what holds
 at the opt shapes and records that condition. The built model tests each before it runs.
+That is too early for a size that the data decides, so nothing is recorded or assumed of those.
 """
 
 import math
@@ -11,6 +12,8 @@ from calib.backends.tvm import sizes
 from calib.backends.tvm.sizes import Axis, Factor, Minimum, Quotient, Size, alone, evaluate
 
 Bounds = tuple[float, float]
+
+_USUAL_COUNT = 32  # For a size that the data decides. It only must not be special, as 0 and 1 are.
 
 
 class NotSymbolicError(Exception):
@@ -29,7 +32,14 @@ class Facts:
         return evaluate(size, alone, self.known) if self.known else size
 
     def usual(self, size: Size) -> int:
-        return int(evaluate(size, self._usual.__getitem__))
+        return int(evaluate(size, lambda axis: self._usual.get(axis, _USUAL_COUNT)))
+
+    @property
+    def has_free_axes(self) -> bool:
+        return bool(self._usual)
+
+    def depends_on_data(self, *lengths: Size) -> bool:
+        return not all(map(self.is_free, sizes.axes_in(*lengths)))
 
     def is_free(self, axis: Axis) -> bool:
         """Whether it belongs to an input, and does not depend on the data."""
@@ -58,19 +68,22 @@ class Facts:
 
         The same is then required at all others.
         """
+        low, high = self.bounds(size)
+        if self.depends_on_data(size) and low < 0 <= high:
+            raise NotSymbolicError(f"the data decides whether {size} is negative")
         is_negative = self.usual(size) < 0
         self.require(-size - 1 if is_negative else size)
         return is_negative
 
     def require(self, size: Size) -> None:
         """Require that the size is not negative."""
-        if self.bounds(size := self.settled(size))[0] < 0:
+        if self.bounds(size := self.settled(size))[0] < 0 and not self.depends_on_data(size):
             if self.usual(size) < 0:
                 raise NotSymbolicError(f"{size} is negative at the opt shapes")
             self._not_negative.append(size)
 
     def equate(self, a: Size, b: Size) -> None:
-        while (difference := self.settled(a - b)) != 0:
+        while (difference := self.settled(a - b)) != 0 and not self.depends_on_data(difference):
             if self.usual(difference) != 0:
                 raise NotSymbolicError(f"the sizes {a} and {b} differ at the opt shapes")
             if not self._choose_minimum(difference) and not self._solve(difference):

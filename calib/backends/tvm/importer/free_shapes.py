@@ -15,6 +15,7 @@ from tvm import relax, te, tirx
 
 from calib.backends.tvm.expressions import shape_expr, shape_of
 from calib.backends.tvm.importer.agreement import broadcastable
+from calib.backends.tvm.importer.counting import with_length_check
 from calib.backends.tvm.importer.facts import Facts, NotSymbolicError
 from calib.backends.tvm.sizes import Size, expression
 
@@ -40,6 +41,11 @@ class FreeShapes:
             return x
         if all(old in (1, new) for old, new in zip(had[::-1], shape[::-1], strict=False)):
             return self._builder.emit(relax.op.broadcast_to(x, shape_expr(shape)))
+        restated = [
+            old if old == 1 else new for old, new in zip(had, shape[-len(had) :], strict=True)
+        ]
+        if self._facts.depends_on_data(*(a - b for a, b in zip(had, restated, strict=True))):
+            x = with_length_check(self._builder, x, restated)
 
         def resize(x: te.Tensor, shape: list[tirx.Expr]) -> te.Tensor:
             def element(*index: tirx.Var) -> tirx.Expr:
@@ -115,7 +121,10 @@ class FreeShapes:
         total, given = (math.prod(each.elements()) for each in (old - new, new - old))
         if -1 in shape:
             self._facts.require(-given - 1)
-            shape[shape.index(-1)] = rest = total // -given
+            rest = total // -given
+            if self._facts.depends_on_data(given) and rest * -given != total:
+                rest = total // self._facts.larger(-given, 1)  # Dividing by zero would be fatal.
+            shape[shape.index(-1)] = rest
             given *= -rest
         self._facts.equate(total, given)
         x = self.resized(x, list(map(self._facts.settled, had)))

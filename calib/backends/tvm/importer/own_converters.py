@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import tvm
 from onnx.helper import tensor_dtype_to_np_dtype
-from tvm import relax, tirx, topi
+from tvm import relax, topi
 
 from calib.backends.rewrites.guards import REFUSE_NAN
 from calib.backends.tvm.expressions import constant, dtype_of, shape_of
+from calib.backends.tvm.importer.counting import call_check, call_plain, nonzero
 from calib.backends.tvm.importer.recurrent import STEPS, convert_steps
-from calib.backends.tvm.kernels.layer import Kernel
 from calib.backends.tvm.kernels.nan import build_nan_check
 from calib.backends.tvm.kernels.suppression import build_suppression
 
@@ -28,11 +28,9 @@ Converter = Callable[[relax.BlockBuilder, Inputs, Attributes], relax.Expr | None
 
 
 def _refuse_nan(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
-    """Emit the NaN check as an in-place call, which Relax neither copies for nor drops."""
     x = inputs[0]
     kernel = build_nan_check(shape_of(x), str(x.ty.dtype), attributes["message"].decode())
-    check = _added(builder, kernel, "refuse_nan")
-    return relax.call_tir_inplace(check, [*kernel.sizes, x], len(kernel.sizes), x.ty)
+    return call_check(builder, kernel, "refuse_nan", x)
 
 
 def _suppress(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attributes) -> relax.Expr:
@@ -47,11 +45,10 @@ def _suppress(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attribute
     ]
     kernel = build_suppression(is_centred=bool(attributes.get("center_point_box")))
     table = relax.TensorType(inputs[1].ty.shape, "int64")
-    call = relax.call_tir(_added(builder, kernel, "suppress"), [*inputs[:2], *limits], [table] * 2)
+    call = call_plain(builder, kernel, "suppress", [*inputs[:2], *limits], [table] * 2)
     kept = builder.emit(relax.TupleGetItem(builder.emit(call), 0))
-    filled = op.nonzero(op.greater_equal(kept, constant(np.array(0, np.int64))))
-    counted = relax.TensorType([3, tirx.Var("kept", "int64")], "int64")
-    places = builder.emit(op.permute_dims(builder.match_cast(filled, counted)))
+    is_filled = builder.emit(op.greater_equal(kept, constant(np.array(0, np.int64))))
+    places = builder.emit(op.permute_dims(nonzero(builder, is_filled)))
     boxes = op.expand_dims(op.gather_nd(kept, places), 1)
     return op.where(constant(np.array([True, True, False])), places, boxes)
 
@@ -119,10 +116,6 @@ def _reinterpret(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attrib
     return builder.call_te(topi.reinterpret, inputs[0], dtype.name)
 
 
-def _added(builder: relax.BlockBuilder, kernel: Kernel, name: str) -> tvm.ir.GlobalVar:
-    return builder.add_func(kernel.function.without_attr("global_symbol"), name)
-
-
 def _reduction(attributes: Attributes) -> str:
     return attributes.get("reduction", b"none").decode().replace("none", "update")
 
@@ -139,6 +132,7 @@ OWN_CONVERTERS: dict[str, Converter] = {
     "Max": _in_pairs(relax.op.maximum),
     "Min": _in_pairs(relax.op.minimum),
     "NonMaxSuppression": _suppress,
+    "NonZero": lambda builder, x, given: nonzero(builder, x[0]),
     "ReduceMax": _extreme(relax.op.max),
     "ReduceMin": _extreme(relax.op.min),
     "ScatterND": lambda _, x, given: relax.op.scatter_nd(*x, _reduction(given)),

@@ -18,7 +18,7 @@ from calib.backends.tvm.passes.loops import is_formula
 from calib.backends.tvm.passes.plain_sizes import spelt_alike
 from calib.backends.tvm.passes.schedule import schedule
 from calib.backends.tvm.passes.tensors import STORE
-from calib.backends.tvm.sizes import axes_in, size_of
+from calib.backends.tvm.sizes import Minimum, axes_in, factors_in, has_usual, size_of
 from calib.formats import Format
 
 # How `FuseOps` treats a function: its `OpPatternKind`.
@@ -82,7 +82,11 @@ def _pattern(function: tirx.PrimFunc) -> int:
     """How a function may fuse. All can, if safe, as `PlanLayout` put a store where it must stop."""
     if not is_formula(function) or not all(map(_has_int64_sizes, function.params)):
         return _STANDS_ALONE
-    shapes = (size_of(size) for x in function.params for size in getattr(x.ty, "shape", ()))
+    shapes = [size_of(size) for x in function.params for size in getattr(x.ty, "shape", ())]
+    if any(isinstance(x, Minimum) for n in shapes if not has_usual(n) for x in factors_in(n)):
+        return (
+            _STANDS_ALONE  # TVM respells a size such as `min(found, 100)`, then fails to match it.
+        )
     in_shapes = {axis.variable for axis in axes_in(*shapes)}
     if any(tvm.ir.is_prim_var(x) and x not in in_shapes for x in function.params):
         return _STANDS_ALONE  # `FuseTIR` fails on a number that is no part of a shape.

@@ -49,8 +49,18 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
             if applies and _steps(trial) <= 2 * steps:  # Nesting can make a stage repeat its work.
                 sch = trial
                 break
+    if is_free:
+        _start_reductions_first(sch)
     scheduled = sch.mod["main"].with_attr("tirx.is_scheduled", True)
     return scheduled.with_attr(WORTH_THREADS, total >= _THREADED_STEPS) if is_free else scheduled
+
+
+def _start_reductions_first(sch: s_tir.Schedule) -> None:
+    """TVM sets a sum to zero in its loop's first turn, which an axis of length 0 does not have."""
+    for stage in Stage.all(sch):
+        if sch.get(stage.block).init is not None and not is_fixed(sch, *stage.reduced()):
+            with contextlib.suppress(ScheduleError):
+                sch.decompose_reduction(stage.block, stage.reduced()[0])
 
 
 def _steps(sch: s_tir.Schedule) -> int:
