@@ -88,7 +88,7 @@ class ModuleRunner(Runner):
                         f"the module takes only {spec} for {spec.name!r}, and the data has "
                         f"{list(shape)}; give data of that one shape"
                     )
-            return Machine(build_module(stored.at(shapes), cpu), threads)
+            return Machine(build_module(stored.at(shapes), cpu), threads, is_foreign=True)
 
         self._machine = machine
         machine(tuple(tuple(program.shapes[spec.name].opt) for spec in program.inputs))

@@ -10,6 +10,7 @@ import tvm
 from tvm import tirx
 from tvm_ffi import structural_map, structural_walk
 
+from calib.backends.tvm.machine import INPUT_ALIGNMENT
 from calib.backends.tvm.passes.groups import LAYER
 from calib.backends.tvm.passes.plain_sizes import divides_by_data, with_plain_division
 from calib.backends.tvm.passes.schedule import WORTH_THREADS
@@ -38,6 +39,9 @@ def _pipeline() -> tuple[Any, ...]:
                 lowered[name] = _threaded_if_large(function.with_body(body))
         lowered = tirx.transform.ConvertSSA()(lowered)
         lowered.update(short(tvm.IRModule(kernels, module.attrs)))
+        if all(CALLED_BY_US in function.attrs for _, function in functions):
+            for name, function in lowered.functions_items():
+                lowered[name] = _with_numpys_alignment(function)
         if all(_needs_no_checks(function) for _, function in functions):
             lowered = tirx.transform.SkipAssert()(lowered)
         return lowered
@@ -57,6 +61,18 @@ def _needs_no_checks(function: tirx.PrimFunc) -> bool:
     sizes = (size for each in function.params for size in getattr(each.ty, "shape", ()))
     is_fixed = all(isinstance(size, tirx.IntImm) for size in sizes)
     return not assertions and (is_fixed or LAYER in function.attrs)
+
+
+def _with_numpys_alignment(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Assume less of its arguments' addresses, so that the model's inputs need not be copied."""
+
+    def weaken(fact: tirx.AttrStmt) -> tirx.Stmt:
+        if fact.attr_key != "storage_alignment":
+            return fact
+        alignment = tirx.const(min(int(fact.value), INPUT_ALIGNMENT), "int32")
+        return tirx.AttrStmt(fact.node, fact.attr_key, alignment, fact.body)
+
+    return function.with_body(structural_map(function.body, (tirx.AttrStmt, weaken), order="post"))
 
 
 def _threaded_if_large(function: tirx.PrimFunc) -> tirx.PrimFunc:

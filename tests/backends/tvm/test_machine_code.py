@@ -59,3 +59,20 @@ def test_a_library_still_checks_its_inputs(quantized, tmp_path):
     for message, x in wrong.items():
         with pytest.raises((TypeError, ValueError), match=message):
             vm["main"](x)
+
+
+@pytest.mark.parametrize("cache", ["", "cache"], ids=["in memory", "as a library"])
+def test_a_large_input_may_lie_at_any_address(floating, monkeypatch, tmp_path, cache):
+    monkeypatch.setenv("CALIB_CACHE_DIR", cache and str(tmp_path / cache))
+    x = floating.input(256, 128)
+    program = floating.program(floating("Relu", x), floating.linear(x, 128, 16), x)
+    [given], expected = floating.feeds.values(), floating.expected()
+    memory = np.empty(given.size + 32, np.float32)
+    with TvmBackend().open(program, threads=2) as run:
+        for offset in (0, 4, 16, 32, 48):
+            start = (offset - memory.ctypes.data) % 64 // 4
+            moved = memory[start : start + given.size].reshape(given.shape)
+            moved[:] = given
+            outputs = run([moved])
+            memory[:] = 0  # No output is a view of it.
+            floating.assert_close(outputs, expected)
