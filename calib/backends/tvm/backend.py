@@ -87,10 +87,9 @@ class TvmBackend(Backend):
     def save(self, program: Program, path: Path) -> None:
         """Write a shared library that takes as many shapes as the graph allows."""
         self.require()
-        from calib.backends.tvm.cpu import find_cpu
         from calib.backends.tvm.library import write_widest_library
 
-        write_widest_library(program, find_cpu(program.target), path)
+        write_widest_library(program, _cpu_for(program), path)
 
     def relax_module(self, program: Program, stage: str = "after") -> Any:
         """The `tvm.IRModule` for the opt shapes, `"before"` or `"after"` calib's passes."""
@@ -98,10 +97,9 @@ class TvmBackend(Backend):
             raise OptionError(f"unknown stage {stage!r}; choose from before, after")
         self.require()
         from calib.backends.tvm.compiler import plain_module, relax_module
-        from calib.backends.tvm.cpu import find_cpu
         from calib.backends.tvm.passes.lowering import TARGET
 
-        cpu, inputs = find_cpu(program.target), Coverage.usual(program).usual_inputs
+        cpu, inputs = _cpu_for(program), Coverage.usual(program).usual_inputs
         if stage == "before":
             module = plain_module(program.graph, inputs)
         else:
@@ -109,10 +107,15 @@ class TvmBackend(Backend):
         return module.with_attr(TARGET, cpu.target)
 
 
-def cpu_here(program: Program) -> "Cpu":
+def _cpu_for(program: Program) -> "Cpu":
+    from calib.backends.tvm.choices import as_tuned
     from calib.backends.tvm.cpu import find_cpu
 
-    cpu = find_cpu(program.target)
+    return as_tuned(find_cpu(program.target), program.graph)
+
+
+def cpu_here(program: Program) -> "Cpu":
+    cpu = _cpu_for(program)
     if not cpu.runs_here:
         raise BackendUnavailableError(
             f"this CPU lacks the instructions of target {cpu.name!r}; "

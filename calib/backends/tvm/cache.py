@@ -33,7 +33,7 @@ class Cache:
     """The libraries of one graph. `CALIB_CACHE_DIR` says where; if it is empty, there are none."""
 
     def __init__(self, graph: Path, cpu: Cpu) -> None:
-        self._folder = _folder()
+        self._folder, self._choices = _folder(), sorted(cpu.choices.items())
         files = [file for file in (graph, data_file(graph)) if file.exists()]
         if sum(file.stat().st_size for file in files) > _LARGEST_GRAPH:
             self._folder = None
@@ -69,8 +69,13 @@ class Cache:
             return None
         return mark
 
+    @property
+    def choices_file(self) -> Path | None:
+        """Where tuning keeps its choices."""
+        return self._folder and self._folder / f"{_text_digest(self._identity)}.choices"
+
     def _key(self, coverage: Coverage) -> str:
-        return hashlib.sha256(repr((self._identity, coverage)).encode()).hexdigest()[:32]
+        return _text_digest((self._identity, coverage, self._choices))
 
 
 def _find(folder: Path, key: str) -> Path | None:
@@ -129,6 +134,10 @@ def _stamp(path: Path) -> tuple[Path, int, int]:
 def _graph_digest(stamps: tuple[tuple[Path, int, int], ...]) -> str:
     """A digest of the graph's files, cached while they are unchanged, as weights are large."""
     return _digest(path for path, _, _ in stamps)
+
+
+def _text_digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
 def _digest(files: Iterable[Path]) -> str:

@@ -3,10 +3,10 @@
 import shutil
 import tempfile
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from numbers import Integral
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +15,14 @@ import tvm
 from calib.backends.axes import Shapes
 from calib.backends.per_shape import PerShapeRunner, ShapeError
 from calib.backends.tvm.cache import Cache
+from calib.backends.tvm.choices import remember
 from calib.backends.tvm.coverage import Coverage
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.machine import Machine
 from calib.backends.tvm.profile.table import Profile
 from calib.cpus import physical_cores, usable_cpus
 from calib.data.conform import conform_inputs
-from calib.errors import BackendError, BackendUnavailableError, CalibWarning, OptionError
+from calib.errors import BackendError, BackendUnavailableError, CalibWarning, check_count
 from calib.files import data_file
 from calib.interface.base import Program, Runner
 
@@ -55,7 +56,6 @@ class TvmRunner(PerShapeRunner):
 
     def __init__(self, program: Program, cpu: Cpu, threads: int | None) -> None:
         self._cpu, self._threads = cpu, threads
-        self._cache = Cache(program.graph, cpu)
         self._untried = Coverage.choices(program)
         self._general: tuple[Coverage, Machine] | None = None
         self._is_checked = False  # Whether the symbolic build has passed, at a non-opt shape.
@@ -65,20 +65,58 @@ class TvmRunner(PerShapeRunner):
         """Each kernel's name, median milliseconds and roofline, in the order that they run."""
         from calib.backends.tvm.profile.measure import profile_kernels
 
-        if not isinstance(runs, Integral) or runs < 1:
-            raise OptionError(f"runs must be a whole number, at least 1, not {runs!r}")
-        arrays = conform_inputs(inputs, self.inputs)
-        self(arrays)  # It builds what these shapes need.
-        threads = min(self._threads or physical_cores(), usable_cpus())
-        with self._lock:
-            general = self._general[1] if self._general else None
-            machine = self._machines.get(tuple(array.shape for array in arrays), general)
-            assert isinstance(machine, Machine)
-            return profile_kernels(machine, arrays, runs, self._cpu, threads)
+        check_count("runs", runs)
+        with self._serving(inputs) as (arrays, _, machine):
+            return profile_kernels(machine, arrays, runs, self._cpu, self._pool_size)
+
+    def tune(self, inputs: Sequence[np.ndarray], runs: int = 20) -> float:
+        """Time other kernels for each convolution on these inputs, and switch to the fastest.
+
+        The cache keeps the choices for later calls of `open` and `save`. It returns how many times
+        as fast a run has become.
+        """
+        from calib.backends.tvm.tuning import Tuner
+
+        check_count("runs", runs)
+        with self._serving(inputs) as (arrays, coverage, current):
+            build = partial(self._load, coverage)
+            found = Tuner(current, build, arrays, self._cpu, self._pool_size, runs).search()
+            if found is None:
+                return 1.0
+            cpu, machine, gain = found
+            with self.checking(self._program.at([x.shape for x in arrays]), None) as check:
+                check(machine)
+            self._cpu = cpu
+            self._machines |= {key: machine for key, x in self._machines.items() if x is current}
+            if self._general and self._general[0] == coverage:
+                self._general = coverage, machine
+        if not remember(cpu, self._program.graph):
+            message = "there is no cache to keep the tuning in, so only this runner has it"
+            warnings.warn(message, CalibWarning, stacklevel=2)
+        return gain
 
     def close(self) -> None:
         super().close()
         self._general, self._untried = None, []
+
+    @property
+    def _pool_size(self) -> int:
+        return min(self._threads or physical_cores(), usable_cpus())
+
+    @contextmanager
+    def _serving(
+        self, inputs: Sequence[np.ndarray]
+    ) -> Iterator[tuple[list[np.ndarray], Coverage, Machine]]:
+        """The inputs as arrays, and the build that runs them, which no other thread may use."""
+        self(inputs)  # It builds what these shapes need.
+        arrays = conform_inputs(inputs, self.inputs)
+        shapes = tuple(array.shape for array in arrays)
+        with self._lock:
+            if isinstance(machine := self._machines.get(shapes), Machine):
+                yield arrays, Coverage.usual(self._program.at(shapes)), machine
+            else:
+                assert self._general is not None
+                yield arrays, *self._general
 
     def _start(self) -> None:
         if not Coverage.first(self._program).is_specialised:
@@ -103,13 +141,13 @@ class TvmRunner(PerShapeRunner):
             if sum(file.stat().st_size for file in files if file.exists()) < _SMALL_GRAPH:
                 coverage = replace(coverage, is_specialised=False)
             with suppress(BackendError):  # Any other fault will recur in the fixed build.
-                self._general = coverage, self._load(coverage)
+                self._general = coverage, self._load(coverage, self._cpu)
 
     def _passes(self, shapes: Shapes) -> bool:
         """Check the symbolic build. If it is right, it replaces the build for the opt shapes."""
         assert self._general is not None
         coverage, machine = self._general
-        mark = self._cache.check_mark(coverage, unusual=True)
+        mark = self._cache(self._cpu).check_mark(coverage, unusual=True)
         try:
             with self.checking(self._program.at(shapes), mark) as check:
                 check(machine)
@@ -124,21 +162,24 @@ class TvmRunner(PerShapeRunner):
         return True
 
     def _check_mark(self, program: Program) -> Path | None:
-        return self._cache.check_mark(Coverage.usual(program))
+        return self._cache(self._cpu).check_mark(Coverage.usual(program))
 
     def _build(self, program: Program) -> Machine:
-        return self._load(Coverage.usual(program))
+        return self._load(Coverage.usual(program), self._cpu)
 
-    def _load(self, coverage: Coverage) -> Machine:
+    def _cache(self, cpu: Cpu) -> Cache:
+        return Cache(self._program.graph, cpu)
+
+    def _load(self, coverage: Coverage, cpu: Cpu) -> Machine:
         # The compiler takes seconds to import, and a cached model does not need it.
         def write(path: Path) -> None:
             from calib.backends.tvm.library import write_library
 
-            write_library(self._program.graph, coverage, self._cpu, path)
+            write_library(self._program.graph, coverage, cpu, path)
 
-        executable = self._cache.library(coverage, write)
+        executable = self._cache(cpu).library(coverage, write)
         if executable is None:
             from calib.backends.tvm.compiler import compile_model
 
-            executable = compile_model(self._program.graph, coverage, self._cpu)
+            executable = compile_model(self._program.graph, coverage, cpu)
         return Machine(executable, self._threads, lends=not coverage.axes.has_usual)

@@ -10,6 +10,7 @@ from tvm.ir import GenericConst, StringImm
 
 from calib.backends.tvm.entry import SHAPE_CHECK
 from calib.backends.tvm.expressions import operator_of
+from calib.backends.tvm.kernels.choice import Choice, choice_of
 from calib.backends.tvm.kernels.work import Work, work_of
 from calib.backends.tvm.passes.groups import LAYER
 
@@ -21,6 +22,7 @@ class Call(NamedTuple):
 
     name: str
     work: Work
+    choice: Choice | None  # Only a convolution has one.
     constants: list[int]  # The places of the arguments that are weights.
 
 
@@ -50,9 +52,13 @@ def read_contents(vm: relax.VirtualMachine) -> tuple[set[str], dict[str, Calls]]
     """The symbols of all kernels, and the calls that each Relax function makes outside branches."""
     kernels, contents = json.loads(vm[_CONTENTS]())
     return set(kernels), {
-        function: {symbol: [Call(*each) for each in same] for symbol, same in calls.items()}
+        function: {symbol: [_call(*each) for each in same] for symbol, same in calls.items()}
         for function, calls in contents.items()
     }
+
+
+def _call(name: str, work: Work, choice: list[Any] | None, constants: list[int]) -> Call:
+    return Call(name, work, Choice(*choice) if choice else None, constants)
 
 
 def _calls_in(module: tvm.IRModule, body: Any) -> Iterator[tuple[str, Call]]:
@@ -62,4 +68,4 @@ def _calls_in(module: tvm.IRModule, body: Any) -> Iterator[tuple[str, Call]]:
             kernel, symbol = module[callee], callee.name_hint
             name = binding.var.name if LAYER in kernel.attrs else symbol
             constants = [at for at, x in enumerate(arguments) if isinstance(x, GenericConst)]
-            yield symbol, Call(name, work_of(kernel), constants)
+            yield symbol, Call(name, work_of(kernel), choice_of(kernel), constants)

@@ -1,8 +1,10 @@
 """Timing a model's kernels, and the machine's peaks beside them."""
 
 import timeit
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,19 +16,32 @@ from calib.backends.tvm.profile.table import KernelTime, Profile, Roofline
 from calib.backends.tvm.profile.trace import Step, trace
 
 
-def profile_kernels(
-    machine: Machine, inputs: Sequence[np.ndarray], runs: int, cpu: Cpu, threads: int
-) -> Profile:
+class Stopwatch(NamedTuple):
+    steps: list[Step]
+    time: Callable[[], np.ndarray]  # It runs the model, and gives each step's milliseconds.
+
+
+@contextmanager
+def stopwatch(
+    machine: Machine, inputs: Sequence[np.ndarray], cpu: Cpu, threads: int
+) -> Iterator[Stopwatch]:
     watched = Machine(machine.executable, threads)  # Instrumenting a VM slows it for good.
     run = partial(watched, inputs)
     steps, events = trace(watched.vm, run)
-    limits = Limits(steps)
-    limits.measure(cpu, threads)
-    ends = np.array([step.event for step in steps], int)
-    taken, whole = [], []
+    starts = np.array([step.event - 1 for step in steps], int)
     with timed_events(watched.vm, run, events, cpu) as timed:
+        yield Stopwatch(steps, lambda: np.diff(timed())[starts])
+
+
+def profile_kernels(
+    machine: Machine, inputs: Sequence[np.ndarray], runs: int, cpu: Cpu, threads: int
+) -> Profile:
+    taken, whole = [], []
+    with stopwatch(machine, inputs, cpu, threads) as (steps, time):
+        limits = Limits(steps)
+        limits.measure(cpu, threads)
         for _ in range(runs):
-            taken.append(np.diff(timed())[ends - 1])
+            taken.append(time())
             whole.append(1e3 * timeit.timeit(partial(machine, inputs), number=1))
     limits.measure(cpu, threads)  # Again, in case the machine was busy or not yet at full speed.
     medians = np.median(taken, axis=0)

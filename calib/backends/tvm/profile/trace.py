@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import relax
 
+from calib.backends.tvm.kernels.choice import Choice
 from calib.backends.tvm.kernels.work import Product
 from calib.backends.tvm.profile.contents import Call, read_contents
 
@@ -24,6 +25,7 @@ class Step(NamedTuple):
     multiply_adds: Mapping[Product, int]
     bytes: int
     weights: Mapping[int, int]  # The bytes of each, by its address.
+    choice: Choice | None = None
 
 
 def trace(vm: relax.VirtualMachine, run: Callable[[], object]) -> tuple[list[Step], int]:
@@ -39,7 +41,7 @@ def trace(vm: relax.VirtualMachine, run: Callable[[], object]) -> tuple[list[Ste
             calls.update(contents[symbol])
         if not before and symbol in kernels:
             known, turn = calls.get(symbol, ()), turns[symbol]
-            call = known[turn] if turn < len(known) else Call(symbol, {}, [])
+            call = known[turn] if turn < len(known) else Call(symbol, {}, None, [])
             steps.append(_step(call, symbol, events, arguments))
             turns[symbol] += 1
         events += 1
@@ -61,4 +63,5 @@ def _step(call: Call, symbol: str, event: int, arguments: Sequence[Any]) -> Step
         {product: round(count * outputs) for product, count in call.work.items()},
         sum(sizes.values()),
         {tensors[at].data_ptr(): sizes[at] for at in call.constants if at in tensors},
+        call.choice,
     )
