@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,12 @@ class Matrices:
         *self._stack, self.down, self.across = layout.strides
         self._program, self._sharing, self._start = program, layout.sharing, 0
 
+    @classmethod
+    def declare(
+        cls, program: Program, name: str, layout: Layout, dtype: str = "float32"
+    ) -> "Matrices":
+        return cls(program, program.parameter(name, [layout.size], dtype), layout)
+
     def select(self, index: list[Expr]) -> None:
         index = [*index[:-1], *(head // self._sharing for head in index[-1:])]
         steps = (_wide(i) * _wide(stride) for i, stride in zip(index, self._stack, strict=True))
@@ -73,13 +80,11 @@ class Operands:
             self._gains = Matrices(program, gains, form.gain_layout)
             self._round = Rounder(program, form.rounding.grid)
 
-        def tensor(name: str, layout: Layout, dtype: str) -> Matrices:
-            return Matrices(program, program.parameter(name, [layout.size], dtype), layout)
-
+        tensor = partial(Matrices.declare, program)
         self.queries = tensor("queries", form.query_layout, element)
         self.keys = tensor("keys", form.key_layout, element)
         self.values = tensor("values", form.value_layout, element)
-        self.mask = form.mask_layout and tensor("mask", form.mask_layout, "float32")
+        self.mask = form.mask_layout and tensor("mask", form.mask_layout)
         self._output = tensor("output", form.output_layout, element_type(grid))
 
     def select(self, matrix: Expr) -> None:

@@ -19,7 +19,7 @@ def build_rotary(shape: Sizes, layouts: list[Layout], angles: int) -> Kernel:
     program, half = Program(), int(shape[-1]) // 2
     names = ("x", "cosines", "sines", "output")
     x, cosines, sines, output = tensors = [
-        Matrices(program, name, layout) for name, layout in zip(names, layouts, strict=True)
+        Matrices.declare(program, name, layout) for name, layout in zip(names, layouts, strict=True)
     ]
     for row in each_row(program, math.prod(shape[:-1]), 2 * half):
         *stack, token = unravel(program, row, shape[:-1])
