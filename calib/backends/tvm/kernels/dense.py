@@ -26,7 +26,7 @@ from calib.backends.tvm.kernels.panels import Sums, used_lanes
 from calib.backends.tvm.kernels.products import Products
 from calib.backends.tvm.kernels.program import Expr, Program, as_expr, cast, ceil_div, load, splat
 from calib.backends.tvm.kernels.rows import Rows
-from calib.backends.tvm.kernels.small_inputs import SmallProducts, SmallRows
+from calib.backends.tvm.kernels.small_inputs import SmallProducts, SmallRows, centre_for
 from calib.backends.tvm.kernels.tiling import on_change
 from calib.backends.tvm.kernels.words import Blocks
 
@@ -54,7 +54,10 @@ def build_dense(layer: Dense, cpu: Cpu) -> Kernel:
 def _dot_for(layer: Dense, cpu: Cpu) -> Dot:
     bytewise = W4A8_DOTS if layer.blocks else {**INTEGER_DOTS, "avx2": SMALL_INPUT_DOT}
     dots = {"uint8": bytewise, "int16": W8A16_DOTS, "float32": FLOAT_DOTS}
-    return dots[element_type(layer.input_grid)][cpu.name]
+    dot = dots[element_type(layer.input_grid)][cpu.name]
+    if dot is SMALL_INPUT_DOT and layer.input_grid:
+        return replace(dot, input_offset=centre_for(layer.input_grid))
+    return dot
 
 
 class _Writer:
@@ -66,7 +69,8 @@ class _Writer:
         self.panels = ceil_div(self.outputs, dot.width)
         dtype = element_type(grid if layer.least_peak is None else None)
         x = program.parameter("x", layer.input_shape, dtype)
-        rows, products = (SmallRows, SmallProducts) if dot is SMALL_INPUT_DOT else (Rows, Products)
+        is_small = dot.input_type == SMALL_INPUT_DOT.input_type
+        rows, products = (SmallRows, SmallProducts) if is_small else (Rows, Products)
         self.rows = rows(program, x, depth, dot, grid, layer.least_peak)
         self.products = products(program, levels, layer.blocks, dot, grid.zero_point if grid else 0)
         scales = np.asarray(layer.weight_scales, np.float64) * (grid.scale if grid else 1)
@@ -132,9 +136,11 @@ class _Writer:
             self._write(products.tile(self.rows, places, panel, fetch), panel, first, top)
 
     def _write(self, sums: Sums, panel: Expr, first: Expr, top: Expr) -> None:
+        if self.rows.measures:
+            peaks = (
+                splat(load(self.rows.peaks, top + i), self.dot.lanes) for i in range(len(sums))
+            )
+            sums = [[each * peak for each in row] for row, peak in zip(sums, peaks, strict=True)]
+        pixels = [first + top + row for row in range(len(sums))]
         for lanes in used_lanes(self.program, panel, self.outputs, self.dot.width):
-            for row, vectors in enumerate(sums):
-                if self.rows.measures:
-                    peak = splat(load(self.rows.peaks, top + row), self.dot.lanes)
-                    vectors = [vector * peak for vector in vectors]
-                self.epilogue.write(first + top + row, panel * self.dot.width, vectors, lanes)
+            self.epilogue.write_tile(pixels, panel * self.dot.width, sums, lanes)

@@ -41,7 +41,7 @@ class Products:
         self._is_float = dot.sum_type == "float32"
         self._needs_unpacking = blocks is not None or dot.weight_type != "int8"
         self._offsets = None
-        if dot.input_type == "uint8":
+        if dot.input_type in ("uint8", "int8"):
             offsets = (dot.input_offset - zero_point) * _row_sums(levels, blocks)
             offsets = offsets.astype(np.float32 if blocks else np.int32)
             self._offsets = program.constant("offsets", pad_to_multiple(offsets, 0, dot.width))

@@ -41,7 +41,10 @@ class Rows:
         self.measures = least_peak is not None
         if grid:
             least, most = (level - grid.zero_point for level in grid.format.levels)
-            numbers = [grid.zero_point, grid.scale, least, most, least_peak or 0]
+            # What is taken off each level: nothing if unsigned, and if wide, all of the zero-point.
+            centre = {"uint8": 0, "int8": dot.input_offset}.get(dot.input_type, grid.zero_point)
+            shift = -centre if least_peak is None else grid.zero_point - centre
+            numbers = [shift, grid.scale, least, most, least_peak or 0]
             self._numbers = self._program.constant("grid", np.array(numbers, np.float32))
 
     def declare_scratch(self, count: int, length: int) -> None:
@@ -64,7 +67,7 @@ class Rows:
     def _convert(self, row: Expr, place: Expr, to: Buffer, end: Expr, dtype: str) -> None:
         program = self._program
         start = program.let(cast("int64", row) * self._depth)
-        zero_point, scale, least, most, least_peak = (
+        shift, scale, least, most, least_peak = (
             program.let(load(self._numbers, i)) if self._grid else None for i in range(5)
         )
         if self.measures:
@@ -78,10 +81,8 @@ class Rows:
                 x = tirx.Min(splat(most, lanes), x) + ROUNDER
                 x = cast(dtype, tirx.reinterpret(vector_type("int32", lanes), x))
             x = cast(dtype, x)
-            if self._grid:  # Bytes keep their zero-point, and anything wider has none.
-                shift = splat(cast(dtype, cast("int32", zero_point)), lanes)
-                x = x + shift if self.measures else x
-                x = x if dtype == "uint8" else x - shift
+            if self._grid and (self.measures or dtype != "uint8"):
+                x = x + splat(cast(dtype, cast("int32", shift)), lanes)
             program.store(to, end + at, self._ordered(program.let(x)))
         written = self._depth + -self._depth % len(_PAIRED_ORDER)
         for at, lanes in spans(program, self._length - written, _LANES):

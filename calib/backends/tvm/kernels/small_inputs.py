@@ -24,14 +24,23 @@ from calib.backends.tvm.kernels.program import (
     zeros,
 )
 from calib.backends.tvm.kernels.rows import Rows
+from calib.formats import Encoding
 
 _LANES, _WORD = 32, 4
 _MOST = 127
 _ROUNDS = 5  # Each takes 63 or more off an input of up to 255.
 
 
+def centre_for(grid: Encoding) -> int:
+    """The level to count inputs from: the zero-point, unless that is near an end, as after a ReLU.
+
+    Four inputs below 31 can never overflow a sum, and all those above it become smaller.
+    """
+    return min(max(int(grid.zero_point), _MOST // 4), 255 - _MOST // 4)
+
+
 class SmallRows(Rows):
-    """Rows in int8, each without its zero-point and its excess, which is listed apart."""
+    """Rows in int8, each without its centre and its excess, which is listed apart."""
 
     def declare_scratch(self, count: int, length: int) -> None:
         super().declare_scratch(count, length)
@@ -129,10 +138,13 @@ class SmallProducts(Products):
         fetch: Fetch | None = None,
     ) -> Sums:
         assert isinstance(rows, SmallRows)
-        program, sums = self._program, []
+        assert self._offsets is not None
+        program, dot, sums = self._program, self._dot, []
+        columns = (panel * dot.width + lane for panel, lane in self._columns(panels))
+        offsets = [load(self._offsets, column, dot.lanes) for column in columns]
         for place in places:
-            start = splat(load(rows.totals, place) * -128, self._dot.lanes)
-            sums.append([program.variable("sum", start) for _ in self._columns(panels)])
+            start = splat(load(rows.totals, place) * -128, dot.lanes)
+            sums.append([program.variable("sum", start + offset) for offset in offsets])
 
         def add(totals: list[Expr], inputs: list[Expr], words: list[list[Expr]]) -> None:
             inputs = list(map(program.let, inputs))

@@ -90,6 +90,14 @@ def test_the_largest_products_do_not_saturate(cpu, format, zero_point):
     np.testing.assert_array_equal(multiply(x[1:2]), product(layer, x[1:2]))
 
 
+def test_rows_that_are_never_negative_are_rounded_to_all_levels(cpu):
+    layer = dense("w8a8", input_grid=grid(1 / 255, 0), least_peak=1e-9)
+    levels = np.random.default_rng(1).normal(0, 80, (7, 75)).round().clip(0, 255)
+    levels[:, 3] = 255
+    got = multiplier(layer, cpu)(levels.astype(np.float32))
+    np.testing.assert_allclose(got, levels @ restored(layer).T, 1e-5, 1e-3)
+
+
 @pytest.mark.parametrize("format", ["w8a8", "w4a8"])
 def test_each_row_is_rounded_by_its_own_peak(cpu, format):
     layer = dense(format, input_grid=grid(1 / 127, 128), least_peak=1e-9)
