@@ -60,6 +60,21 @@ def test_a_mask_that_replaces_scores_is_fused_too(floating, kept):
     assert "attention" not in kinds(g, mild)
 
 
+@pytest.mark.parametrize("regrouped", [False, True])
+def test_a_bias_and_a_mask_are_fused_as_one(floating, regrouped):
+    g = floating
+    q, k, v = (g.input(6, 2, 5, 5, name=name) for name in "qkv")
+    scores = g("Add", g("MatMul", q, k), g.normal(2, 5, 5))
+    if regrouped:  # As Swin does, to give each window of a sample its own mask.
+        windows = g("Add", g("Reshape", scores, [2, 3, 2, 5, 5]), g.normal(3, 1, 5, 5))
+        scores = g("Reshape", windows, [6, 2, 5, 5])
+    else:
+        scores = g("Add", g.input(6, 1, 1, 5, name="mask"), scores)
+    y = g("MatMul", g("Softmax", scores), v)
+    g.check(y)
+    assert "attention" in kinds(g, y)
+
+
 def integer_attention(g, queries, keys, depth, outputs, weight_zero=0):
     q = g.grid(heads(g, "q", 2, queries, 3, depth), 1 / 40, 100)
     k = g.grid(heads(g, "k", 2, keys, 3, depth, (0, 2, 3, 1)), 1 / 50, 150)
@@ -134,6 +149,11 @@ def stacked(g, x, pick):
 JOINT_PROJECTIONS = {
     "split": split_along_channels,
     "indexed": lambda g, x: stacked(g, x, lambda y: [g("Gather", y, i) for i in range(3)]),
+    "squeezed": lambda g, x: stacked(
+        g,
+        x,
+        lambda y: [g("Gather", g("Squeeze", g("Unsqueeze", y, [2]), [2]), i) for i in range(3)],
+    ),
     "unbound": lambda g, x: stacked(
         g, x, lambda y: [g("Squeeze", each, [0]) for each in g("Split", y, outputs=3)]
     ),

@@ -25,13 +25,16 @@ from calib.backends.tvm.passes.tensors import Order, Tensor, row_major
 
 @dataclass(frozen=True)
 class NormGroup:
-    name: str
     inputs: tuple[relax.Expr]
     norm: Norm
 
     @property
     def kind(self) -> str:
         return "layer_norm" if self.norm.centres else "rms_norm"
+
+    @property
+    def name(self) -> str:
+        return self.kind
 
     @property
     def order(self) -> Order:
@@ -56,7 +59,7 @@ def find_norms(flow: Dataflow) -> dict[relax.Var, NormGroup]:
         if longer := _extended(flow, groups, result):
             groups[result] = replace(groups.pop(longer[0]), norm=longer[1])
         elif found := _start(flow, result):
-            groups[result] = NormGroup(result.name, (found[0],), found[1])
+            groups[result] = NormGroup((found[0],), found[1])
     return groups
 
 

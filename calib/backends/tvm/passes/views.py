@@ -21,7 +21,7 @@ class View:
     source: relax.Expr
     shape: Sizes
     axes: tuple[Axis, ...]
-    start: tuple[int, ...]  # The first element's index in the source.
+    start: Sizes  # The first element's index in the source.
 
     @staticmethod
     def whole(x: relax.Expr) -> "View":
@@ -39,42 +39,43 @@ class View:
 
 def view_of(flow: Dataflow, x: relax.Expr, dense_axis: int) -> View:
     """`x` as a part of a larger tensor, if it is one and has no gaps along this axis."""
-    part = _part(flow, x)
-    return part if part and part.axes[dense_axis][1] == 1 else View.whole(x)
+    view = _traced(flow, x)
+    is_part = math.prod(view.shape) != math.prod(shape_of(view.source))
+    return view if is_part and view.axes[dense_axis][1] == 1 else View.whole(x)
 
 
-def _part(flow: Dataflow, x: relax.Expr) -> View | None:
+def _traced(flow: Dataflow, x: relax.Expr) -> View:
+    """`x` as a view of the earliest tensor that it is one of."""
     call = flow.call(x, "permute_dims", "strided_slice", "take", *RESHAPES)
-    if call is None or not known_shape(call) or not known_shape(call.args[0]):
-        return None
-    if operator_of(call) in ("strided_slice", "take"):
-        return _cut(flow, call)
-    if (view := _part(flow, call.args[0])) is None:
-        return None
+    whole = View.whole(flow.resolve(x))
+    if call is None or not known_shape(call.args[0]) or flow.is_constant(call.args[0]):
+        return whole
+    view = _traced(flow, call.args[0])
     if operator_of(call) == "permute_dims":
         axes = tuple(view.axes[axis] for axis in permutation(call))
         return replace(view, shape=shape_of(call), axes=axes)
-    return _split(view, shape_of(call))
+    is_reshape = operator_of(call) in RESHAPES
+    return (_split(view, shape_of(call)) if is_reshape else _cut(flow, view, call)) or whole
 
 
-def _cut(flow: Dataflow, call: relax.Call) -> View | None:
+def _cut(flow: Dataflow, view: View, call: relax.Call) -> View | None:
     """A slice without gaps, or one index of an axis."""
-    view = View.whole(flow.resolve(call.args[0]))
     start, axes = list(view.start), list(view.axes)
     if operator_of(call) == "take":
         if call.attrs.axis is None or call.ty.ndim != len(axes) - 1:
             return None
-        cuts = [(axes.pop(call.attrs.axis)[0], flow.number(call.args[1]))]
+        cuts = [(call.attrs.axis, flow.number(call.args[1]))]
+        del axes[call.attrs.axis]
     else:
         along, firsts, _, *steps = ([_whole_number(x) for x in y.fields] for y in call.args[1:])
         if None in along or any(step != 1 for each in steps for step in each):
             return None
         cuts = list(zip(along, firsts, strict=True))
     for axis, first in cuts:
-        length = view.shape[axis]
+        length, (source_axis, step) = view.shape[axis], view.axes[axis]
         if first is None or not isinstance(length, int) or not 0 <= first < length:
             return None
-        start[axis] = int(first)
+        start[source_axis] += int(first) * step
     return View(view.source, shape_of(call), tuple(axes), tuple(start))
 
 
