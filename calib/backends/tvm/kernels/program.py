@@ -160,7 +160,8 @@ class Program:
         It is given a loop over its share of the tasks. It must do no harm to run a task twice.
         """
         if isinstance(tasks, int) and tasks == 1:
-            yield self.loop("task", 1)
+            # TVM would drop a loop of one turn, and then merge variables of different lengths.
+            yield self.loop("task", self._opaque("tasks", as_expr(1)))
             return
         tasks = as_expr(tasks) if isinstance(tasks, int) else self._opaque("tasks", as_expr(tasks))
         threads = self.let(
