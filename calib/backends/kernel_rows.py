@@ -120,6 +120,7 @@ def tvm(int8_attention: bool) -> Placement:
         *kernels(RECURRENT, format=W8, cost=0.9),
         *_FOUR_BITS,
         _FUSED_ADD,
+        Kernel("Concat", fused=True),
         *kernels([ATTENTION] if int8_attention else []),
     )
     return Placement(layers=frozenset(), kernels=rows, tables=_TABLES)

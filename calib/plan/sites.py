@@ -103,7 +103,8 @@ class SiteFinder:
         steps = self._outline.steps
         layers = [(steps[name], kernel) for name, kernel in self.kernels.items()]
         order = {step.output: index for index, (step, _) in enumerate(layers)}
-        available = {*self._rounded, *(self._result(*each) for each in layers)}
+        results = {self._result(*each) for each in layers}
+        available = {*self._rounded, *results}
         candidates = []
         for step in steps.values():
             kernel = step.bridge
@@ -119,7 +120,12 @@ class SiteFinder:
                 continue
             self.kernels[step.name] = kernel
             inputs = self._inputs(step, kernel)
-            if kernel.fused and not step.keeps_values:
+            if kernel.fused and step.operator == "Concat":
+                # The layers before it can round to its scale, and need none of their own.
+                inputs = [
+                    x for x in inputs if x not in results or x[0] not in self._outline.read_once
+                ]
+            elif kernel.fused and not step.keeps_values:
                 # The later layer's kernel adds the residual to its own sums, so its own result
                 # needs no quantizing.
                 own = [x for x in inputs if x[0] in order and x[0] in self._outline.read_once]

@@ -68,7 +68,8 @@ def test_excluded_layers_are_measured_and_those_with_no_kernel_are_not():
     model = parse(
         """(float[N, 2, 4, 4] x) => (float[N, 2, 5, 5] y) {
             [down] a = Conv(x, w1)
-            [up] y = ConvTranspose(a, w2)
+            bias = ReduceMean<axes = [0, 2, 3], keepdims = 0>(x)
+            [up] y = ConvTranspose(a, w2, bias)
         }""",
         w1=(3, 2, 1, 1),
         w2=(3, 2, 2, 2),
@@ -77,5 +78,5 @@ def test_excluded_layers_are_measured_and_those_with_no_kernel_are_not():
     down, up = calib.inspect(model, calib.calibrate(model, data, exclude="down"), data).layers
     assert (down.float_reason, down.sqnr_db > 30) == ("it was excluded", True)
     assert (up.sqnr_db, up.output_sqnr_db, up.clipped_share) == (None, None, None)
-    assert up.float_reason == "the backend has no integer ConvTranspose"
+    assert up.float_reason == "its bias is not one constant for each channel"
     assert up.compute_share == pytest.approx(0.8)

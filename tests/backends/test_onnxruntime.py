@@ -50,7 +50,7 @@ def test_a_matmul_with_bias_runs_in_integers(tmp_path, shape):
     assert fused & {"MatMulIntegerToFloat", "QGemm"}
 
 
-def test_a_transposed_convolution_keeps_its_float_weights(tmp_path):
+def test_a_transposed_convolution_between_layers_computes_what_its_graph_says(tmp_path):
     model = parse(
         """(float[4, 3, 12, 12] x) => (float[4, 3, 13, 13] y) {
             a = Conv(x, w)

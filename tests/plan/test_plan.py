@@ -87,14 +87,14 @@ def test_bad_formats_are_refused(formats, message):
 
 
 def test_a_layer_that_cannot_take_a_format_refuses_it():
-    text = """(float[1, 2, 4, 4] x) => (float[1, 2, 4, 4] y) {
-        [down] a = Conv(x, w)
-        [up] y = ConvTranspose(a, w)
+    text = """(float[4, 4] x) => (float[4, 4] y) {
+        [down] a = Gemm(x, w)
+        [up] y = Gemm<transA = 1>(a, w)
     }"""
-    model = parse(text, w=(2, 2, 1, 1))
-    plan = calib.calibrate(model, normal(4, 2, 4, 4)).plan(model)
+    model = parse(text, w=(4, 4))
+    plan = calib.calibrate(model, normal(4, 4)).plan(model)
     assert plan.with_formats("w8a8").formats == {"down": "w8a8", "up": "float"}
-    with pytest.raises(calib.OptionError, match=r"'up' cannot be w8a8.*no integer ConvTranspose"):
+    with pytest.raises(calib.OptionError, match=r"'up' cannot be w8a8.*its input is transposed"):
         plan.with_formats({"up": "w8a8"})
 
 

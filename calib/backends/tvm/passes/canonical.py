@@ -3,8 +3,9 @@
 import tvm
 from tvm import relax
 
-from calib.backends.tvm.passes import heads, integers, spellings
+from calib.backends.tvm.passes import heads, integers, masks, spellings
 from calib.backends.tvm.passes.blocks import rewrite_blocks
+from calib.backends.tvm.passes.early_rounding import round_early
 from calib.backends.tvm.passes.rules import Block
 
 
@@ -21,7 +22,8 @@ class Canonicalize:
             module = relax.transform.InlinePrivateFunctions()(module)
         module = relax.transform.DecomposeOpsForInference()(module)
         module = relax.transform.ConvertToDataflow(min_size=1)(module)
-        return rewrite_blocks(relax.transform.CanonicalizeBindings()(module), _respell)
+        module = rewrite_blocks(relax.transform.CanonicalizeBindings()(module), _respell)
+        return rewrite_blocks(module, round_early)
 
 
 def branches_in(module: tvm.IRModule) -> list[relax.SeqExpr]:
@@ -34,7 +36,7 @@ def branches_in(module: tvm.IRModule) -> list[relax.SeqExpr]:
 
 
 def _respell(builder: relax.BlockBuilder, source: relax.DataflowBlock) -> None:
-    block = Block(builder, [spellings.RULES, integers.RULES, heads.RULES])
+    block = Block(builder, [spellings.RULES, integers.RULES, heads.RULES, masks.RULES])
     for binding in source.bindings:
         if isinstance(binding, relax.VarBinding):
             block.bind(binding.var, binding.value)

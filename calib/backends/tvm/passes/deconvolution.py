@@ -84,17 +84,19 @@ def deconvolve(
 
     def interleave(source: te.Tensor, shape: list[tirx.Expr]) -> te.Tensor:
         def element(*index: tirx.Var) -> tirx.Expr:
-            sample, *pixel, channel = index
-            each, place = channels // groups, []
-            phase = channel // each
+            (sample, *pixel), (*group, channel) = index[: len(axes) + 1], index[len(axes) + 1 :]
+            phase, place = sum(group), []
             for at, axis in zip(pixel, axes, strict=True):
                 place.append((at + axis.skipped) // axis.phases)
                 phase = phase * axis.phases + (at + axis.skipped) % axis.phases
-            return source(sample, *place, phase * each + channel % each)
+            return source(sample, *place, phase * (channels // groups) + channel)
 
         return te.compute(shape, element, name="interleave")
 
-    return builder.emit_te(interleave, y, shape_expr((batch, *extents, channels)))
+    # With an axis for the groups, the innermost loop is a plain copy.
+    grouped = (groups, channels // groups) if groups > 1 else (channels,)
+    y = builder.emit_te(interleave, y, shape_expr((batch, *extents, *grouped)))
+    return reshape(builder, y, (batch, *extents, channels))
 
 
 def _repeat(x: te.Tensor, phases: int, multiplier: int) -> te.Tensor:

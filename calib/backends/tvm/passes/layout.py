@@ -21,6 +21,7 @@ from calib.backends.tvm.passes.folding import RESHAPES
 from calib.backends.tvm.passes.fusion import GroupCall
 from calib.backends.tvm.passes.groups import call_outlined, outline
 from calib.backends.tvm.passes.loops import is_formula
+from calib.backends.tvm.passes.regrouping import reshaped
 from calib.backends.tvm.passes.tensors import STORE, Order, Tensor, row_major
 from calib.backends.tvm.sizes import usual
 
@@ -106,8 +107,7 @@ class _Planner:
         if operator_of(value) == "permute_dims":
             return self._shared(value.args[0]).transposed(permutation(value))
         if operator_of(value) in RESHAPES:
-            x = self._shared(value.args[0])
-            return Tensor.stored(builder, x.store(row_major(x.rank), shape_of(value)))
+            return reshaped(self._shared(value.args[0]), shape_of(value))
         if operator_of(value) == "dequantize" and all(map(self.flow.is_constant, value.args[1:])):
             parameters = [self._tensor(x).values() for x in value.args[1:]]
             restoring = with_arguments(value, [value.args[0], *parameters])

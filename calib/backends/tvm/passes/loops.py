@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
+from tvm_ffi import structural_map, structural_walk
 
-from calib.backends.tvm.sizes import axes_in, size_of, usual
+from calib.backends.tvm.sizes import axes_in, size_of, substituted, usual
+
+PIECE = "calib.piece"  # Marks the loop over one of the tensors that are concatenated.
 
 _WIDTHS = (32, 16, 8, 4)  # LLVM splits a vector that is wider than the CPU's.
+_MOST_PIECES = 64  # Each is a loop to compile.
 
 
 class Stage:
@@ -63,6 +68,22 @@ class Stage:
 
     def reduced(self, below: LoopRV | None = None) -> list[LoopRV]:
         return self._loops(_is_reducing, below)
+
+    def pieces(self, loop: LoopRV) -> list[int]:
+        """The lengths of the tensors that it concatenates along this loop, if it does."""
+        sch, counter, cuts = self.sch, self.sch.get(loop).loop_var, {0}
+        realize = tvm.get_global_func("s_tir.schedule.GetSBlockRealize")(sch, self.block)
+        bindings = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+        axes = [axis.var for axis, index in bindings if index.same_as(counter)]
+
+        def note(test: tirx.LE) -> None:
+            if isinstance(test.a, tirx.IntImm) and any(map(test.b.same_as, axes)):
+                cuts.add(min(max(int(test.a), 0), extent(sch, loop)))
+
+        structural_walk(realize.block.body, (tirx.LE, note))
+        ends = sorted({*cuts, extent(sch, loop)})
+        is_joined = is_fixed(sch, loop) and 2 < len(ends) <= _MOST_PIECES + 1
+        return [end - start for start, end in pairwise(ends)] if is_joined else []
 
     def parallelize(self, last: LoopRV) -> None:
         """Share out all the loops down to `last` among the threads."""
@@ -147,6 +168,27 @@ def vectorize(sch: s_tir.Schedule, loop: LoopRV) -> LoopRV:
     vectors, lanes = sch.split(loop, [None, width])
     sch.vectorize(lanes)
     return vectors
+
+
+def with_pieces_vectorized(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Vectorise each loop marked as a `PIECE`. A schedule cannot, unless it starts at 0.
+
+    The last vector may overlap the one before it, since writing an element twice does no harm.
+    """
+
+    def in_vectors(loop: tirx.For) -> tirx.Stmt:
+        if PIECE not in loop.annotations:
+            return loop
+        length, kind = int(loop.extent), loop.loop_var.ty.dtype
+        width = next((width for width in _WIDTHS if width <= length), 1)
+        vector, lane = tirx.Var("vector", kind), tirx.Var("lane", kind)
+        first = tirx.min(vector * width, length - width) if length % width else vector * width
+        body = substituted(loop.body, {loop.loop_var: loop.min + first + lane})
+        zero, lanes, vectors = (tirx.const(n, kind) for n in (0, width, -(-length // width)))
+        body = tirx.For(lane, zero, lanes, tirx.ForKind.VECTORIZED, body)
+        return tirx.For(vector, zero, vectors, tirx.ForKind.SERIAL, body)
+
+    return structural_map(function, (tirx.For, in_vectors), order="post")
 
 
 def _is_reducing(axis: tirx.IterVar) -> bool:

@@ -6,12 +6,15 @@ at a time for pooling and matrix products, a row at a time for softmax and norma
 
 import contextlib
 import math
+import operator
+from itertools import accumulate
 
 from tvm import s_tir, tirx
 from tvm.error import InternalError
-from tvm.s_tir.schedule import ScheduleError
+from tvm.s_tir.schedule import LoopRV, ScheduleError
 
 from calib.backends.tvm.passes.loops import (
+    PIECE,
     Stage,
     extent,
     is_fixed,
@@ -19,6 +22,7 @@ from calib.backends.tvm.passes.loops import (
     length_of,
     vector_width,
     vectorize,
+    with_pieces_vectorized,
 )
 from calib.backends.tvm.passes.plain_sizes import with_plain_sizes
 
@@ -27,6 +31,7 @@ WORTH_THREADS = "calib.worth_threads"
 
 _TILE_ROWS, _TILE_COLUMNS = 4, 16  # Eight AVX2 registers of float32.
 _THREADED_STEPS = 1 << 13  # Fewer steps take less time than handing them to another thread.
+_SHARED_TURNS = 40  # Enough to divide about evenly among the threads.
 _SHORT_LOOP = 9  # Up to a 3x3 window, looping costs more than the body does.
 
 
@@ -51,7 +56,7 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
                 break
     if is_free:
         _start_reductions_first(sch)
-    scheduled = sch.mod["main"].with_attr("tirx.is_scheduled", True)
+    scheduled = with_pieces_vectorized(sch.mod["main"]).with_attr("tirx.is_scheduled", True)
     return scheduled.with_attr(WORTH_THREADS, total >= _THREADED_STEPS) if is_free else scheduled
 
 
@@ -186,6 +191,12 @@ def _nest_nothing(stages: list[Stage], threaded: bool) -> bool:
         if not outer:
             continue
         inner = outer.pop()
+        if not reduced and outer and (lengths := stage.pieces(inner)):
+            if threaded:
+                stage.parallelize(_last_shared(sch, outer))
+            for piece in sch.loop_partition(inner, [*lengths[:-1], None]):
+                sch.annotate(piece, PIECE, 1)
+            continue
         if reduced:
             sch.reorder(*reduced, inner)
             vectorize(sch, inner)
@@ -196,5 +207,12 @@ def _nest_nothing(stages: list[Stage], threaded: bool) -> bool:
             vectors = vectorize(sch, inner)
             outer = outer or [vectors]
         if threaded and outer:
-            stage.parallelize(outer[-1])
+            stage.parallelize(_last_shared(sch, outer))
     return True
+
+
+def _last_shared(sch: s_tir.Schedule, loops: list[LoopRV]) -> LoopRV:
+    """The last loop to share among threads. Each one that is shared costs a division a turn."""
+    turns = accumulate((extent(sch, loop) for loop in loops), operator.mul)
+    enough = (loop for loop, count in zip(loops, turns, strict=True) if count >= _SHARED_TURNS)
+    return next(enough, loops[-1])
