@@ -12,7 +12,7 @@ from calib.data import Recording
 from calib.graph import Model
 from calib.graph.editing import made_by, name_of, operator
 from calib.graph.rules import clamp_bounds
-from calib.graph.session import Session
+from calib.graph.session import LARGE_MODEL, Session
 from calib.graph.storage import weight_bytes
 from calib.stats.batches import measure_batches
 from calib.stats.pace import find_pace, most_lanes
@@ -77,7 +77,10 @@ def collect_batches(
             return _floats(names, session(inputs))
 
         session = opened(lanes)
-        pace = find_pace(run, specs, recording, most_bytes, lanes, weight_bytes(model.onnx))
+        padding = padding or find_padding(model, recording, names, session)
+        # Sentences are pooled before they are sampled, so splitting their batch would move ranges.
+        least = most_bytes if padding.layouts else _worth_a_run(model)
+        pace = find_pace(run, specs, recording, most_bytes, lanes, least)
         if pace.lanes < lanes:
             session = opened(pace.lanes)
         for measured in measure_batches(
@@ -87,7 +90,7 @@ def collect_batches(
             incidental=_incidental(graph) if only is None else set(names),
             may_hold_nan=set(names) - decisive,
             makers={name_of(v): node for node in graph for v in node.outputs},
-            padding=padding or find_padding(model, recording, names, session),
+            padding=padding,
             pace=pace,
             together=together,
         ):
@@ -95,6 +98,12 @@ def collect_batches(
                 if source in measured:
                     measured[name] = measured[source].rectified(ceiling)
             yield {name: measured[name] for name in activations if name in measured}
+
+
+def _worth_a_run(model: Model) -> int:
+    """The bytes of tensors that pay for reading the weights, and in a large model packing them."""
+    size = weight_bytes(model.onnx)
+    return 4 * size if size >= LARGE_MODEL else size
 
 
 def _rectified(graph: ir.Graph) -> dict[str, tuple[str, float]]:

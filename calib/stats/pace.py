@@ -41,11 +41,11 @@ def find_pace(
     recording: Recording,
     most_bytes: int,
     lanes: int = 1,
-    weight_bytes: int = 0,
+    least_bytes: int = 0,
 ) -> Pace:
     """The pace, of up to `lanes`, at which the tensors of all runs together fit in `most_bytes`.
 
-    Each run reads all the weights, so it is given at least as many bytes of tensors to make.
+    Within that, a batch is not split into runs that make less than `least_bytes` of tensors.
     """
     pair = _pair(specs, recording)
     may_split = isinstance(batch_dimension(specs), str) and pair.samples > 1
@@ -65,7 +65,7 @@ def find_pace(
     if len(alone) == 2 and all(
         _joins(x, *(y[name] for y in alone)) for name, x in together.items()
     ):
-        wanted = min(max(weight_bytes, _CACHED_BYTES), most_bytes // lanes)
+        wanted = min(max(least_bytes, _CACHED_BYTES), most_bytes // lanes)
         samples = max(wanted // per_sample, 1)
         per_run = per_batch * samples // max(next(iter(recording)).samples, samples)
         return Pace(samples, min(max(most_bytes // per_run, 1), lanes))
