@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, a row at a time, with the quantization that follows."""
+"""LayerNorm and RMSNorm, with the quantization that follows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,13 +9,23 @@ from tvm import tirx
 from calib.backends.tvm.kernels.functions import across_lanes
 from calib.backends.tvm.kernels.image import element_type
 from calib.backends.tvm.kernels.layer import Kernel
-from calib.backends.tvm.kernels.program import Expr, Program, cast, load, splat, zeros
+from calib.backends.tvm.kernels.program import (
+    Expr,
+    Program,
+    as_expr,
+    cast,
+    ceil_div,
+    load,
+    splat,
+    zeros,
+)
 from calib.backends.tvm.kernels.rounding import Rounder
 from calib.backends.tvm.kernels.spans import each_row, filled, spans
 from calib.backends.tvm.sizes import Size
 from calib.formats import Encoding
 
-_LANES = 32
+_LANES = 16
+_ROWS = 4  # Taken at once, since within a row each sum waits for the one before.
 
 
 @dataclass(frozen=True)
@@ -38,26 +48,35 @@ def build_norm(rows: Size, norm: Norm) -> Kernel:
     rounder = norm.grid and Rounder(program, norm.grid)
     output = program.parameter("output", [1, 1, rows, depth], element_type(norm.grid))
 
-    def mean(term: Callable[[Expr, int], Expr]) -> Expr:
-        total = program.variable("total", zeros("float32", _LANES))
+    def means(term: Callable[[int, Expr, int], Expr]) -> list[Expr]:
+        totals = [program.variable("total", zeros("float32", _LANES)) for _ in range(_ROWS)]
         for at, lanes in spans(program, depth, _LANES):
-            program.assign(total, filled(term(at, lanes), _LANES) + load(total, 0))
-        return program.let(across_lanes(program, tirx.Add, load(total, 0)) / depth)
+            for row, total in enumerate(totals):
+                program.assign(total, filled(term(row, at, lanes), _LANES) + load(total, 0))
+        sums = (across_lanes(program, tirx.Add, load(total, 0)) for total in totals)
+        return [program.let(each / depth) for each in sums]
 
-    def normalise(start: Expr) -> None:
-        centre = mean(lambda at, lanes: load(x, start + at, lanes)) if norm.centres else None
+    def normalise(starts: list[Expr]) -> None:
+        def read(row: int, at: Expr, lanes: int) -> Expr:
+            return load(x, starts[row] + at, lanes)
 
-        def centred(at: Expr, lanes: int) -> Expr:
-            values = load(x, start + at, lanes)
-            return values if centre is None else values - splat(centre, lanes)
+        centres = means(read) if norm.centres else None
 
-        variance = mean(lambda *span: centred(*span) * centred(*span))
-        factor = program.let(1 / tirx.sqrt(variance + load(numbers, 2 * depth)))
+        def centred(row: int, at: Expr, lanes: int) -> Expr:
+            values = read(row, at, lanes)
+            return values - splat(centres[row], lanes) if centres else values
+
+        variances = means(lambda *place: centred(*place) * centred(*place))
+        factors = [
+            program.let(1 / tirx.sqrt(each + load(numbers, 2 * depth))) for each in variances
+        ]
         for at, lanes in spans(program, depth, _LANES):
             gains, biases = (load(numbers, first + at, lanes) for first in (0, depth))
-            values = centred(at, lanes) * splat(factor, lanes) * gains + biases
-            program.store(output, start + at, rounder(values) if rounder else values)
+            for row, factor in enumerate(factors):
+                values = centred(row, at, lanes) * splat(factor, lanes) * gains + biases
+                program.store(output, starts[row] + at, rounder(values) if rounder else values)
 
-    for row in each_row(program, rows, depth):
-        normalise(program.let(cast("int64", row) * depth))
+    for group in each_row(program, ceil_div(rows, _ROWS), _ROWS * depth):
+        places = (tirx.min(group * _ROWS + row, as_expr(rows) - 1) for row in range(_ROWS))
+        normalise([program.let(cast("int64", place) * depth) for place in places])
     return program.finish()
