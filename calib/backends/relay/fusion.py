@@ -27,6 +27,7 @@ _RESHAPES = ("copy", "reshape")
 _RESCALING = ("add", "cast", "multiply", "subtract")
 _ARITHMETIC_TYPES = ("float32", "int32")
 _BYTES = ("int8", "uint8")
+_MOST_FUSED = 64
 
 
 def has_kernel(typed: relay.Call) -> bool:
@@ -70,7 +71,7 @@ def _group(
 ) -> list[relay.Call]:
     """The layer and the most of what follows it, such that only the last is read elsewhere."""
     group, size, waiting = [layer], 1, set(reading[layer])
-    while group[size - 1].checked_type.dtype not in _BYTES:
+    while group[size - 1].checked_type.dtype not in _BYTES and len(group) < _MOST_FUSED:
         call = min(waiting, key=lambda each: free.get(each, -1))
         if call not in free or not _fits(call, layer):
             break

@@ -88,7 +88,7 @@ def runtime_ignores_threads() -> bool:
 def with_launcher(library: Any) -> Any:
     """What `relay.build` gave, with every parallel loop started by our launcher."""
     kernels = library.get_lib()
-    if kernels.type_key != "llvm" or _LAUNCH not in (source := kernels.get_source("ll")):
+    if kernels.imported_modules or _LAUNCH not in (source := kernels.get_source("ll")):
         return library
     with tempfile.TemporaryDirectory(prefix="calib-") as folder:
         path = Path(folder, "kernels.ll")

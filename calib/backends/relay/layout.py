@@ -15,7 +15,6 @@ _BY_LAYOUT = {
     "image.resize2d": relay.image.resize2d,
     "nn.adaptive_avg_pool2d": relay.nn.adaptive_avg_pool2d,
     "nn.avg_pool2d": relay.nn.avg_pool2d,
-    "nn.global_avg_pool2d": relay.nn.global_avg_pool2d,
     "nn.global_max_pool2d": relay.nn.global_max_pool2d,
     "nn.max_pool2d": relay.nn.max_pool2d,
 }
@@ -53,7 +52,10 @@ def _moved(call: relay.Call, typed: relay.Call, operands: list[relay.Expr]) -> r
     if not _is_moved(operands[0]):
         return None
     source, options = operands[0].args[0], attributes(call) if call.attrs else {}
-    if op in _BY_LAYOUT and options["layout"] == "NCHW" and not options.get("out_layout"):
+    is_image = options.get("layout") == "NCHW" and not options.get("out_layout")
+    if op == "nn.global_avg_pool2d" and is_image:  # Its own schedule takes one channel at a time.
+        return relay.nn.avg_pool2d(source, shape_of(typed.args[0])[2:], layout="NHWC")
+    if op in _BY_LAYOUT and is_image:
         return _BY_LAYOUT[op](source, **options | {"layout": "NHWC"})
     if op in _REDUCTIONS and call.attrs.keepdims and call.attrs.axis:
         axes = [_order(rank).index(int(axis) % rank) for axis in call.attrs.axis]

@@ -9,6 +9,9 @@ from tvm import relay
 from calib.backends.relay.expressions import op_name, readers, rewrite_typed, shape_of, value_of
 from calib.backends.relay.kernels.epilogue import ROUNDER
 
+_FOLDED = ("add", "clip", "nn.bias_add", "nn.relu")
+_MOST_FOLDED = 8  # An unrolled loop can hold a chain of any length.
+
 
 @dataclass(frozen=True)
 class _Sum:
@@ -60,7 +63,7 @@ def spell_out_rescaling(call: relay.Call, typed: relay.Call) -> relay.Expr | Non
     return relay.cast(centred, "float32") * relay.const(scale, "float32")
 
 
-def _as_sum(expr: relay.Expr, typed: relay.Expr, shared: set[relay.Expr]) -> _Sum:
+def _as_sum(expr: relay.Expr, typed: relay.Expr, shared: set[relay.Expr], depth: int = 0) -> _Sum:
     """Look through the operators that nothing else reads."""
     op, whole = op_name(typed), _Sum(((expr, np.ones(())),))
     if (array := value_of(expr)) is not None:
@@ -68,9 +71,10 @@ def _as_sum(expr: relay.Expr, typed: relay.Expr, shared: set[relay.Expr]) -> _Su
     if op == "qnn.dequantize" and (grid := _grid(typed)):
         scale = grid[0].astype(np.float64)
         return _Sum(((relay.cast(expr.args[0], "float32"), scale),), -grid[1] * scale)
-    if typed in shared or op not in ("add", "clip", "nn.bias_add", "nn.relu"):
+    if op not in _FOLDED or typed in shared or depth == _MOST_FOLDED:
         return whole
-    first, *others = (_as_sum(*pair, shared) for pair in zip(expr.args, typed.args, strict=True))
+    operands = zip(expr.args, typed.args, strict=True)
+    first, *others = (_as_sum(*pair, shared, depth + 1) for pair in operands)
     if any(part.is_clamped for part in (first, *others)):
         return whole
     if op == "nn.relu":
@@ -83,6 +87,7 @@ def _as_sum(expr: relay.Expr, typed: relay.Expr, shared: set[relay.Expr]) -> _Su
     return whole if second.terms else _Sum(first.terms, first.shift + _along(second.shift, typed))
 
 
+@np.errstate(over="ignore")  # A huge constant, such as a mask, saturates either way.
 def _rounded(value: _Sum, scale: float, zero: int, dtype: str) -> relay.Expr:
     steps = relay.const(np.asarray(value.shift / scale, np.float32))
     for tensor, factor in value.terms:

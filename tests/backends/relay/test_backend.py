@@ -46,3 +46,8 @@ def test_a_library_is_saved_for_another_cpu(calibration, tmp_path):
     path = tmp_path / "model.so"
     calib.quantize(small_resnet(), calibration, "relay", target="avx512-vnni").save(path)
     assert path.read_bytes().startswith(b"\x7fELF")
+
+
+def test_a_model_for_avx_vnni_opens_on_any_cpu_with_avx2(calibration):
+    with calib.quantize(small_resnet(), calibration, "relay", target="avx-vnni").open() as runner:
+        assert sqnr(run(small_resnet(), X)[0], runner([X])[0]) > 28

@@ -33,8 +33,10 @@ def call_kernel(
     """The layer with these OIHW weights, by the method that is likely to be fastest."""
     method = "depthwise" if depthwise.suits(layer) else winograd.choose(layer, weights) or "direct"
     layer = replace(layer, method=method)
-    packed = np.ascontiguousarray(_METHODS[method].pack(layer, weights))
-    operands = relay.Tuple([image, relay.const(packed), relay.const(constants), *tensors])
+    packed = (
+        relay.const(np.ascontiguousarray(each)) for each in _METHODS[method].pack(layer, weights)
+    )
+    operands = relay.Tuple([image, relay.const(constants), *tensors, *packed])
     return relay.Call(_LAYER, [operands], tvm.ir.make_node("DictAttrs", layer=repr(vars(layer))))
 
 
@@ -56,7 +58,9 @@ def _kernel(attributes: Any, operands: list[te.Tensor], result: Any) -> list[te.
     layer = layer_of(attributes)
 
     def body(sources: list[Buffer], results: list[Buffer]) -> tvm.tir.Stmt:
-        image, weights, constants, *tensors = sources
+        image, constants, *others = sources
+        count = sum(step[0] == "tensor" for step in layer.epilogue)
+        tensors, weights = others[:count], others[count:]
         program, epilogue = Program(), Epilogue(layer, constants, tensors, results[0])
         _METHODS[layer.method].write(program, layer, image, weights, epilogue)
         return program.get()

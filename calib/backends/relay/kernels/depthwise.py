@@ -4,6 +4,7 @@ The sums are whole numbers in float32, which is exact, and multiplies and adds i
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from tvm import tir
@@ -33,13 +34,15 @@ def suits(layer: Layer) -> bool:
     return is_depthwise and math.prod(layer.window) <= _MOST_TAPS
 
 
-def pack(layer: Layer, weights: np.ndarray) -> np.ndarray:
-    return weights[:, 0].transpose(1, 2, 0).astype(np.float32)
+def pack(layer: Layer, weights: np.ndarray) -> list[np.ndarray]:
+    return [weights[:, 0].transpose(1, 2, 0).astype(np.float32)]
 
 
-def write(program: Program, layer: Layer, image: Buffer, weights: Buffer, end: Epilogue) -> None:
+def write(
+    program: Program, layer: Layer, image: Buffer, packed: Sequence[Buffer], end: Epilogue
+) -> None:
     """A task converts a band of the input, for one vector of channels, and then filters it."""
-    batch, height, width, channels = layer.output_shape
+    [weights], (batch, height, width, channels) = packed, layer.output_shape
     _, input_height, input_width, _ = layer.input_shape
     (down, across), (tap_rows, tap_columns) = layer.strides, layer.window
     lanes, tile, bands = min(_LANES, channels), min(_TILE, width), ceil_div(height, _BAND)

@@ -37,7 +37,7 @@ def _exp(program: Program, x: Expr) -> Expr:
     power = program.named(tir.Max(tir.Min(x * like(x, 1 / _LN_2), like(x, 126)), like(x, -126)))
     rounded = program.named(power + like(x, ROUNDER))
     rest = program.named(power - (rounded - like(x, ROUNDER)))
-    series = [_LN_2**n / factorial for n, factorial in enumerate((1, 1, 2, 6, 24, 120, 720))]
+    series = [_LN_2**n / factorial for n, factorial in enumerate((1, 1, 2, 6, 24, 120))]
     bits = vector_type("uint32", lanes_of(x))
     exponent = times(reinterpret(bits, rounded), 2**23)
     return reinterpret(x.dtype, reinterpret(bits, _polynomial(rest, series)) + exponent)

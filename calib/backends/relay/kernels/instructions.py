@@ -1,23 +1,27 @@
 """What each instruction set multiplies in one step, and how many sums its registers hold."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tir
 
-from calib.backends.relay.kernels.program import Expr, cast, reinterpret, splat, vector_type
+from calib.backends.relay.kernels.program import Expr, cast, lanes_of, like, reinterpret, splat
 
 VECTORS = 2  # A register tile is this many vectors of output channels wide.
 
 
 @dataclass(frozen=True)
 class Dot:
-    """An instruction that adds `depth` products to each of `lanes` 32-bit sums."""
+    """`step(sums, inputs, weights)` multiplies `depth` inputs by each lane's own weights.
+
+    Sums are uint32, because Winograd's may wrap, and LLVM assumes that signed ones do not.
+    """
 
     lanes: int
     depth: int
     max_rows: int  # The most pixels of a register tile.
-    intrinsic: str | None = None
-    accumulates: bool = True  # Whether the intrinsic takes the sums too.
+    step: Callable[[Expr, Expr, Expr], Expr]
 
     @property
     def width(self) -> int:
@@ -32,38 +36,50 @@ class Dot:
     def weight_type(self) -> str:
         return "int8" if self.depth == 4 else "int16"
 
-    def step(self, sums: Expr, inputs: Expr, weights: Expr) -> Expr:
-        """Each lane multiplies the same `depth` inputs by its own weights.
 
-        Sums are unsigned, because Winograd's may wrap, and LLVM assumes that signed ones do not.
-        """
-        if self.intrinsic is None:
-            products = splat(cast("int32", inputs), self.lanes) * cast("int32", weights)
-            return sums + cast("uint32", products)
-        repeated = splat(reinterpret("uint32", inputs), self.lanes)
-        if self.accumulates:
-            return self._call(sums, repeated, reinterpret(sums.dtype, weights))
-        return sums + self._call(reinterpret(weights.dtype, repeated), weights)
-
-    def _call(self, *operands: Expr) -> Expr:
-        dtype, count = vector_type("uint32", self.lanes), tir.const(len(operands), "uint32")
-        return tir.call_llvm_pure_intrin(dtype, f"llvm.x86.{self.intrinsic}", count, *operands)
+def _call(name: str, dtype: str, *operands: Expr) -> Expr:
+    count = tir.const(len(operands), "uint32")
+    return tir.call_llvm_pure_intrin(dtype, f"llvm.x86.{name}", count, *operands)
 
 
-# AVX2's 8-bit instruction, vpmaddubsw, saturates. This one is exact on operands widened to 16 bits.
-_VPMADDWD = Dot(8, 2, 6, "avx2.pmadd.wd", accumulates=False)
+def _in_every_lane(inputs: Expr, sums: Expr, dtype: str) -> Expr:
+    return reinterpret(dtype, splat(reinterpret("uint32", inputs), lanes_of(sums)))
 
-# For uint8 inputs and int8 weights. AVX-VNNI's intrinsics share the names of AVX-512's.
-BYTE_DOTS = {
-    "avx512-vnni": Dot(16, 4, 8, "avx512.vpdpbusd.512"),
-    "avx-vnni": Dot(8, 4, 6, "avx512.vpdpbusd.256"),
-    "avx2": _VPMADDWD,
-    "portable": Dot(4, 1, 4),
-}
+
+def _vnni(name: str, sums: Expr, inputs: Expr, weights: Expr) -> Expr:
+    name = f"avx512.{name}.{32 * lanes_of(sums)}"  # AVX-VNNI shares the names.
+    repeated = _in_every_lane(inputs, sums, sums.dtype)
+    return _call(name, sums.dtype, sums, repeated, reinterpret(sums.dtype, weights))
+
+
+def _vpmaddwd(sums: Expr, inputs: Expr, weights: Expr) -> Expr:
+    repeated = _in_every_lane(inputs, sums, weights.dtype)
+    return sums + _call("avx2.pmadd.wd", sums.dtype, repeated, weights)
+
+
+def _vpmaddubsw(sums: Expr, inputs: Expr, weights: Expr) -> Expr:
+    repeated = _in_every_lane(inputs, sums, weights.dtype)
+    pairs = _call("avx2.pmadd.ub.sw", "int16x16", repeated, weights)
+    return sums + _call("avx2.pmadd.wd", sums.dtype, pairs, like(pairs, 1))
+
+
+def _multiply_and_add(sums: Expr, inputs: Expr, weights: Expr) -> Expr:
+    products = splat(cast("int32", inputs), lanes_of(sums)) * cast("int32", weights)
+    return sums + cast("uint32", products)
+
+
 # For Winograd's 16-bit operands.
 WORD_DOTS = {
-    "avx512-vnni": Dot(16, 2, 8, "avx512.vpdpwssd.512"),
-    "avx-vnni": Dot(8, 2, 6, "avx512.vpdpwssd.256"),
-    "avx2": _VPMADDWD,
-    "portable": BYTE_DOTS["portable"],
+    "avx512-vnni": Dot(16, 2, 8, partial(_vnni, "vpdpwssd")),
+    "avx-vnni": Dot(8, 2, 6, partial(_vnni, "vpdpwssd")),
+    "avx2": Dot(8, 2, 6, _vpmaddwd),
+    "portable": Dot(4, 1, 4, _multiply_and_add),
 }
+# For uint8 inputs and int8 weights. Without VNNI, they are widened.
+BYTE_DOTS = {
+    **WORD_DOTS,
+    "avx512-vnni": Dot(16, 4, 8, partial(_vnni, "vpdpbusd")),
+    "avx-vnni": Dot(8, 4, 6, partial(_vnni, "vpdpbusd")),
+}
+# Faster than vpmaddwd, and exact on the weights that `pairs` has split.
+PAIRED_DOT = Dot(8, 4, 5, _vpmaddubsw)

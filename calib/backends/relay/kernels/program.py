@@ -9,6 +9,8 @@ from tvm import tir
 Expr = Any  # A TIR expression, or a Python number.
 Buffer = tir.Buffer
 
+_MOST_THREADS = 64
+
 
 class Program(tir.ir_builder.IRBuilder):
     """The body of a kernel, to which each method appends."""
@@ -18,13 +20,34 @@ class Program(tir.ir_builder.IRBuilder):
 
     @contextmanager
     def threads(self, tasks: int) -> Iterator[Any]:
-        """Run the block on every thread. It gives a loop over that thread's run of the tasks."""
-        with self.new_scope():
-            self.scope_attr(tir.const(0), "pragma_parallel_launch_point", 1)
-            yield self.for_range(0, tasks, name="task", kind="parallel")
+        """Run the block on every thread. It gives a loop over the tasks that the thread takes."""
+        taken, starts = self.scratch("uint8", tasks), min(tasks, _MOST_THREADS)
+        with self.loop(tasks, "task") as task:
+            self.store(taken, task, zeros("uint8", 1))
+        # TVM gives each thread a run of the starts. After its first, no task is left as a rule.
+        with self.for_range(0, starts, name="start", kind="parallel") as start:
+            first = start * tasks // starts
+            with self.if_scope(load(taken, first) == 0):
+                yield self._share(first, tasks, taken)
+
+    @contextmanager
+    def _share(self, first: Expr, tasks: int, taken: Buffer) -> Iterator[Expr]:
+        """Go forwards up to another thread's tasks, then help the thread before from behind.
+
+        Two threads may take the same task at once. That is harmless, as they write the same values.
+        """
+        ahead, direction = self.variable(first), self.variable(tir.const(1))
+        with self.while_loop(load(taken, current(ahead)) == 0):
+            task = self.named(current(ahead))
+            self.store(taken, task, tir.const(1, "uint8"))
+            yield task
+            self.store(ahead, 0, (task + current(direction)) % tasks)
+            with self.if_scope(tir.all(current(direction) > 0, load(taken, current(ahead)) != 0)):
+                self.store(ahead, 0, (first - 1) % tasks)
+                self.store(direction, 0, tir.const(-1))
 
     def scratch(self, dtype: str, size: int) -> Buffer:
-        """Memory that lasts until the end of the block, and is the thread's own."""
+        """Memory that lasts until the end of the block. Inside `threads`, each has its own."""
         return self.allocate(dtype, (size,), name="scratch", scope="global").asobject()
 
     def variable(self, value: Expr) -> Buffer:
@@ -42,6 +65,11 @@ class Program(tir.ir_builder.IRBuilder):
 
     def store(self, buffer: Buffer, start: Expr, value: Expr) -> None:
         self.emit(tir.BufferStore(buffer, value, _indices(buffer, start, lanes_of(value))))
+
+    def prefetch(self, buffer: Buffer, start: Expr) -> None:
+        """Ask for a line in the second-level cache. It may lie past the end of the buffer."""
+        address = tir.call_intrin("handle", "tir.address_of", load(buffer, start))
+        self.emit(tir.call_intrin("int32", "tir.prefetch", address, 0, 2, 1))
 
     @contextmanager
     def on_change(self, latest: Buffer, value: Expr) -> Iterator[None]:
@@ -78,6 +106,10 @@ def vector_type(dtype: str, lanes: int) -> str:
 
 def splat(value: Expr, lanes: int) -> Expr:
     return tir.Broadcast(value, lanes) if lanes > 1 else value
+
+
+def zeros(dtype: str, lanes: int) -> Expr:
+    return splat(tir.const(0, dtype), lanes)
 
 
 def like(vector: Expr, number: float) -> Expr:

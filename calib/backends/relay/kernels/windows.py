@@ -52,7 +52,8 @@ def gather(
         target = at + tap_row * columns * inputs
         is_one_run = layer.groups == 1 and layer.spans[1] == columns
         if is_one_run and not any(layer.pads):
-            return copy(source, target, columns * inputs)
+            copy(source, target, columns * inputs)
+            return
         has_row = tir.all(y >= 0, y < height)
         is_inside = tir.all(has_row, left >= 0, left + columns <= width)
         with program.if_scope(is_inside if is_one_run else tir.const(False, "bool")):

@@ -1,5 +1,6 @@
 """Exact integer Winograd for 3x3 layers: a matrix product for each point of a transformed patch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ from tvm import tir
 from calib.backends.relay.kernels.epilogue import Epilogue
 from calib.backends.relay.kernels.instructions import BYTE_DOTS, WORD_DOTS
 from calib.backends.relay.kernels.layer import Layer
-from calib.backends.relay.kernels.products import Tiling, multiply, pack_panels
+from calib.backends.relay.kernels.products import Tile, pack_panels
 from calib.backends.relay.kernels.program import (
     Buffer,
     Expr,
@@ -19,12 +20,15 @@ from calib.backends.relay.kernels.program import (
     like,
     load,
     times,
+    zeros,
 )
+from calib.backends.relay.kernels.tiling import Tiling
 from calib.backends.relay.kernels.windows import gather, locate
-from calib.backends.winograd import F2, F4, Transform
+from calib.backends.winograd import F2, F4, Line, Transform
 
 TRANSFORMS = {"winograd-2": F2, "winograd-4": F4}
 _LANES = 16  # Of the input transform.
+_POINTS_AHEAD = 2  # Of the weights being fetched.
 
 # Costs, in 16-bit products.
 _TRANSFORM_COST = 16  # Transforming one input or output.
@@ -57,62 +61,71 @@ def _patches(layer: Layer, transform: Transform) -> Layer:
     return replace(layer, window=(transform.points,) * 2, strides=(transform.size,) * 2, pads=pads)
 
 
-def pack(layer: Layer, weights: np.ndarray) -> np.ndarray:
-    matrices = TRANSFORMS[layer.method].weight_matrices(weights)
-    length = ceil_div(layer.group_inputs, _LANES) * _LANES
+def pack(layer: Layer, weights: np.ndarray) -> list[np.ndarray]:
+    padded = np.pad(weights, [(0, 0), (0, -layer.group_inputs % _LANES), (0, 0), (0, 0)])
+    matrices = TRANSFORMS[layer.method].weight_matrices(padded)
     # [panel, point], so that the weights are read from start to end.
-    return pack_panels(matrices, WORD_DOTS[layer.instruction_set], length).swapaxes(0, 1)
+    return [pack_panels(matrices, WORD_DOTS[layer.instruction_set]).swapaxes(0, 1)]
 
 
-def write(program: Program, layer: Layer, image: Buffer, weights: Buffer, end: Epilogue) -> None:
-    dot, transform = WORD_DOTS[layer.instruction_set], TRANSFORMS[layer.method]
+def write(
+    program: Program, layer: Layer, image: Buffer, packed: Sequence[Buffer], end: Epilogue
+) -> None:
+    dot, patches = WORD_DOTS[layer.instruction_set], _patches(layer, TRANSFORMS[layer.method])
+    [weights] = packed
     panels, area, steps = map(int, weights.shape[:3])
-    length, patches = steps * dot.depth, _patches(layer, transform)
+    length = steps * dot.depth
     tiling = Tiling(patches.pixels, dot, 2 * area * length)
     # The extra cache line keeps the points of one patch out of each other's cache sets.
     stride = tiling.chunk_rows * length + 32
     with program.threads(tiling.chunks * panels) as share:
+        # A tap's last vector runs on into the next tap, whose values meet weights of zero.
         patch = program.scratch("int16", area * length + _LANES)
+        program.store(patch, area * layer.group_inputs, zeros("int16", _LANES))
         inputs = program.scratch("int16", area * stride)  # [point, patch, channel]
         sums = program.scratch("uint32", tiling.chunk_rows * area * dot.width)  # [patch, point]
-        program.store(
-            patch, area * layer.group_inputs, tir.Broadcast(tir.const(0, "int16"), _LANES)
-        )
         transformed = program.variable(tir.const(-1))
         with share as task:
             chunk, panel = task // panels, task % panels
             with program.on_change(transformed, chunk), tiling.rows_of(program, chunk) as row:
                 gather(program, patches, image, tiling.row(chunk, row), 0, patch, 0)
-                with program.loop(length // _LANES, "vector") as vector:
-                    points = _transform_inputs(program, layer, patch, vector * _LANES)
-                    for index, point in enumerate(points):
-                        program.store(
-                            inputs, index * stride + row * length + vector * _LANES, point
-                        )
-            with program.loop(area, "point") as point, tiling.tiles_of(program, chunk) as tile:
-                matrix = panel * area + point
-                rows = multiply(program, dot, tiling, tile, inputs, point * stride, weights, matrix)
-                for index, vectors in enumerate(rows):
-                    at = ((tile * tiling.rows + index) * area + point) * dot.width
-                    for part, vector in enumerate(vectors):
-                        program.store(sums, at + part * dot.lanes, vector)
+                _transform_inputs(program, layer, patch, inputs, row * length, stride)
+            with program.loop(area, "point") as point, tiling.tiles_of(program, chunk) as number:
+                first = number * tiling.rows
+                starts = [point * stride + (first + row) * length for row in range(tiling.rows)]
+                tile = Tile(program, dot, inputs, starts)
+                tile.multiply(
+                    weights, panel * area + point, _POINTS_AHEAD, number, tiling.chunk_tiles
+                )
+                tile.store(sums, (first * area + point) * dot.width, area * dot.width)
             with tiling.rows_of(program, chunk) as row:
                 place = locate(patches, tiling.row(chunk, row))
                 channel = block_start(panel, dot.width, layer.channels)
                 _write_patch(program, layer, sums, row * area * dot.width, place, channel, end)
 
 
-def _transform_inputs(program: Program, layer: Layer, patch: Buffer, channel: Expr) -> list[Expr]:
-    transform = TRANSFORMS[layer.method]
-    side = range(transform.points)
+def _transform_inputs(
+    program: Program, layer: Layer, patch: Buffer, to: Buffer, start: Expr, stride: int
+) -> None:
+    """Transform a patch down and then across, into a row of each point's matrix."""
+    transform, channels = TRANSFORMS[layer.method], layer.group_inputs
+    side = transform.points
+    with program.loop(ceil_div(channels, _LANES), "vector") as vector:
+        half_done = program.scratch("int16", side * side * _LANES)
+        with program.loop(side, "x") as x:
+            line = _line(
+                program, patch, x * channels + vector * _LANES, side * channels, side, _LANES
+            )
+            for y, value in enumerate(transform.inputs(line, times)):
+                program.store(half_done, (y * side + x) * _LANES, value)
+        with program.loop(side, "y") as y:
+            line = _line(program, half_done, y * side * _LANES, _LANES, side, _LANES)
+            for x, value in enumerate(transform.inputs(line, times)):
+                program.store(to, start + (y * side + x) * stride + vector * _LANES, value)
 
-    def tap(y: int, x: int) -> Expr:
-        start = (y * transform.points + x) * layer.group_inputs + channel
-        return program.named(load(patch, start, _LANES))
 
-    columns = [transform.inputs([tap(y, x) for y in side], times) for x in side]
-    rows = [list(map(program.named, row)) for row in zip(*columns, strict=True)]
-    return [point for row in rows for point in transform.inputs(row, times)]
+def _line(program: Program, buffer: Buffer, first: Expr, step: int, count: int, lanes: int) -> Line:
+    return [program.named(load(buffer, first + index * step, lanes)) for index in range(count)]
 
 
 def _write_patch(
@@ -130,7 +143,7 @@ def _write_patch(
     sample, top, left = place[0], place[1] * transform.size, place[2] * transform.size
 
     def transform_line(first: Expr, step: int) -> None:
-        line = [program.named(load(sums, first + i * step, lanes)) for i in range(transform.points)]
+        line = _line(program, sums, first, step, transform.points, lanes)
         for i, value in enumerate(transform.outputs(line, times)):
             program.store(sums, first + i * step, value)
 

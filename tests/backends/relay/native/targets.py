@@ -12,6 +12,7 @@ from tvm.contrib import graph_executor
 
 from calib.backends.relay import compiler
 from calib.backends.relay.library import TARGETS, runs_here
+from calib.backends.relay.threads import use_threads
 
 EACH_TARGET = pytest.mark.parametrize("target", TARGETS)
 WITH_AND_WITHOUT_VNNI = pytest.mark.parametrize("target", ["avx2", "avx512-vnni"])
@@ -27,6 +28,7 @@ def outputs(mod, target, folder, **inputs):
         graph = compiler.executor(mod, {}, target)
     else:
         graph = emulated(compiler.build(mod, {}, target), folder)
+    use_threads(None)
     graph.run(**inputs)
     return [graph.get_output(index).numpy() for index in range(graph.get_num_outputs())]
 

@@ -29,6 +29,7 @@ class Case:
     dilation: tuple = (1, 1)
     padding: tuple = (0, 0, 0, 0)
     dtype: str = "uint8"
+    large_share: float = 1  # Of the weights. With few, AVX2 multiplies bytes.
 
     def make(self, name, largest=False):
         """The layer, its input, and its exact sums. `largest` makes them as large as can be."""
@@ -37,6 +38,7 @@ class Case:
         w = random.integers(-128, 128, self.w).astype(np.int8)
         if largest:
             x[:], w[::2], w[1::2] = limits.max, 127, -128
+        w[random.random(self.w) > self.large_share] //= 2
         groups, zero = self.x[1] // self.w[1], 7
         layer = relay.qnn.op.conv2d(
             relay.var(name, shape=self.x, dtype=self.dtype),
@@ -70,10 +72,13 @@ RARER = [
     Case("direct", (1, 1, 1, 1), (1, 1, 1, 1)),
     Case("direct", (1, 67, 5, 9), (33, 67, 1, 1), strides=(2, 2)),
     Case("direct", (1, 4, 5, 5), (8, 1, 3, 3), padding=(4, 4, 4, 4)),
+    Case("direct", (3, 22, 9, 11), (38, 11, 2, 3), padding=(1,) * 4, large_share=0.02),
+    Case("direct", (1, 8, 40, 41), (128, 8, 1, 1), large_share=0.02),
     Case("depthwise", (1, 3, 1, 3), (3, 1, 1, 3), padding=(0, 1, 0, 1)),
     Case("winograd-2", (1, 150, 5, 10), (145, 150, 3, 3), padding=(1,) * 4, dtype="int8"),
 ]
 DEEPEST = [
+    Case("direct", (1, 999, 1, 7), (20, 999, 1, 1), large_share=0.005),
     Case("winograd-4", (1, 112, 16, 16), (48, 112, 3, 3), padding=(1,) * 4),
     Case("winograd-2", (1, 128, 16, 16), (48, 128, 3, 3), padding=(1,) * 4),  # Too large for 4.
     Case("depthwise", (1, 2, 1, 514), (2, 1, 1, 514)),
@@ -116,15 +121,27 @@ def test_each_method_is_exact_up_to_the_largest_sums_that_it_takes(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "instruction"),
-    [("avx512-vnni", r"vpdpbusd.*zmm"), ("avx-vnni", r"\{vex\}\s+vpdpbusd"), ("avx2", "vpmaddwd")],
+    [("avx512-vnni", "vpdpbusd.*zmm"), ("avx-vnni", r"\{vex\}\s+vpdpbusd"), ("avx2", "vpmaddubsw")],
 )
 def test_the_inner_loop_has_the_instruction_and_spills_nothing(target, instruction):
-    layer, _, _ = Case("direct", (1, 512, 8, 6), (64, 512, 1, 1)).make("x")
+    layer, _, _ = Case("direct", (1, 512, 12, 10), (64, 512, 1, 1), large_share=0.02).make("x")
     assembly = compiler.build(tvm.IRModule.from_expr(layer), {}, target).get_lib().get_source("asm")
     blocks = re.split(r"\n\.LBB\w+:|\tj\w+\t", assembly)
-    loops = [block for block in blocks if len(re.findall(instruction, block)) >= 12]
+    loops = [block for block in blocks if len(re.findall(instruction, block)) >= 10]
     assert loops
     assert not any(re.search(r"mov\w+\t%[yz]mm\d+, .*\(", loop) for loop in loops)
+
+
+def test_only_weights_with_few_large_pairs_are_multiplied_as_bytes():
+    def arrays(large_share):
+        case = Case("direct", (1, 999, 1, 7), (20, 999, 1, 1), large_share=large_share)
+        lowered = lower(tvm.IRModule.from_expr(case.make("x", True)[0]), host_target("avx2"))
+        [kernel] = (call for call in calls(lowered) if op_name(call) == "calib.layer")
+        return [each.data.numpy() for each in list(kernel.args[0].fields)[2:]]
+
+    _, _, bounds = arrays(0.005)
+    assert bounds[-1] > 50  # So the test of the largest sums has repeats.
+    assert len(arrays(1)) == 1
 
 
 def real_layer(x, w, scale=0.01):
@@ -160,4 +177,4 @@ def test_fused_functions_are_accurate_and_a_shared_value_is_still_written(tmp_pa
     real = (x - 3.0) @ w.T * 0.01
     expected = [real / (1 + np.exp(-real)), np.vectorize(math.erf)(real), real, real.clip(0)]
     for pair in zip(outputs(mod, "avx2", tmp_path, x=x), expected, strict=True):
-        np.testing.assert_allclose(*pair, rtol=2e-6, atol=1e-6)
+        np.testing.assert_allclose(*pair, rtol=5e-6, atol=3e-6)

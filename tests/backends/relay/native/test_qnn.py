@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tvm
@@ -7,6 +11,9 @@ import calib
 from calib.backends.export import export
 from calib.backends.relay import qnn
 from calib.backends.relay.expressions import calls, op_name
+from calib.backends.relay.library import host_target
+from calib.backends.relay.lowering import lower
+from calib.cpus import allowed_cpus
 from tests.backends.relay.native.targets import WITH_AND_WITHOUT_VNNI, first_output
 from tests.graphs import normal, parse, run, small_resnet, sqnr
 
@@ -89,3 +96,49 @@ def test_the_end_of_resnet_50_is_right_when_opened_and_when_saved(tmp_path):
     graph = GraphModule(tvm.runtime.load_module(str(tmp_path / "model.so"))["default"](tvm.cpu()))
     graph.run(x=x)
     np.testing.assert_array_equal(graph.get_output(0).numpy(), y)
+
+
+def test_the_channels_stay_last_between_layers(tmp_path):
+    model = parse(
+        """(float[2, 3, 12, 12] x) => (float[2, 5, 6, 6] y) {
+            a = Conv<pads = [1, 1, 1, 1]>(x, w1)
+            b = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(a)
+            c = Conv<pads = [1, 1, 1, 1], group = 6>(b, w2)
+            d = LeakyRelu(c)
+            e = GlobalAveragePool(d)
+            f = Sigmoid(e)
+            g = Mul(d, f)
+            h = Concat<axis = 1>(g, b)
+            i = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(h)
+            y = Conv(i, w3)
+        }""",
+        w1=(6, 3, 3, 3),
+        w2=(6, 1, 3, 3),
+        w3=(5, 12, 1, 1),
+    )
+    program = exported(model, X, tmp_path).program
+    mod, _ = calib.backend("relay").relay_module(program)
+    names = list(map(op_name, calls(lower(mod, host_target("avx2")))))
+    assert (names.count("calib.layer"), names.count("transpose")) == (3, 2)
+    assert sqnr(run(str(program.graph), X)[0], first_output(mod, "avx2", tmp_path, x=X)) > 45
+
+
+THREADS_STARTED = """
+import os, sys, tvm
+from tvm.contrib.graph_executor import GraphModule
+
+graph = GraphModule(tvm.runtime.load_module(sys.argv[1])["default"](tvm.cpu()))
+before = len(os.listdir("/proc/self/task"))
+graph.run()
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+
+
+@pytest.mark.skipif(len(allowed_cpus()) < 2, reason="needs two CPUs")
+def test_a_saved_library_uses_the_threads_that_a_plain_runtime_is_given(tmp_path):
+    model = parse(
+        "(float[2, 3, 12, 12] x) => (float[2, 4, 12, 12] y) {y = Conv(x, w)}", w=(4, 3, 1, 1)
+    )
+    calib.quantize(model, calib.calibrate(model, X), "relay").save(tmp_path / "model.so")
+    command = [sys.executable, "-c", THREADS_STARTED, tmp_path / "model.so"]
+    assert int(subprocess.check_output(command, env=os.environ | {"TVM_NUM_THREADS": "2"})) == 1
