@@ -8,7 +8,6 @@ from calib.calibration import checks
 from calib.calibration.defaults import feed_named_defaults
 from calib.calibration.fitting import calibrate_recording
 from calib.calibration.goal import Goal, as_goal
-from calib.calibration.memory import give_back
 from calib.calibration.native import NativeModel, as_native
 from calib.calibration.overrides import Override
 from calib.calibration.pretrained import Settings, as_pretrained, calibrate_graphs
@@ -19,6 +18,7 @@ from calib.data.adapt import open_stream
 from calib.data.peek import peek
 from calib.errors import OptionError
 from calib.graph import Model, ModelSource, load_model, torch_export
+from calib.graph.memory import free_graphs
 from calib.graph.model import load_module
 from calib.graph.storage import weight_bytes
 from calib.plan.plan import Formats
@@ -77,7 +77,7 @@ def calibrate(
     checks.warn_of_dead_tensors(model, calibration.ranges)
     size = weight_bytes(model.onnx)
     del model, recording
-    give_back(size)
+    free_graphs(size)
     return calibration
 
 

@@ -10,7 +10,8 @@ import onnxruntime
 
 from calib.errors import ModelError
 from calib.graph.editing import QDQ, name_of, prune
-from calib.graph.storage import write_onnx
+from calib.graph.memory import return_pages
+from calib.graph.storage import weight_bytes, write_onnx
 from calib.logs import quiet_session_options
 
 _NEWEST_QUANTIZER_OPSET = 27  # ONNX Runtime has no QuantizeLinear kernel for later opsets.
@@ -66,6 +67,7 @@ class Session:
         except Exception as error:  # ONNX Runtime's errors share no base class.
             self._folder.cleanup()
             raise ModelError(f"ONNX Runtime cannot load the float model: {error}") from error
+        return_pages(weight_bytes(model))  # Its runs set the peak, in memory of their own.
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:

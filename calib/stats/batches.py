@@ -1,10 +1,11 @@
 """Running each batch, in lanes side by side, and adding up what each run shows."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from calib import progress
 from calib.cpus import usable_cpus
 from calib.data import Batch, Recording
+from calib.data.prefetch import prefetched
 from calib.errors import DataError
 from calib.signature import TensorSpec
 from calib.stats.pace import MOST_THREADS, Pace, find_pace
@@ -19,8 +21,6 @@ from calib.stats.padding import Padding
 from calib.stats.reduction import Reduction, Summary
 from calib.stats.runs import BYTES_PER_RUN, Run, runs
 from calib.stats.tensor import TensorStatistics
-
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
 
 
 class _Place(NamedTuple):
@@ -72,11 +72,14 @@ def measure_batches(
         for each in runs(batch, specs, most)
     )
     reductions = defaultdict[str, Reduction](Reduction)
+    done = (summarise(piece) for piece in pieces)  # Some models must stay on the caller's thread.
+    if lanes > 1:
+        done = prefetched(summarise, pieces, workers=lanes, ahead=lanes + 1)
     with (
-        ThreadPoolExecutor(lanes if lanes > 1 else min(usable_cpus(), MOST_THREADS)) as threads,
+        ThreadPoolExecutor(min(usable_cpus(), MOST_THREADS)) as threads,
+        closing(done),
         progress.task("Calibrating", recording.num_batches) as task,
     ):
-        done = _in_order(threads, summarise, pieces, lanes) if lanes > 1 else map(summarise, pieces)
         for place, of_batch in groupby(done, key=lambda result: result[0]):
             for _, summaries in of_batch:
                 with_nan = [name for name, summary in summaries.items() if summary.has_nan]
@@ -89,19 +92,6 @@ def measure_batches(
             if not together or place.number == recording.num_batches:
                 yield {name: reductions.pop(name).statistics() for name in list(reductions)}
             task.advance()
-
-
-def _in_order(
-    threads: Executor, work: Callable[[_Item], _Result], items: Iterable[_Item], lanes: int
-) -> Iterator[_Result]:
-    """Like `threads.map`, which would draw all the items at once."""
-    waiting: deque[Future[_Result]] = deque()
-    for item in items:
-        waiting.append(threads.submit(work, item))
-        if len(waiting) > lanes + 1:
-            yield waiting.popleft().result()
-    while waiting:
-        yield waiting.popleft().result()
 
 
 def _nan_error(tensor: str, batch: int, maker: ir.Node | None) -> DataError:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from calib.cpus import usable_cpus
+from calib.data.prefetch import prefetched
 from calib.data.preprocess import Preprocess
 from calib.data.sources.base import Annotated, Source
 from calib.data.sources.images.collection import Images
 from calib.data.sources.images.decoder import Decoder, Seed
-from calib.data.sources.images.prefetch import prefetched
 from calib.data.sources.samples import stack
 from calib.data.sources.sampling import SampledSource, indexed_source, spread
 from calib.data.targets import label_array

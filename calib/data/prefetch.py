@@ -15,7 +15,7 @@ def prefetched(
 ) -> Generator[Result, None, None]:
     """`map`, in order, with at most `ahead` tasks begun and not yet consumed."""
     tasks = iter(tasks)
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="calib-images")
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="calib-prefetch")
     try:
         pending = deque(pool.submit(work, task) for task in islice(tasks, ahead))
         while pending:
