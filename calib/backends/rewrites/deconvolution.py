@@ -1,5 +1,6 @@
 """An INT8 ConvTranspose as a Conv, for runtimes that have an integer kernel only for that."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,7 +46,12 @@ def _deconvolve_by_phase(node: ir.Node, build: Builder) -> ir.Value:
     assert stored is not None
     levels = known(stored, 0).swapaxes(0, 1)
     window = _window(node, levels.shape[2:])
-    axes = list(map(by_phase, window))
+    axes, x, conv_groups = list(map(by_phase, window)), operand(node), groups
+    if levels.shape[:2] == (groups, 1) and (source := made_by(x, "DequantizeLinear")):
+        # With a copy of the input for each phase, a depthwise layer keeps its fast kernel.
+        copies = [operand(source)] * math.prod(axis.phases for axis in axes)
+        x = build.DequantizeLinear(build.Concat(*copies, axis=1), *source.inputs[1:])
+        groups, conv_groups = 1, groups * len(copies)
 
     def spread(values: Sequence[ir.Value | None]) -> list[np.ndarray]:
         arrays = (array for array in map(array_of, values) if array is not None)
@@ -59,9 +65,7 @@ def _deconvolve_by_phase(node: ir.Node, build: Builder) -> ir.Value:
     if stored_bias := stored_weights(input_at(node, 2)):
         bias = [build.DequantizeLinear(*spread(stored_bias.inputs), axis=0)]
     _, _, dilations, before, after = zip(*(axis.slide for axis in axes), strict=True)
-    y = build.Conv(
-        operand(node), weights, *bias, dilations=dilations, pads=before + after, group=groups
-    )
+    y = build.Conv(x, weights, *bias, dilations=dilations, pads=before + after, group=conv_groups)
     if (rounding := _rounding_after(node)) is None:
         return _interleaved(build, y, axes, groups, len(levels))
     # Rounding twice to the same levels changes nothing, and the first fuses into the Conv.

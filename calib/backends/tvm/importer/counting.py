@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 from tvm import relax, tirx
 
 from calib.backends.tvm.expressions import constant, dtype_of, reshape, shape_of, tensor_type
@@ -12,6 +13,10 @@ from calib.backends.tvm.kernels.program import Program, as_expr
 from calib.backends.tvm.sizes import Size, size_of
 
 COUNTING = ("If", "NonMaxSuppression", "NonZero", "TopK", "Unique")
+
+
+def is_counting(graph: ir.Graph) -> bool:
+    return any(node.op_type in COUNTING for node in graph)
 
 
 def new_size(builder: relax.BlockBuilder) -> tirx.Var:

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 import tvm
 
-from calib.backends.tvm.importer.counting import COUNTING
+from calib.backends.tvm.importer.counting import is_counting
 from calib.backends.tvm.importer.facts import Facts
 from calib.backends.tvm.importer.free_walk import FreeWalk
 from calib.backends.tvm.importer.walk import Walk
@@ -21,6 +21,7 @@ def import_graph(
 ) -> tvm.IRModule:
     """A module with a function that takes `inputs`, of static shapes, and returns a tuple."""
     shapes: dict[str, Any] = {spec.name: spec.shape for spec in inputs}
-    is_counting = any(node.op_type in COUNTING for node in model.graph)
-    walk = FreeWalk(model, Facts({}, {}), beside) if is_counting else Walk(model, beside)
+    walk = (
+        FreeWalk(model, Facts({}, {}), beside) if is_counting(model.graph) else Walk(model, beside)
+    )
     return walk.write(name, inputs, shapes, model.graph)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tvm
 from onnx.helper import tensor_dtype_to_np_dtype
-from tvm import relax, topi
+from tvm import relax, tirx, topi
 
 from calib.backends.rewrites.guards import REFUSE_NAN
 from calib.backends.tvm.expressions import constant, dtype_of, shape_of
@@ -20,6 +20,7 @@ from calib.backends.tvm.importer.counting import call_check, call_plain, nonzero
 from calib.backends.tvm.importer.recurrent import STEPS, convert_steps
 from calib.backends.tvm.kernels.nan import build_nan_check
 from calib.backends.tvm.kernels.suppression import build_suppression
+from calib.backends.tvm.passes.folding import as_array
 
 Inputs = Sequence[relax.Expr]  # An omitted input is `None`.
 Attributes = Mapping[str, Any]
@@ -44,8 +45,12 @@ def _suppress(builder: relax.BlockBuilder, inputs: Inputs, attributes: Attribute
         for index, default in enumerate(defaults, start=2)
     ]
     kernel = build_suppression(is_centred=bool(attributes.get("center_point_box")))
-    table = relax.TensorType(inputs[1].ty.shape, "int64")
-    call = call_plain(builder, kernel, "suppress", [*inputs[:2], *limits], [table] * 2)
+    samples, classes, count = inputs[1].ty.shape.values
+    most, room = None if inputs[2] is None else as_array(inputs[2]), count
+    if most is not None and isinstance(count, tirx.IntImm):
+        room = int(most.clip(1, max(int(count), 1)).item())
+    tables = [relax.TensorType(shape, "int64") for shape in ([samples, classes, room], [count])]
+    call = call_plain(builder, kernel, "suppress", [*inputs[:2], *limits], tables)
     kept = builder.emit(relax.TupleGetItem(builder.emit(call), 0))
     is_filled = builder.emit(op.greater_equal(kept, constant(np.array(0, np.int64))))
     places = builder.emit(op.permute_dims(nonzero(builder, is_filled)))

@@ -35,6 +35,7 @@ from calib.backends.rewrites.rules import Shapes, apply_rules_stepwise
 from calib.backends.rewrites.unrolling import unroll_control_flow
 from calib.backends.rewrites.values import array_of, is_not_float32, operand
 from calib.backends.tvm.importer.converters import operators
+from calib.backends.tvm.importer.counting import is_counting
 from calib.backends.tvm.importer.recurrent import has_kernel, split_recurrence
 from calib.backends.tvm.importer.resize import is_common_kind, is_common_resize
 from calib.graph.editing import operator
@@ -131,6 +132,8 @@ _GUARDS = (
     indexing.nonnegative_indices,
 )
 _RULES = (shapes.fold_empty_tensors, guards.guard_rows, *_LACKING, *_MISREAD, *_GUARDS)
+# With symbolic sizes, the importer pads by widths that are computed from them.
+_FIXED_PAD = shapes.plain_pad.when(lambda node: not _has_computed_pads(node))
 
 
 def prepare(graph: Path, inputs: Sequence[TensorSpec]) -> ir.Model:
@@ -140,7 +143,8 @@ def prepare(graph: Path, inputs: Sequence[TensorSpec]) -> ir.Model:
     _forget_empty_axes(model.graph)
     unroll_control_flow(model, "TVM", sizes)
     rare_resize = resize.resize_by_tables.when(lambda node: not is_common_resize(node))
-    apply_rules(model, (*_RULES, rare_resize, shapes.plain_pad), "TVM", sizes)
+    pad = _FIXED_PAD if is_counting(model.graph) else shapes.plain_pad
+    apply_rules(model, (*_RULES, rare_resize, pad), "TVM", sizes)
     guards.guard_inputs(model.graph)
     return model
 
@@ -159,9 +163,8 @@ def prepare_stepwise(graph: Path, sizes: Shapes) -> tuple[ir.Model, Iterator[ir.
     unroll_control_flow(model, "TVM", sizes)
     guards.guard_inputs(model.graph)
     rare_resize = resize.resize_by_tables.when(lambda node: not is_common_kind(node))
-    fixed_pad = shapes.plain_pad.when(lambda node: not _has_computed_pads(node))
     rules = (free_sizes.pad_before_striding, free_sizes.split_by_slicing, *_RULES)
-    return model, apply_rules_stepwise(model, (*rules, rare_resize, fixed_pad), "TVM", sizes)
+    return model, apply_rules_stepwise(model, (*rules, rare_resize, _FIXED_PAD), "TVM", sizes)
 
 
 def _load(graph: Path) -> ir.Model:

@@ -26,29 +26,34 @@ def build_suppression(is_centred: bool) -> Kernel:
     scores = program.parameter("scores", shape, "float32")
     most = load(program.parameter("most", (1,), "int64"), 0)
     overlap, least = (load(program.parameter(x, (1,), "float32"), 0) for x in ("overlap", "least"))
-    kept, waiting = (program.parameter(name, shape, "int64") for name in ("kept", "waiting"))
+    room = tirx.Var("room", "int64")  # At least as many as a class may keep.
+    kept = program.parameter("kept", (samples, classes, room), "int64")
+    waiting = program.parameter("waiting", (count,), "int64")
     with program.loop("row", samples * classes) as row:
         start, first_box = program.let(row * count), program.let(row // classes * count)
         length = program.variable("length", tirx.const(0, "int64"))
 
         def enlist(box: Expr) -> None:
-            program.store(waiting, start + load(length, 0), box)
+            program.store(waiting, load(length, 0), box)
             program.assign(length, load(length, 0) + 1)
 
-        with program.loop("box", count) as box:
-            program.store(kept, start + box, tirx.const(-1, "int64"))
-            # A threshold of NaN stands for none.
-            with program.when(tirx.any(tirx.isnan(least), load(scores, start + box) > least)):
-                enlist(box)
+        with program.loop("turn", room) as turn:
+            program.store(kept, row * room + turn, tirx.const(-1, "int64"))
+        takes_all = tirx.isnan(least)  # A threshold of NaN stands for none.
+        with (
+            program.loop("box", count) as box,
+            program.when(tirx.any(takes_all, load(scores, start + box) > least)),
+        ):
+            enlist(box)
         with program.loop("turn", tirx.min(most, count)) as turn:
             remaining = program.let(load(length, 0))
             with program.when(remaining > 0):
                 best = _best(program, scores, waiting, start, remaining)
-                program.store(kept, start + turn, best)
+                program.store(kept, row * room + turn, best)
                 winner = _spans(program, boxes, first_box + best, is_centred)
                 program.assign(length, tirx.const(0, "int64"))
                 with program.loop("place", remaining) as place:
-                    box = program.let(load(waiting, start + place))
+                    box = program.let(load(waiting, place))
                     rival = _spans(program, boxes, first_box + box, is_centred)
                     with program.when(tirx.all(box != best, _share(winner, rival) <= overlap)):
                         enlist(box)
@@ -57,9 +62,9 @@ def build_suppression(is_centred: bool) -> Kernel:
 
 def _best(program: Program, scores: Buffer, waiting: Buffer, start: Expr, remaining: Expr) -> Expr:
     """The waiting box with the highest score; among equals, the first."""
-    best = program.variable("best", load(waiting, start))
+    best = program.variable("best", load(waiting, 0))
     with program.loop("place", remaining) as place:
-        box = program.let(load(waiting, start + place))
+        box = program.let(load(waiting, place))
         with program.when(load(scores, start + box) > load(scores, start + load(best, 0))):
             program.assign(best, box)
     return program.let(load(best, 0))
