@@ -70,62 +70,70 @@ class Epilogue:
 
     def write_tile(self, pixels: Sequence[Expr], channel: Expr, sums: Sums, lanes: int) -> None:
         """Finish `lanes` channels of each pixel, in order."""
-        program, grid = self._program, self._layer.output_grid
-        rows = [(pixel, join(vectors, lanes)) for pixel, vectors in zip(pixels, sums, strict=True)]
-        # Narrowing takes as long for part of a register as for a whole one, so pixels share one.
-        is_whole = grid is not None and lanes % self._dot.lanes == 0
-        together = max(4 * self._dot.lanes // lanes, 1) if is_whole else 1
-        for first in range(0, len(rows), together):
-            group = rows[first : first + together]
-            values = [program.let(self._finish(pixel, channel, each)) for pixel, each in group]
-            filled = [*values, *values[-1:] * (together - len(group))]
-            results = program.let(self._narrow(program.let(join(filled, together * lanes))))
-            for i, (pixel, _) in enumerate(group):
-                result = pick([results], range(i * lanes, (i + 1) * lanes))
-                program.store(self._output, pixel * self._channels + channel, result)
+        # Pixels are finished side by side. Narrowing takes as long for part of a register as for a
+        # whole one, and each step of an activation waits for the one before.
+        vectors = 8 if self._layer.activation else 4
+        together = max(vectors * self._dot.lanes // lanes, 1) if lanes % self._dot.lanes == 0 else 1
+        for first in range(0, len(pixels), together):
+            group = list(zip(pixels, sums, strict=True))[first : first + together]
+            rows = [self._scaled(pixel, channel, join(row, lanes)) for pixel, row in group]
+            if self._layer.activation:
+                joined = self._program.let(join(rows, len(rows) * lanes))
+                rows = self._split(
+                    ACTIVATIONS[self._layer.activation](self._program, joined), lanes
+                )
+            rows = [self._clamped(channel, row) for row in rows]
+            if grid := self._layer.output_grid:
+                rows = self._split(self._rounded(rows, grid), lanes)
+            for (pixel, _), row in zip(group, rows, strict=True):
+                self._program.store(self._output, pixel * self._channels + channel, row)
 
-    def _finish(self, pixel: Expr, channel: Expr, sums: Expr) -> Expr:
-        """The output in float32, or if it is quantized, in int32 steps from its zero-point."""
-        layer, program, fma, lanes = self._layer, self._program, self._dot.fma, lanes_of(sums)
+    def _constant(self, name: str, channel: Expr, like: Expr) -> Expr:
+        return load(self._table, self._rows[name] + channel, lanes_of(like))
 
-        def constant(name: str) -> Expr:
-            return load(self._table, self._rows[name] + channel, lanes)
-
+    def _scaled(self, pixel: Expr, channel: Expr, sums: Expr) -> Expr:
+        layer, fma, lanes = self._layer, self._dot.fma, lanes_of(sums)
         value = cast("float32", sums)
         if layer.factors:
             run = self._pixels // layer.factors
-            value = value * splat(load(self._factors, tirx.truncdiv(pixel, run)), lanes)
-        value = fma(value, constant("scale"), constant("bias"))
-        if layer.has_residual:
-            residual = load(self._residual, pixel * self._channels + channel, lanes)
-            residual, is_gated = cast("float32", residual), layer.is_gated
-            value = (
-                value * residual if is_gated else fma(residual, constant("residual scale"), value)
-            )
-        if layer.activation:
-            value = ACTIVATIONS[layer.activation](program, program.let(value))
-            if layer.output_grid or layer.gains is not None:
-                value = value * constant("gain")
-        if "low" in self._limits:
-            value = tirx.Max(constant("low"), value)
-        if "high" in self._limits:
-            value = tirx.Min(constant("high"), value)
-        if layer.output_grid is None:
+            value *= splat(load(self._factors, tirx.truncdiv(pixel, run)), lanes)
+        value = fma(value, *(self._constant(name, channel, sums) for name in ("scale", "bias")))
+        if not layer.has_residual:
             return value
-        return tirx.call_llvm_pure_intrin(vector_type("int32", lanes), "llvm.lrint", value)
+        residual = cast("float32", load(self._residual, pixel * self._channels + channel, lanes))
+        if layer.is_gated:
+            return value * residual
+        return fma(residual, self._constant("residual scale", channel, sums), value)
 
-    def _narrow(self, values: Expr) -> Expr:
-        if (grid := self._layer.output_grid) is None:
-            return values
-        lanes = lanes_of(values)
-        if (self._dot.lanes, lanes, grid.dtype) == (8, 32, np.uint8):
-            return pack_bytes(
-                values, None if self._zero_point is None else load(self._zero_point, 0)
-            )
-        if self._zero_point is not None:
-            values = values + splat(load(self._zero_point, 0), lanes)
-        least, most = (number(level, lanes, "int32") for level in _type_range(grid))
+    def _clamped(self, channel: Expr, value: Expr) -> Expr:
+        layer = self._layer
+        if layer.activation and (layer.output_grid or layer.gains is not None):
+            value *= self._constant("gain", channel, value)
+        if "low" in self._limits:
+            value = tirx.Max(self._constant("low", channel, value), value)
+        if "high" in self._limits:
+            value = tirx.Min(self._constant("high", channel, value), value)
+        return value
+
+    def _rounded(self, rows: list[Expr], grid: Encoding) -> Expr:
+        """The rows end to end, in the output's type."""
+        lanes, total = lanes_of(rows[0]), len(rows) * lanes_of(rows[0])
+        rows = [
+            tirx.call_llvm_pure_intrin(vector_type("int32", lanes), "llvm.lrint", x) for x in rows
+        ]
+        zero_point = None if self._zero_point is None else load(self._zero_point, 0)
+        # Every target with 8 lanes has AVX2.
+        if self._dot.lanes == 8 and lanes % 8 == 0 and grid.dtype == np.uint8:
+            vectors = [vector for row in rows for vector in self._split(row, 8)]
+            fours = ((vectors[at : at + 4] * 4)[:4] for at in range(0, len(vectors), 4))
+            return join([pack_bytes(four, zero_point) for four in fours], total)
+        values = join(rows, total) + (0 if zero_point is None else splat(zero_point, total))
+        least, most = (number(level, total, "int32") for level in _type_range(grid))
         return cast(element_type(grid), tirx.Min(tirx.Max(values, least), most))
+
+    def _split(self, values: Expr, lanes: int) -> list[Expr]:
+        values = self._program.let(values)
+        return [pick([values], range(at, at + lanes)) for at in range(0, lanes_of(values), lanes)]
 
 
 def _type_range(grid: Encoding) -> tuple[int, int]:

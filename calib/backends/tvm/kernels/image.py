@@ -6,7 +6,7 @@ import numpy as np
 from tvm import tirx
 
 from calib.backends.tvm.kernels.layer import Layer
-from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, load, splat
+from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, ceil_div, load, splat
 from calib.formats import Encoding
 
 
@@ -46,6 +46,15 @@ class Image:
         for at, lanes in self._vectors(count):
             values = cast(self._dtype, self.load(offset + at, lanes))
             self._program.store(target, start + at, values)
+
+    def copy_many(self, target: Buffer, start: Expr, offset: Expr, count: Expr) -> None:
+        """As `copy`, for a count that is known only at run time."""
+        program, lanes = self._program, self._lanes
+        with program.when(count >= lanes), program.loop("vector", ceil_div(count, lanes)) as vector:
+            at = program.let(tirx.min(vector * lanes, count - lanes))
+            program.store(target, start + at, cast(self._dtype, self.load(offset + at, lanes)))
+        with program.otherwise(), program.loop("value", tirx.truncmod(count, lanes)) as at:
+            program.store(target, start + at, cast(self._dtype, self.load(offset + at, 1)))
 
     def fill(self, target: Buffer, start: Expr, count: int) -> None:
         zero = self._program.let(load(self._padding, 0))

@@ -70,12 +70,11 @@ def in_order(sums: Expr) -> Expr:
     return tirx.reinterpret(dtype, fenced)
 
 
-def pack_bytes(values: Expr, zero_point: Expr | None) -> Expr:
-    """32 int32 plus a zero-point, saturated to uint8, on AVX2. LLVM would shuffle three times."""
-    a, b, c, d = (pick([values], range(at, at + 8)) for at in range(0, 32, 8))
+def pack_bytes(vectors: list[Expr], zero_point: Expr | None) -> Expr:
+    """Four vectors of int32, plus a zero-point, saturated to uint8. LLVM would shuffle thrice."""
     halves = [
         tirx.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.packssdw", *pair)
-        for pair in ((a, b), (c, d))
+        for pair in (vectors[:2], vectors[2:])
     ]
     if zero_point is not None:
         halves = [saturating_add(half, splat(cast("int16", zero_point), 16)) for half in halves]

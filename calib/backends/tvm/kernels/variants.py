@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.kernels import short_sums
 from calib.backends.tvm.kernels.depthwise import build_depthwise, is_depthwise
@@ -29,6 +31,8 @@ from calib.backends.tvm.kernels.layer import Kernel, Layer
 from calib.backends.tvm.kernels.pairing import PairedPanels
 from calib.backends.tvm.kernels.panels import PlainPanels
 from calib.backends.tvm.kernels.program import ceil_div
+from calib.backends.tvm.kernels.sliding import build_sliding, run_length
+from calib.backends.tvm.kernels.sweep import choose_strip
 from calib.backends.tvm.kernels.winograd import build_winograd, transform_costs
 from calib.backends.tvm.kernels.work import counting, layer_work
 from calib.backends.tvm.sizes import usual
@@ -36,7 +40,11 @@ from calib.backends.tvm.sizes import usual
 _NARROW_COST = 1.15  # A tile of one vector loads more for each product than one of two.
 _SMALL_ZERO_POINT = 40  # Most inputs lie near their zero-point, so up to here they are small.
 _MOST_FLOAT_TERMS = 2**24 // (2 * 255 * 128)  # float32 sums so many exactly, with their offset.
+_WINDOW_COST, _COPY_COST = 350, 1  # Of gathering a window, and each input in it, with 8 lanes.
+_MOST_SLID = 32 * 1024  # Weights of one group, which `sliding` reads anew for each row.
 _SIDES = (14, 28)  # Of a depthwise task.
+
+_Builder = Callable[[Layer, Dot], Kernel | None]
 
 
 class Variant(NamedTuple):
@@ -77,12 +85,32 @@ def _depthwise(layer: Layer, cpu: Cpu) -> Iterator[Variant]:
 
 
 def _others(layer: Layer, cpu: Cpu) -> Iterator[Variant]:
-    dot, length = _plain_dot(layer, cpu), layer.weights[0].size
-    if usual(math.prod(layer.output_shape[:3])) <= dot.max_rows and _is_w8a8(layer):
+    dot = _plain_dot(layer, cpu)
+    layer = _with_full_groups(layer, dot.lanes)
+    length, outputs = layer.weights[0].size, layer.output_shape[3] // layer.groups
+    pixels = usual(math.prod(layer.output_shape[:3]))
+    is_gathered = layer.weights.shape[2:] != (1, 1) or layer.groups > 1
+    gathering = is_gathered * (_WINDOW_COST + _COPY_COST * length) * dot.lanes / 8
+
+    def tiles(build: _Builder, dot: Dot, product: float, window: float) -> Iterator[Variant]:
+        """With the usual tile, and with a narrow one if that wastes fewer lanes."""
+        shapes = [(dot, 1.0)]
+        if ceil_div(outputs, dot.lanes) % dot.vectors:
+            shapes.append((replace(dot, vectors=1, max_rows=dot.max_rows + 2), _NARROW_COST))
+        for tile, loading in shapes:
+            products = length * ceil_div(outputs, tile.width) * tile.width
+            cost = pixels * layer.groups * (products * product * loading + window)
+            name = f"{build.__name__.lstrip('_')} {tile.max_rows} x {tile.width}"
+            yield Variant(name, cost, partial(build, layer, tile))
+
+    if pixels <= dot.max_rows and _is_w8a8(layer):
         # One tile reads each weight once, so the time goes into fetching them.
-        yield from _tiles(layer, _plain, replace(dot, keeps_bytes=True), 1)
+        yield from tiles(_plain, replace(dot, keeps_bytes=True), 1, 0)
         return
-    yield from _tiles(layer, _plain, dot, 2 / dot.depth)
+    product = 2 / dot.depth if dot.sum_type != "float32" else 1.5
+    yield from tiles(_plain, dot, product, gathering)
+    if is_gathered and outputs * length <= _MOST_SLID and length <= (dot.most_terms or length):
+        yield from tiles(_sliding, dot, product * _sliding_waste(layer, dot), 0)
     if not _is_w8a8(layer):
         return
     if cpu.name in WIDE_DOTS:
@@ -90,30 +118,39 @@ def _others(layer: Layer, cpu: Cpu) -> Iterator[Variant]:
             build = partial(build_winograd, layer, WIDE_DOTS[cpu.name][0], transform)
             yield Variant(f"winograd {transform.size}", cost, build)
     if cpu.name == "avx2":
-        yield from _tiles(layer, _paired, PAIRED_DOT, 0.82 + 20 / length)
+        yield from tiles(_paired, PAIRED_DOT, 0.82 + 20 / length, gathering)
         assert layer.input_grid is not None
         if length >= short_sums.LEAST_LENGTH and layer.input_grid.zero_point <= _SMALL_ZERO_POINT:
-            inspection = 1.5 * layer.groups / layer.output_shape[3]
-            yield from _tiles(layer, _short, SHORT_SUM_DOT, 0.61 + 64 / length + inspection)
+            yield from tiles(_short, SHORT_SUM_DOT, 0.61 + 64 / length, gathering + 1.5 * length)
 
 
-def _tiles(
-    layer: Layer, build: Callable[[Layer, Dot], Kernel | None], dot: Dot, product_cost: float
-) -> Iterator[Variant]:
-    """The direct kernel with its usual tile, and with a narrow one if that wastes fewer lanes."""
-    outputs = layer.output_shape[3] // layer.groups
-    products = usual(math.prod(layer.output_shape[:3])) * layer.groups * layer.weights[0].size
-    tiles = [(dot, 1.0)]
-    if ceil_div(outputs, dot.lanes) % dot.vectors:
-        tiles.append((replace(dot, vectors=1, max_rows=dot.max_rows + 2), _NARROW_COST))
-    for tile, load_cost in tiles:
-        cost = products * ceil_div(outputs, tile.width) * tile.width * product_cost * load_cost
-        name = f"{build.__name__.lstrip('_')} {tile.max_rows} x {tile.width}"
-        yield Variant(name, cost, partial(build, layer, tile))
+def _sliding_waste(layer: Layer, dot: Dot) -> float:
+    """Its runs are whole steps and its tiles lie within a row, and its loops are short."""
+    run, width = run_length(layer), usual(layer.output_shape[2])
+    pixels, tiles = choose_strip(width, dot.max_rows, width)
+    steps, strips = ceil_div(run, dot.depth), ceil_div(width, pixels * tiles)
+    return steps * dot.depth / run * strips * tiles * (pixels + 0.5) / width
+
+
+def _with_full_groups(layer: Layer, lanes: int) -> Layer:
+    """The same layer with groups joined by zero weights, until their outputs fill a vector."""
+    outputs, inputs, *window = layer.weights.shape
+    counts = range(1, max(lanes * layer.groups // outputs, 1) + 1)
+    joined = max(count for count in counts if layer.groups % count == 0)
+    if joined == 1 or layer.input_grid is None:  # Zero times an infinite float is not zero.
+        return layer
+    split = layer.weights.reshape(layer.groups // joined, joined, -1, 1, inputs, *window)
+    diagonal = np.eye(joined, dtype=split.dtype).reshape(joined, 1, joined, 1, 1, 1)
+    weights = (split * diagonal).reshape(outputs, joined * inputs, *window)
+    return replace(layer, weights=weights, groups=layer.groups // joined)
 
 
 def _plain(layer: Layer, dot: Dot) -> Kernel:
     return build_direct(layer, PlainPanels(weight_matrices(layer, dot.width), dot))
+
+
+def _sliding(layer: Layer, dot: Dot) -> Kernel:
+    return build_sliding(layer, dot)
 
 
 def _paired(layer: Layer, dot: Dot) -> Kernel | None:

@@ -58,6 +58,7 @@ def emulate(harness, folder, kernel, arrays, instruction="sdot"):
     [
         pytest.param({}, id="pointwise"),
         pytest.param({"shape": (2, 9, 7, 5), "size": (3, 3), "pads": SAME}, id="3x3"),
+        pytest.param({"shape": (1, 9, 12, 4), "size": (3, 3), "strides": (2, 2)}, id="sliding"),
         pytest.param(
             {"shape": (1, 6, 11, 37), "size": (5, 5), "pads": SAME, "groups": 37}, id="dw"
         ),

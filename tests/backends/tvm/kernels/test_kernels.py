@@ -54,6 +54,9 @@ def test_sums_are_exact(cpu, shape, outputs, size, fields, format):
     ("shape", "outputs", "size", "fields"),
     [
         case("3x3", (1, 9, 7, 17), 37, (3, 3), pads=SAME, marks=SLOW),
+        case("small-groups", (2, 5, 37, 30), 12, (3, 2), groups=6, pads=(1, 3, 0, 2)),
+        case("slabs", (1, 5, 4, 99), 57, (2, 3), groups=3, dilations=(1, 2), pads=SAME, marks=SLOW),
+        case("long", (1, 1, 701, 1), 9, (1, 10), strides=(1, 5), marks=SLOW),
         case("depthwise", (1, 30, 31, 19), 19, (3, 3), groups=19, strides=(2, 1), marks=SLOW),
     ],
 )
