@@ -47,8 +47,11 @@ class Transform:
     def weight_matrices(self, weights: np.ndarray) -> np.ndarray:
         """OIHW to [point, output, input]."""
         both_ways = np.kron(self.weights, self.weights).astype(np.float32)  # Exact, and fast.
-        points = both_ways @ weights.reshape(-1, 9).T.astype(np.float32)
-        return points.astype(np.int16).reshape(-1, *weights.shape[:2])
+        # As many small products, so that BLAS starts no threads to compete with the compiler's.
+        points = both_ways @ weights.reshape(*weights.shape[:2], 9).astype(np.float32).swapaxes(
+            1, 2
+        )
+        return points.astype(np.int16).swapaxes(0, 1)
 
 
 def _inputs_2(d: Line, times: Times) -> Line:
