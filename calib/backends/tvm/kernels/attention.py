@@ -83,14 +83,16 @@ class AttentionWriter:
             with share as task:
                 matrix = program.let(tirx.truncdiv(task, as_expr(chunks)))
                 self.tensors.select(matrix)
-                # The last chunk overlaps the one before, instead of running past the end.
                 fresh = program.let((task - matrix * chunks) * width)
-                first = program.let(tirx.min(fresh, as_expr(form.queries) - self.used))
-                self.seen = self.count_keys(first)
-                self.attend(matrix, first, fresh)
+                self.attend(matrix, self.chunk_start(fresh), fresh)
+
+    def chunk_start(self, fresh: Expr) -> Expr:
+        """The last chunk overlaps the one before, instead of running past the end."""
+        return self.program.let(tirx.min(fresh, as_expr(self.form.queries) - self.used))
 
     def attend(self, matrix: Expr, first: Expr, fresh: Expr) -> None:
         """One task: the chunk of queries from `first` on, of which those from `fresh` are new."""
+        self.seen = self.count_keys(first)
         self.prepare(matrix, first)
         self._exponentiate(self._weights, self._score(first, self._weights))
         self.mix(first, fresh, self._weights)

@@ -176,11 +176,11 @@ W4A8_DOTS = {
         8, 4, 6, "uint8", "int8", "int16", add_pairs, _native_fma, most_terms=32, widen=join_pairs
     ),
 }
-# For Winograd's 16-bit operands: the instruction, and an 8-bit product's cost relative to it.
+# For 16-bit operands, such as Winograd's.
 WIDE_DOTS = {
-    "avx512-vnni": (Dot(16, 2, 7, "int16", "int16", "int32", _vpdpwssd, _native_fma), 0.5),
-    "avx-vnni": (Dot(8, 2, 6, "int16", "int16", "int32", _vpdpwssd, _native_fma), 0.5),
-    "avx2": (INTEGER_DOTS["avx2"], 0.8),
+    "avx512-vnni": Dot(16, 2, 7, "int16", "int16", "int32", _vpdpwssd, _native_fma),
+    "avx-vnni": Dot(8, 2, 6, "int16", "int16", "int32", _vpdpwssd, _native_fma),
+    "avx2": INTEGER_DOTS["avx2"],
 }
 FLOAT_DOTS = {
     name: Dot(dot.lanes, 1, dot.max_rows, "float32", "float32", "float32", _float_step, dot.fma)
@@ -190,7 +190,7 @@ W8_DOTS = {name: replace(dot, keeps_bytes=True) for name, dot in FLOAT_DOTS.item
 W8A16_DOTS = {
     name: replace(dot, keeps_bytes=True, most_terms=MOST_WIDE_TERMS)
     for name, dot in {
-        **{name: dot for name, (dot, _) in WIDE_DOTS.items()},
+        **WIDE_DOTS,
         "arm-dot": Dot(4, 1, 8, "int16", "int16", "int32", _integer_step, _native_fma),  # smlal
         "portable": INTEGER_DOTS["portable"],
     }.items()

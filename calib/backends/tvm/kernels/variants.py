@@ -115,7 +115,7 @@ def _others(layer: Layer, cpu: Cpu) -> Iterator[Variant]:
         return
     if cpu.name in WIDE_DOTS:
         for transform, cost in transform_costs(layer):
-            build = partial(build_winograd, layer, WIDE_DOTS[cpu.name][0], transform)
+            build = partial(build_winograd, layer, WIDE_DOTS[cpu.name], transform)
             yield Variant(f"winograd {transform.size}", cost, build)
     if cpu.name == "avx2":
         yield from tiles(_paired, PAIRED_DOT, 0.82 + 20 / length, gathering)

@@ -91,6 +91,9 @@ def test_16_bit_products_are_far_finer_than_8_bits(cpu):
     mask, sizes = np.zeros(lengths, np.float32), np.logspace(-3, 3, DEPTH, dtype=np.float32)
     assert_close(q / sizes, (k + 20) * sizes, (v + 5) * sizes, mask)  # Unlike channels.
     assert_close(0 * q, 0 * k, 0 * v + 3, mask)
+    padded, junk = mask.copy(), np.where(np.arange(301)[:, None] < 151, 1, 1e6).astype("f")
+    padded[:, 151:] = -3e38
+    np.testing.assert_array_equal(attend(q, k * junk, v * junk, padded), attend(q, k, v, padded))
     # The largest sums: every level is at an end of its range, and every weight is the top one.
     ends = np.ones_like(k)
     ends[:, -1] = -1

@@ -17,7 +17,7 @@ TRANSFORMS = pytest.mark.parametrize("transform", [F2, F4], ids=["F2", "F4"])
 def wide(cpu):
     if cpu.name not in WIDE_DOTS:
         pytest.skip("This target has no 16-bit dot product.")
-    return WIDE_DOTS[cpu.name][0]
+    return WIDE_DOTS[cpu.name]
 
 
 @TRANSFORMS
