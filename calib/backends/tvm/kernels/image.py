@@ -6,7 +6,16 @@ import numpy as np
 from tvm import tirx
 
 from calib.backends.tvm.kernels.layer import Layer
-from calib.backends.tvm.kernels.program import Buffer, Expr, Program, cast, ceil_div, load, splat
+from calib.backends.tvm.kernels.program import (
+    Buffer,
+    Expr,
+    Program,
+    as_expr,
+    cast,
+    ceil_div,
+    load,
+    splat,
+)
 from calib.formats import Encoding
 
 
@@ -33,7 +42,8 @@ class Image:
 
     def contains(self, y: Expr, x: Expr, height: int = 1, width: int = 1) -> Expr:
         """Whether a window with this top left corner needs no padding."""
-        return tirx.all(y >= 0, y <= self._height - height, x >= 0, x <= self._width - width)
+        bottom, right = as_expr(self._height - height), as_expr(self._width - width)
+        return tirx.all(y >= 0, y <= bottom, x >= 0, x <= right)
 
     def load(self, offset: Expr, lanes: int) -> Expr:
         return load(self.values, offset, lanes)
