@@ -18,7 +18,6 @@ from calib.graph.operators import Role, role
 from calib.graph.opsets import OLDEST_OPSET, OPSET, converted, opset_of, stamp_oldest_versions
 from calib.graph.precision import has_half_precision, widen_to_float32
 from calib.graph.probe import loads
-from calib.graph.simplify import simplified
 from calib.graph.storage import root_cause
 
 
@@ -65,6 +64,8 @@ def _convert_opset(plain: ir.Model) -> ir.Model:
 
 def _simplify(source: ir.Model) -> ir.Model:
     """Simplify the model, retrying without the nodes whose rewrites changed a result."""
+    from calib.graph.simplify import simplified  # Slow to import, and a build does not need it.
+
     kept: set[ir.Node] = set()
     while True:
         model = _finished(simplified(source, kept))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import onnx
 import onnx_ir as ir
-from onnxscript import version_converter
 
 from calib.errors import ModelError
 from calib.graph.editing import Editor, constant, input_at, operator
@@ -56,6 +55,8 @@ def defined_in(op_type: str, opset: int) -> int:
 
 def _convert(model: ir.Model, opset: int, is_skipped: Callable[[ir.Node], bool]) -> bool:
     """Convert the model, all but some nodes, and say whether that could be done."""
+    from onnxscript import version_converter  # Slow to import, and a build does not need it.
+
     for node in model.graph.all_nodes():
         if not node.domain and is_skipped(node):
             node.domain, model.opset_imports[_SKIPPED] = _SKIPPED, 1

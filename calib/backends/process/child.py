@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import gc
 import io
 import os
 import pkgutil
@@ -99,9 +100,12 @@ def _backend(request: wire.Header) -> Backend:
     if hidden := [name for name in backend.unused_modules if name not in sys.modules]:
         backend.require()
         sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None fails an import.
+        gc.disable()  # Imports make many objects and no garbage.
         try:
             import_module(backend.module)
         finally:
+            gc.freeze()
+            gc.enable()
             for name in hidden:
                 del sys.modules[name]
     return backend
