@@ -93,11 +93,7 @@ def _others(layer: Layer, cpu: Cpu) -> Iterator[Variant]:
     gathering = is_gathered * (_WINDOW_COST + _COPY_COST * length) * dot.lanes / 8
 
     def tiles(build: _Builder, dot: Dot, product: float, window: float) -> Iterator[Variant]:
-        """With the usual tile, and with a narrow one if that wastes fewer lanes."""
-        shapes = [(dot, 1.0)]
-        if ceil_div(outputs, dot.lanes) % dot.vectors:
-            shapes.append((replace(dot, vectors=1, max_rows=dot.max_rows + 2), _NARROW_COST))
-        for tile, loading in shapes:
+        for tile, loading in _tiles(dot, outputs):
             products = length * ceil_div(outputs, tile.width) * tile.width
             cost = pixels * layer.groups * (products * product * loading + window)
             name = f"{build.__name__.lstrip('_')} {tile.max_rows} x {tile.width}"
@@ -114,14 +110,26 @@ def _others(layer: Layer, cpu: Cpu) -> Iterator[Variant]:
     if not _is_w8a8(layer):
         return
     if cpu.name in WIDE_DOTS:
-        for transform, cost in transform_costs(layer):
-            build = partial(build_winograd, layer, WIDE_DOTS[cpu.name], transform)
-            yield Variant(f"winograd {transform.size}", cost, build)
+        yield from _winograd(layer, WIDE_DOTS[cpu.name])
     if cpu.name == "avx2":
         yield from tiles(_paired, PAIRED_DOT, 0.82 + 20 / length, gathering)
         assert layer.input_grid is not None
         if length >= short_sums.LEAST_LENGTH and layer.input_grid.zero_point <= _SMALL_ZERO_POINT:
             yield from tiles(_short, SHORT_SUM_DOT, 0.61 + 64 / length, gathering + 1.5 * length)
+
+
+def _winograd(layer: Layer, dot: Dot) -> Iterator[Variant]:
+    for tile, loading in _tiles(dot, len(layer.weights) // layer.groups):
+        for transform, cost in transform_costs(layer, tile):
+            name = f"winograd {transform.size}, {tile.max_rows} x {tile.width}"
+            yield Variant(name, cost * loading, partial(build_winograd, layer, tile, transform))
+
+
+def _tiles(dot: Dot, outputs: int) -> Iterator[tuple[Dot, float]]:
+    """The usual tile, and a narrow one if that wastes fewer lanes, each with a product's cost."""
+    yield dot, 1
+    if ceil_div(outputs, dot.lanes) % dot.vectors:
+        yield replace(dot, vectors=1, max_rows=dot.max_rows + 2), _NARROW_COST
 
 
 def _sliding_waste(layer: Layer, dot: Dot) -> float:

@@ -9,8 +9,8 @@ from calib.backends.tvm.kernels.epilogue import Epilogue
 from calib.backends.tvm.kernels.image import Image
 from calib.backends.tvm.kernels.instructions import Dot
 from calib.backends.tvm.kernels.layer import Kernel, Layer
-from calib.backends.tvm.kernels.packing import pad_to_multiple
-from calib.backends.tvm.kernels.panels import Lookahead, PlainPanels, TileRows, used_lanes
+from calib.backends.tvm.kernels.packing import overlapping
+from calib.backends.tvm.kernels.panels import Lookahead, PlainPanels, TileRows
 from calib.backends.tvm.kernels.program import (
     Buffer,
     Expr,
@@ -37,17 +37,20 @@ _TRANSFORM_COST = 10  # Transforming one input or output.
 _WEIGHT_COST = 6  # Fetching one weight from memory.
 
 
-def transform_costs(layer: Layer) -> Iterator[tuple[Transform, float]]:
+def transform_costs(layer: Layer, dot: Dot) -> Iterator[tuple[Transform, float]]:
     """Each transform that the layer's shape allows, and its cost in 16-bit products."""
     batch, height, width, _ = map(usual, layer.output_shape)
     outputs, inputs, *size = layer.weights.shape
-    form = (size, layer.strides, layer.dilations, layer.groups)
-    if form != ([3, 3], (1, 1), (1, 1), 1) or min(inputs, outputs) < 16:
+    outputs //= layer.groups
+    form = (size, layer.strides, layer.dilations)
+    if form != ([3, 3], (1, 1), (1, 1)) or min(inputs, outputs) < 16:
         return
+    outputs = ceil_div(outputs, dot.width) * dot.width
     for transform in (F2, F4):
         patches = batch * ceil_div(height, transform.size) * ceil_div(width, transform.size)
         point = inputs * outputs + _TRANSFORM_COST * (inputs + outputs)
-        yield transform, transform.points**2 * (patches * point + _WEIGHT_COST * inputs * outputs)
+        matrix = patches * point + _WEIGHT_COST * inputs * outputs
+        yield transform, layer.groups * transform.points**2 * matrix
 
 
 def build_winograd(layer: Layer, dot: Dot, transform: Transform) -> Kernel | None:
@@ -65,6 +68,8 @@ class _Winograd:
         self.layer, self.transform = layer, transform
         self.dot = dot = replace(dot, sum_type="uint32")  # Sums may wrap.
         batch, height, width, _ = layer.output_shape
+        self.outputs, inputs = len(layer.weights) // layer.groups, layer.weights.shape[1]
+        self.used = min(self.outputs, dot.width)
         size, points = transform.size, transform.points
         down, across = ceil_div(height, size), ceil_div(width, size)
         self.patches = Windows(
@@ -73,13 +78,15 @@ class _Winograd:
             (size, size),
             (1, 1),
             layer.pads[:2],
-            layer.input_shape[3],
+            inputs,
         )
-        # [panel, point] in that order, so that the weights are read from start to end.
-        weights = pad_to_multiple(pad_to_multiple(layer.weights, 0, dot.width), 1, dot.width)
-        self.length = weights.shape[1]
-        matrices = transform.weight_matrices(weights).reshape(points**2, -1, dot.width, self.length)
-        self.panels = PlainPanels(matrices.swapaxes(0, 1).reshape(-1, dot.width, self.length), dot)
+        # [group, panel, point] in that order, so that the weights are read from start to end.
+        groups = layer.weights.reshape(layer.groups, self.outputs, inputs, 3, 3)
+        weights = overlapping(groups, 1, self.used).reshape(-1, inputs, 3, 3)
+        matrices = transform.weight_matrices(weights).reshape(points**2, -1, self.used, inputs)
+        self.panels = PlainPanels(matrices.swapaxes(0, 1).reshape(-1, self.used, inputs), dot)
+        self.lanes = 2 * dot.lanes  # Of 16-bit inputs.
+        self.length = ceil_div(inputs, self.lanes) * self.lanes
         fitting = _CHUNK_BYTES // (points**2 * self.length * 2)
         self.tiling = Tiling.choose(batch * down * across, dot.max_rows, max(fitting, _MIN_PATCHES))
         # The extra cache line keeps the points of one patch out of each other's cache sets.
@@ -92,27 +99,30 @@ class _Winograd:
 
     def build(self) -> Kernel:
         program, tiling, dot, length = self.program, self.tiling, self.dot, self.length
-        area, channels = self.transform.points**2, self.layer.output_shape[3]
-        count = ceil_div(channels, dot.width)
-        with program.threads(tiling.chunks * count) as share:
-            patch = program.scratch("patch", area * length + dot.width, "int16")
+        area, groups = self.transform.points**2, self.layer.groups
+        count = ceil_div(self.outputs, dot.width)
+        with program.threads(tiling.chunks * groups * count) as share:
+            patch = program.scratch("patch", area * length + self.lanes, "int16")
             # [point, patch, channel]
             inputs = program.scratch("inputs", area * self.stride, "int16")
             # [patch, point, channel]
             products = program.scratch("products", tiling.chunk_pixels * area * dot.width, "uint32")
             latest = program.variable("latest", tirx.const(-1, "int32"))
             with share as task:
-                chunk, panel = task // count, task % count
-                with on_change(program, latest, chunk), tiling.pixels_of(program, chunk) as (i, at):
-                    self.patches.gather(program, self.image, at, 0, patch, 0)
+                part, panel = task // count, task % count
+                chunk, group = part // groups, part % groups
+                with on_change(program, latest, part), tiling.pixels_of(program, chunk) as (i, at):
+                    self.patches.gather(program, self.image, at, group, patch, 0)
                     self._transform_inputs(patch, inputs, i * length)
-                self._multiply(inputs, chunk, panel, products)
+                self._multiply(inputs, chunk, group * count + panel, products)
+                first = tirx.min(panel * self.used, self.outputs - self.used)
+                channel = program.let(group * self.outputs + first)
                 with tiling.pixels_of(program, chunk) as (i, at):
-                    self._write_outputs(products, i * area * dot.width, at, panel)
+                    self._write_outputs(products, i * area * dot.width, at, channel)
         return program.finish()
 
     def _transform_inputs(self, patch: Buffer, inputs: Buffer, start: Expr) -> None:
-        program, points, lanes = self.program, self.transform.points, self.dot.width
+        program, points, lanes = self.program, self.transform.points, self.lanes
         channels, stride = self.patches.channels, self.stride
         with program.loop("vector", self.length // lanes) as vector:
             columns = []
@@ -139,9 +149,9 @@ class _Winograd:
                     start = (row * area + point) * dot.width + i * dot.lanes
                     program.store(products, start, vector)
 
-    def _write_outputs(self, products: Buffer, start: Expr, patch: Expr, panel: Expr) -> None:
+    def _write_outputs(self, products: Buffer, start: Expr, patch: Expr, channel: Expr) -> None:
         program, transform, lanes = self.program, self.transform, self.dot.width
-        _, height, width, channels = self.layer.output_shape
+        _, height, width, _ = self.layer.output_shape
         sample, row, column = self.patches.locate(patch)
         top, left = program.let(row * transform.size), program.let(column * transform.size)
 
@@ -157,12 +167,12 @@ class _Winograd:
             sums = [
                 program.let(self._remove_gain(value)) for value in transform.outputs(line, times)
             ]
-            offsets = join(self.epilogue.offsets(panel * lanes, self.dot.vectors), lanes)
+            offsets = join(self.epilogue.offsets(channel, self.dot.vectors), lanes)
             pixel = (sample * height + top + y) * width + left
-            for used in used_lanes(program, panel, channels, lanes):
-                for x, value in enumerate(sums):
-                    with program.when(left + x < width):
-                        self.epilogue.write(pixel + x, panel * lanes, [value + offsets], used)
+            # A pixel beyond the edge is written first, to the place of the row's last one.
+            pixels = [pixel + tirx.min(x, width - 1 - left) for x in range(transform.size)]
+            rows = [[value + offsets] for value in sums]
+            self.epilogue.write_tile(pixels[::-1], channel, rows[::-1], self.used)
 
     def _remove_gain(self, value: Expr) -> Expr:
         lanes = self.dot.width

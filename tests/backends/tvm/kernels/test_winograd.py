@@ -21,8 +21,10 @@ def wide(cpu):
 
 
 @TRANSFORMS
-def test_odd_shapes_are_exact(cpu, wide, transform):
-    layer = random_layer((2, 19, 22, 19), 21, (3, 3), pads=(0, 1, 2, 0))
+@pytest.mark.parametrize("groups", [1, 3])
+def test_odd_shapes_are_exact(cpu, wide, transform, groups):
+    shape, pads = (2, 19, 22, 19 * groups), (0, 1, 2, 0)
+    layer = random_layer(shape, 21 * groups, (3, 3), pads=pads, groups=groups)
     assert_exact(build_winograd(layer, wide, transform), cpu, layer)
 
 
@@ -49,6 +51,7 @@ def test_sums_that_could_pass_25_bits_get_the_smaller_transform(avx2):
     assert products(replace(layer, weights=np.full_like(layer.weights, 127))) == 16 / 4
 
 
-@pytest.mark.parametrize("fields", [{"strides": (2, 1)}, {"dilations": (1, 2)}, {"groups": 2}])
+@pytest.mark.parametrize("fields", [{"strides": (2, 1)}, {"dilations": (1, 2)}, {"groups": 8}])
 def test_other_convolutions_are_left_to_the_direct_kernel(fields):
-    assert not list(transform_costs(random_layer((1, 56, 56, 64), 64, (3, 3), **fields)))
+    layer = random_layer((1, 56, 56, 64), 64, (3, 3), **fields)
+    assert not list(transform_costs(layer, WIDE_DOTS["avx2"]))
