@@ -54,3 +54,17 @@ def test_layers_before_a_concat_need_no_scales_of_their_own():
     module = calib.quantize(model, calibration, "tvm").relax_module()
     assert set(module.attrs["calib.grids"]) == {"x", "both"}
     assert calls(module).count(("int8", "uint8")) == 2
+
+
+def test_a_large_image_is_reduced_row_by_row(floating):
+    g = floating
+    x = g.conv(g.input(1, 2, 59, 61), 19, 2, 1, 1)
+    g.check(g("GlobalAveragePool", x), g("ReduceMax", x, axes=[2, 3]))
+
+
+def test_a_last_resize_blends_whole_rows(floating):
+    g = floating
+    x = g.conv(g.input(2, 4, 5, 3), 7, 4, 1, 1)
+    y = g("Resize", x, "", np.float32([1, 1, 4, 4]), mode="linear")
+    g.check(y)
+    assert [kind for kind, _ in g.calls(y)][-3:] == ["float32", None, None]

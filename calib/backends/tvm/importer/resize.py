@@ -45,8 +45,13 @@ def is_common_kind(node: ir.Node) -> bool:
     )
 
 
-def enlarges_evenly(node: ir.Node) -> bool:
-    """Whether it upsamples an image by whole factors, which Relax's own Resize gets right."""
+def suits_relax(node: ir.Node) -> bool:
+    """Whether it upsamples an image by whole factors, which Relax's own Resize gets right.
+
+    A model's result is row-major, and Relax's own is fast only with the channels last.
+    """
+    if node.outputs[0].is_graph_output():
+        return False
     shape, scales, sizes = lengths(operand(node)), known(node, 2), known(node, 3)
     if "axes" in node.attributes or len(shape) != 4 or (scales is not None and sizes is not None):
         return False
@@ -59,7 +64,8 @@ def emit_resize(
 ) -> relax.Expr:
     """Emit a Resize that `is_common_kind`, given the arrays of its last two inputs."""
     shape = shape_of(x)
-    for index, axis in enumerate(node.attributes.get_ints("axes", range(len(shape)))):
+    axes = enumerate(node.attributes.get_ints("axes", range(len(shape))))
+    for index, axis in reversed(list(axes)):  # The last is then a blend of whole rows.
         length = shape[axis]
         if sizes is not None and sizes.size:
             size, scale = sizes.tolist()[index], None

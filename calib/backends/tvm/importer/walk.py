@@ -12,7 +12,7 @@ from calib.backends.rewrites import known
 from calib.backends.tvm.expressions import constant, static_shape, tensor_type
 from calib.backends.tvm.importer.converters import Converters, captured_values
 from calib.backends.tvm.importer.empty import without_empty_constants
-from calib.backends.tvm.importer.resize import emit_resize, enlarges_evenly
+from calib.backends.tvm.importer.resize import emit_resize, suits_relax
 from calib.backends.tvm.importer.weights import is_in_blocks, is_table, restore_blocks
 from calib.backends.tvm.sizes import Sizes
 from calib.graph.deconvolution import is_regrouping
@@ -79,7 +79,7 @@ class Walk:
             start, end = node.attributes.get_int("start"), node.attributes.get_int("end")
             measure = shape[start:end] if name == "Shape" else math.prod(shape)
             self.arrays[node.outputs[0]] = np.array(measure, np.int64)
-        elif name == "Resize" and not enlarges_evenly(node):
+        elif name == "Resize" and not suits_relax(node):
             x, factors = self.expression(inputs[0]), (known(node, 2), known(node, 3))
             self.computed[node.outputs[0]] = emit_resize(self.converters.bb, node, x, *factors)
         else:

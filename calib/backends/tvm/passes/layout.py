@@ -114,7 +114,7 @@ class _Planner:
             return replace(self._shared(value.args[0]), restoring=restoring)
         if name == STORE:  # The module has been through this pass before.
             return Tensor.stored(builder, builder.emit(self._reading(value)))
-        inputs = [] if name.startswith(_PRODUCTS) else self._inputs(value)
+        inputs = [] if self._reads_rows(value) else self._inputs(value)
         order = _inherited_order(inputs, value.ty.ndim)
         return Tensor.computed(builder, self._reading(value), order)
 
@@ -147,7 +147,7 @@ class _Planner:
             if not isinstance(x, relax.Var) or tvm.ir.is_prim_expr(x):
                 return x
             tensor = self._shared(x)
-            if name.startswith(_PRODUCTS):
+            if self._reads_rows(call):
                 return tensor.store(row_major(tensor.rank))
             is_broadcast = name != "concat" and _volume(tensor) < largest
             if is_broadcast or not (name in _READ_ONCE or name == STORE):
@@ -155,6 +155,12 @@ class _Planner:
             return tensor.values()
 
         return with_arguments(call, list(map(read, call.args)))
+
+    def _reads_rows(self, call: relax.Call) -> bool:
+        """Whether its inputs must be row-major. Transposing is cheaper before a last Resize."""
+        if _name(call) == "resample":
+            return any(self._is_result(x) for x, y in self.flow.values.items() if y.same_as(call))
+        return _name(call).startswith(_PRODUCTS)
 
     def _inputs(self, call: relax.Call) -> list[Tensor]:
         return [self._tensor(x) for x in variables_in(call) if not self.flow.is_constant(x)]

@@ -32,6 +32,7 @@ WORTH_THREADS = "calib.worth_threads"
 _TILE_ROWS, _TILE_COLUMNS = 4, 16  # Eight AVX2 registers of float32.
 _THREADED_STEPS = 1 << 13  # Fewer steps take less time than handing them to another thread.
 _SHARED_TURNS = 40  # Enough to divide about evenly among the threads.
+_LARGE_IMAGE = 1 << 16  # In values. Fewer pass quickly from one core's cache to another's.
 _SHORT_LOOP = 9  # Up to a 3x3 window, looping costs more than the body does.
 
 
@@ -46,7 +47,8 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
     nests = [map(sch.get, sch.get_loops(stage.block)) for stage in Stage.all(sch)]
     total = sum(math.prod(loop.extent for loop in nest) for nest in nests)
     is_free = not isinstance(total, int | tirx.IntImm)
-    for nest in (_nest_ragged_product, _nest_product, _nest_window, _nest_rows, _nest_nothing):
+    products = (_nest_ragged_product, _nest_product)
+    for nest in (*products, _nest_image_sum, _nest_window, _nest_rows, _nest_nothing):
         trial = sch.copy()
         # TVM refuses any step that would change the result; then the next way is tried.
         with contextlib.suppress(ScheduleError, InternalError, KeyError, ValueError):
@@ -138,6 +140,23 @@ def _nest_product(stages: list[Stage], threaded: bool) -> bool:
         product.parallelize(tiles)
     sch.decompose_reduction(product.block, reduced[0])
     return _nest_nothing(earlier, threaded)
+
+
+def _nest_image_sum(stages: list[Stage], threaded: bool) -> bool:
+    """Reduce each row of a large image first, so that a thread reads the rows that it wrote."""
+    if len(stages) != 2 or stages[0].row is not None or stages[0].steps < _LARGE_IMAGE:
+        return False
+    sch, total = stages[0].sch, stages[0]
+    reduced, spatial = total.reduced(), total.spatial()
+    if (len(reduced), len(spatial)) != (2, 1) or not is_fixed(sch, *reduced, *spatial):
+        return False
+    rows = Stage(sch, sch.rfactor(reduced[0], 0))
+    (channels, row), (column,) = rows.spatial(), rows.reduced()
+    sch.reorder(row, column, channels)
+    vectorize(sch, channels)
+    rows.parallelize(row)
+    sch.decompose_reduction(rows.block, column)
+    return _nest_window(stages, threaded=False)
 
 
 def _nest_window(stages: list[Stage], threaded: bool) -> bool:
