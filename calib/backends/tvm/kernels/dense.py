@@ -4,6 +4,7 @@ Threads split the panels of outputs. With fewer rows than a register tile the la
 memory, so weights are used as they arrive. With more, each panel is unpacked once for them all.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -85,7 +86,7 @@ class _Writer:
         least = ceil_div(_TASK_WORDS, _STREAMS * words.count * dot.width)
         span = max(least, ceil_div(bundles, _MOST_SPANS))
         spans = ceil_div(bundles, span)
-        total = self.layer.input_shape[2]
+        total = math.prod(self.layer.input_shape[:3])
         chunks = ceil_div(total, longest)
         # All chunks but the last are whole tiles, and as equal as that allows.
         length = program.let(

@@ -86,7 +86,7 @@ class _Direct:
         positions, size = layer.output_shape[1:3], (rows, columns)
         windows = Windows(positions, size, layer.strides, layer.dilations, layer.pads[:2], inputs)
         with self.tiling.pixels_of(self.program, chunk) as (i, pixel):
-            if _is_pointwise(layer):
+            if is_pointwise(layer):
                 self.image.copy(target, i * self.length, pixel * inputs, inputs)
             else:
                 windows.gather(self.program, self.image, pixel, group, target, i * self.length)
@@ -111,7 +111,7 @@ class _Direct:
         self.epilogue.write_tile(self._pixels(pixel), channel, sums, used)
 
 
-def _is_pointwise(layer: Layer) -> bool:
+def is_pointwise(layer: Layer) -> bool:
     form = (layer.weights.shape[2:], layer.strides, layer.pads, layer.groups)
     return form == ((1, 1), (1, 1), (0, 0, 0, 0), 1)
 
@@ -119,7 +119,7 @@ def _is_pointwise(layer: Layer) -> bool:
 def _reads_in_place(layer: Layer, panels: Panels) -> bool:
     """Whether each window is one pixel of the input as it lies in memory."""
     return (
-        _is_pointwise(layer)
+        is_pointwise(layer)
         and panels.length == layer.input_shape[3]
         and panels.dot.input_type == element_type(layer.input_grid)
         and panels.length * np.dtype(panels.dot.input_type).itemsize % _CACHE_WAY_BYTES != 0

@@ -13,8 +13,9 @@ import numpy as np
 
 from calib.backends.tvm.cpu import Cpu
 from calib.backends.tvm.kernels import short_sums
+from calib.backends.tvm.kernels.dense import Dense, build_dense
 from calib.backends.tvm.kernels.depthwise import build_depthwise, is_depthwise
-from calib.backends.tvm.kernels.direct import build_direct, weight_matrices
+from calib.backends.tvm.kernels.direct import build_direct, is_pointwise, weight_matrices
 from calib.backends.tvm.kernels.image import element_type
 from calib.backends.tvm.kernels.instructions import (
     FLOAT_DOTS,
@@ -114,8 +115,12 @@ def _others(layer: Layer, cpu: Cpu) -> Iterator[Variant]:
     if cpu.name == "avx2":
         yield from tiles(_paired, PAIRED_DOT, 0.82 + 20 / length, gathering)
         assert layer.input_grid is not None
-        if length >= short_sums.LEAST_LENGTH and layer.input_grid.zero_point <= _SMALL_ZERO_POINT:
+        is_one_sided = layer.input_grid.zero_point <= _SMALL_ZERO_POINT
+        if is_one_sided and length >= short_sums.LEAST_LENGTH:
             yield from tiles(_short, SHORT_SUM_DOT, 0.61 + 64 / length, gathering + 1.5 * length)
+        elif is_pointwise(layer):  # The dense kernel's sums are short around any zero-point.
+            cost = pixels * length * (outputs * (0.6 + 50 / length) + 20)
+            yield Variant("dense", cost, partial(_dense, layer, cpu))
 
 
 def _winograd(layer: Layer, dot: Dot) -> Iterator[Variant]:
@@ -169,3 +174,7 @@ def _paired(layer: Layer, dot: Dot) -> Kernel | None:
 def _short(layer: Layer, dot: Dot) -> Kernel:
     kernel = build_direct(layer, short_sums.ShortSumPanels(weight_matrices(layer, dot.width), dot))
     return counting(kernel, layer_work(layer, "short int8"))
+
+
+def _dense(layer: Layer, cpu: Cpu) -> Kernel:
+    return counting(build_dense(Dense(**vars(layer)), cpu), layer_work(layer, "short int8"))

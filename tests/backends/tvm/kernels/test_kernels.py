@@ -69,6 +69,13 @@ def test_every_variant_is_exact(cpu, shape, outputs, size, fields):
         assert_exact(kernel, cpu, layer)
 
 
+def test_a_deep_pointwise_layer_of_signed_inputs_gets_the_dense_kernel(avx2):
+    fields = {"output_grid": grid(300.0, 99), "has_residual": True, "residual_grid": grid(9.0, 5)}
+    layer = random_layer((2, 7, 5, 259), 301, **fields)
+    assert variants(layer, avx2)[0].name == "dense"
+    assert_exact(build_kernel(layer, avx2), avx2, layer)
+
+
 def fused_layer(seed=0, shape=(1, 2, 3, 24), size=(1, 1), **fields):
     rng = np.random.default_rng(seed)
     defaults = {
