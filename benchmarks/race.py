@@ -181,8 +181,10 @@ class Race:
         samples = single_samples(batches, [x.shape for x in self.inputs])
         for count, inputs in enumerate(samples, start=1):
             wanted = runners[FLOAT](inputs)[0]
+            mask = dict(zip(self.reference.timed_inputs, inputs, strict=True)).get("attention_mask")
+            real = mask == 1 if mask is not None and wanted.ndim == 3 else ...  # Not the padding.
             for row, score in scores.items():
-                score.update(scored[row](inputs)[0], wanted)
+                score.update(scored[row](inputs)[0][real], wanted[real])
             enough = _SCORED_NUMBERS if count >= _SCORED_SAMPLES else _AMPLE_NUMBERS
             if count * wanted.size >= enough:
                 break

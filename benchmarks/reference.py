@@ -185,11 +185,14 @@ def speed_references(data: Path) -> dict[str, Reference]:
         return Reference(name, module, images(), _IMAGE, outputs=(output,))
 
     small = _timm("deit_tiny_patch16_224.fb_in1k")
+    dino = _transformer("AutoModel", "facebook/dinov2-small")
     more = (
         Reference("deit-tiny", small, images(), _IMAGE, transformer=True),
         random("unet", untrained.unet, "masks"),
         random("regnet", untrained.regnet, "scores"),
         random("shufflenet", untrained.shufflenet, "scores"),
+        Reference("densenet121", _timm("densenet121.ra_in1k"), images(), _IMAGE),
+        Reference("dinov2-small", dino, images(), _IMAGE, transformer=True, outputs=("hidden",)),
     )
     return REFERENCES | {reference.name: reference for reference in more}
 

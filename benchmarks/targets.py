@@ -21,7 +21,7 @@ SETTINGS = {
 _LEAST_MEAN_RATIO = 1.4
 _LEAST_MOBILE_SHARE = 0.6
 _MOBILE = ("efficientnet-lite0", "efficientnet-b0", "mobilenetv3", "shufflenet")
-_NOT_TUNED_ON = ("regnet", "shufflenet")  # They show whether the kernels' rules are general.
+_NOT_TUNED_ON = ("densenet121", "dinov2-small")  # They show whether the rules are general.
 RESNETS, COMPILED_BEFORE = ("resnet18", "resnet50"), "resnet50"
 
 OURS, OUR_FLOAT, FLOAT, RELAY = "TVM INT8", "TVM FP32", "ONNX Runtime FP32", "Relay INT8"
