@@ -33,7 +33,7 @@ def write_regrouping(editor: Editor, name: str, weights: ir.Value, groups: int) 
     )
     shape = (groups * inputs, outputs // groups, *window)
     result = reshaped(swapped, *shape)
-    result.dtype, result.shape = weights.dtype, ir.Shape(shape)
+    result.type, result.shape = weights.type, ir.Shape(shape)
     return result
 
 

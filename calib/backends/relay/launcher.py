@@ -74,7 +74,11 @@ def runtime_ignores_threads() -> bool:
         return False
     tasks: list[int] = []
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
-    task = signature(lambda number, *_: tasks.append(number) or 0)
+
+    @signature
+    def task(number: int, team: int, data: int) -> int:
+        tasks.append(number)
+        return 0
 
     def launch() -> None:
         tvm.get_global_func("runtime.config_threadpool")(1, 2, ["0", "1"])

@@ -42,7 +42,8 @@ def fold_into_rounding(mod: tvm.IRModule) -> tvm.IRModule:
         if scale is None or zero is None or scale.ndim or zero.ndim:
             return None
         if op_name(source := typed.args[0]) == "qnn.dequantize":
-            same_grid = all(map(np.array_equal, map(value_of, source.args[1:]), (scale, zero)))
+            pairs = zip(map(value_of, source.args[1:]), (scale, zero), strict=True)
+            same_grid = all(a is not None and np.array_equal(a, b) for a, b in pairs)
             if same_grid and source.args[0].checked_type.dtype == dtype:
                 return call.args[0].args[0]
         return _rounded(_as_sum(call.args[0], source, shared), float(scale), int(zero), dtype)

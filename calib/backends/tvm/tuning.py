@@ -69,7 +69,7 @@ class Tuner:
         for at, trial in enumerate(trials, start=1):
             for form, name in trial.items():
                 gains[form][name] = np.array([each[0][form] / each[at][form] for each in rounds])
-        return {form: name for form, each in gains.items() if (name := clear_winner(each))}
+        return {form: best for form, each in gains.items() if (best := clear_winner(each))}
 
     def _gain(self, machine: Machine) -> float:
         """Over whole runs, since a kernel may win at its neighbours' cost."""

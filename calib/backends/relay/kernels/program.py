@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tir
 
 Expr = Any  # A TIR expression, or a Python number.
-Buffer = tir.Buffer
+Buffer = Any  # A `tir.Buffer`.
 
 _MOST_THREADS = 64
 

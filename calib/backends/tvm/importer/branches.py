@@ -41,7 +41,7 @@ def emit_if(
         shapes.append(list(map(known_shape, results)))
     chosen = builder.emit(relax.If(condition, *calls))
     results = [builder.emit(relax.TupleGetItem(chosen, index)) for index in range(len(shapes[0]))]
-    return [_with_sizes(builder, *each, axes) for each in zip(results, *shapes, strict=True)]
+    return [_with_sizes(builder, x, a, b, axes) for x, a, b in zip(results, *shapes, strict=True)]
 
 
 def _with_sizes(

@@ -74,7 +74,7 @@ class Operands:
 
     def __init__(self, program: Program, form: Attention, element: str) -> None:
         self._program, self._stack = program, form.stack
-        self._gains, grid = None, form.rounding and form.rounding.grid
+        self._gains, grid = None, form.rounding.grid if form.rounding else None
         if form.rounding and form.gain_layout:
             gains = program.constant("gains", form.rounding.per_step.astype(np.float32))
             self._gains = Matrices(program, gains, form.gain_layout)

@@ -23,7 +23,7 @@ from calib.backends.tvm.kernels.matrices import Attention
 from calib.backends.tvm.kernels.one_query import FEW_QUERIES
 from calib.backends.tvm.kernels.rounding import Rounding
 from calib.backends.tvm.kernels.wide_attention import build_wide_attention
-from calib.backends.tvm.kernels.work import counting
+from calib.backends.tvm.kernels.work import Product, counting
 from calib.backends.tvm.passes.dataflow import Dataflow
 from calib.backends.tvm.passes.groups import call_kernel
 from calib.backends.tvm.passes.heads import repeated_heads
@@ -80,6 +80,7 @@ class AttentionGroup:
     def emit(self, inputs: Sequence[Tensor], cpu: Cpu, name: str) -> relax.Expr:
         orders = self.input_orders(inputs)
         form = self._form(orders)
+        unit: Product
         if self.grids:
             kernel, unit = build_integer_attention(form, self.grids, INTEGER_DOTS[cpu.name]), "int8"
         elif self._may_be_wide and cpu.name in WIDE_DOTS:
@@ -90,7 +91,7 @@ class AttentionGroup:
         kernel = counting(kernel, {unit: keys * (form.depth + form.outputs) / form.outputs})
         stored = (x.store(y, [math.prod(x.shape)]) for x, y in zip(inputs, orders, strict=True))
         arguments = [*map(constant, kernel.constants), *stored]
-        dtype = element_type(self.rounding and self.rounding.grid)
+        dtype = element_type(self.rounding.grid if self.rounding else None)
         result = tensor_type([math.prod(self.shape)], dtype)
         return call_kernel(inputs[0].builder, kernel, self.kind, arguments, result, name)
 
@@ -124,8 +125,8 @@ def find_attentions(flow: Dataflow) -> dict[relax.Var, AttentionGroup]:
         if rounded := find_rounding(flow, value):
             x, order = _before_merging(flow, rounded[0])
             if x in groups and _covered(shape_of(x), order, rounded[1].gains.size):
-                fused = {"written": order, "order": row_major(value.ty.ndim)}
-                groups[value] = replace(groups.pop(x), rounding=rounded[1], **fused)
+                group = replace(groups.pop(x), rounding=rounded[1], written=order)
+                groups[value] = replace(group, order=row_major(value.ty.ndim))
     return groups
 
 

@@ -28,7 +28,7 @@ from calib.backends.tvm.passes.groups import call_kernel
 from calib.backends.tvm.passes.operands import Operands, choose_operands
 from calib.backends.tvm.passes.tensors import Order, Tensor, row_major
 from calib.backends.tvm.passes.volumes import convolve, with_window
-from calib.backends.tvm.sizes import Sizes
+from calib.backends.tvm.sizes import Size, Sizes
 
 _CONVOLUTIONS = [f"nn.conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_transpose")]
 
@@ -103,9 +103,10 @@ def _dense(flow: Dataflow, call: relax.Call) -> LayerGroup | None:
     """A matrix product as a layer: a 1x1 convolution over one row of pixels."""
     if call.args[1].ty.ndim != 2:
         return None
-    *rows, depth = shape_of(call.args[0])
-    order, operands = row_major(len(rows) + 1), choose_operands(flow, *call.args, (1, 0))
-    layer = _layer(operands, (1, 1, math.prod(rows), depth))
+    x, weights = call.args
+    *rows, depth = shape_of(x)
+    order, operands = row_major(len(rows) + 1), choose_operands(flow, x, weights, (1, 0))
+    layer = _layer(operands, 1, math.prod(rows), depth)
     return LayerGroup(layer, operands.kind, (operands.input,), order, order, shape_of(call))
 
 
@@ -124,11 +125,11 @@ def _convolution(flow: Dataflow, call: relax.Call) -> LayerGroup | None:
         operands = transposed_operands(flow, call, weight_order)
         pads[1] -= list(map(int, attributes.output_padding))
     else:
-        operands = choose_operands(flow, *call.args, weight_order)
+        operands = choose_operands(flow, call.args[0], call.args[1], weight_order)
     steps = (map(int, each) for each in (attributes.strides, attributes.dilation))
     slides = tuple(map(Slide, operands.weights.shape[2:], *steps, *pads.tolist()))
     batch, *extents, channels = (shape_of(call.args[0])[axis] for axis in input_order)
-    layer = _layer(operands, (batch, 1, math.prod(extents), channels), int(attributes.groups))
+    layer = _layer(operands, batch, math.prod(extents), channels, int(attributes.groups))
     window = Window(slides, is_transposed) if is_transposed or rank == 3 else None
     if window is None:
         layer = with_window(layer, (batch, *extents, channels), slides)
@@ -136,11 +137,11 @@ def _convolution(flow: Dataflow, call: relax.Call) -> LayerGroup | None:
     return LayerGroup(layer, operands.kind, inputs, input_order, order, shape_of(call), "", window)
 
 
-def _layer(operands: Operands, input_shape: Sizes, groups: int = 1) -> Layer:
+def _layer(operands: Operands, batch: Size, pixels: Size, channels: int, groups: int = 1) -> Layer:
     outputs, inputs, *window = operands.weights.shape
     is_dense = not window and operands.weight_scales is not None
     return (partial(Dense, blocks=operands.blocks) if is_dense else Layer)(
-        input_shape=input_shape,
+        input_shape=(batch, 1, pixels, channels),
         weights=operands.weights.reshape(outputs, inputs, -1, (1, *window)[-1]),
         bias=np.zeros(outputs, np.float32),
         groups=groups,
