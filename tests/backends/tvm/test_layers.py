@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from calib.backends.tvm.backend import TvmBackend
+from tests.backends.tvm.graphs import SCALE
+
 INTEGER, TO_FLOAT = ("int8", "uint8"), ("int8", "float32")
 BYTES, FLOATS = (None, "uint8"), (None, "float32")
 
@@ -123,11 +126,18 @@ def test_a_transformer_block(graph):
     )
     scores = g("Where", g("Unsqueeze", mask, [1, 2]), g("Div", g("MatMul", q, k), 4.0), -np.inf)
     mixed = g("Transpose", g("MatMul", g("Softmax", scores), v), perm=[0, 2, 1, 3])
-    x = g("Add", g.linear(g.grid(g("Reshape", mixed, [0, 0, -1])), 32, 32), x)
+    merged = g.grid(g("Reshape", mixed, [0, 0, -1]))
+    g.check(merged)
+    x = g("Add", g.linear(merged, 32, 32), x)
     hidden = g.linear(g.grid(x), 32, 48)
     gelu = g("Mul", g("Mul", hidden, g("Add", g("Erf", g("Div", hidden, 2**0.5)), 1.0)), 0.5)
     y = g("Add", x, g.linear(g.grid(gelu), 48, 32))
-    g.check(y)
+    with TvmBackend().open(g.program(y), threads=2) as run:
+        [actual], [wanted] = run(list(g.feeds.values())), g.expected()
+    # A near tie in `merged` that rounds the other way moves all of that token's later values.
+    is_equal = np.isclose(actual, wanted, atol=1e-4).all(axis=-1)
+    assert is_equal.mean() > (0.7 if g.quantized else 0.99)
+    np.testing.assert_allclose(actual, wanted, atol=3 * SCALE)
     layers = [layer for layer, _ in g.calls(y) if layer]
     dense = ["int8" if g.quantized else "float32"]
-    assert layers == dense * 3 + ["attention"] + dense * 3
+    assert layers == ["layer_norm", *dense * 3, "attention", *dense * 3]
