@@ -16,7 +16,7 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = "0"
 
-_LONGEST = ("test_real_models.py", "test_examples.py", "test_installed.py")
+_LONGEST = ("test_real_models.py", "test_examples.py", "test_installed.py", "test_tutorial.py")
 
 
 def pytest_collection_modifyitems(items):

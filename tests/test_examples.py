@@ -48,14 +48,15 @@ def test_imagenet(tmp_path):
     military_uniform = 652
     with Image.open(files("matplotlib") / "mpl-data/sample_data/grace_hopper.jpg") as portrait:
         views = [ImageOps.crop(portrait, border) for border in (10, 12, 14, 16)]
-    for name, images in {"calibration": views, "evaluation": map(ImageOps.mirror, views)}.items():
+    unseen = [ImageOps.mirror(view) for view in views[:2]]  # Each row is timed on all of them.
+    for name, images in {"calibration": views, "evaluation": unseen}.items():
         (tmp_path / name).mkdir()
         for index, image in enumerate(images):
             image.save(tmp_path / name / f"{index}.jpg")
-    labels = "".join(f"{index}.jpg {military_uniform}\n" for index in range(len(views)))
+    labels = "".join(f"{index}.jpg {military_uniform}\n" for index in range(len(unseen)))
     (tmp_path / "evaluation" / "labels.txt").write_text(labels)
 
     output, _, top5 = run("imagenet.py", tmp_path / "calibration", tmp_path / "evaluation")
     assert top5.keys() >= ROWS
     assert set(top5.values()) == {1}
-    assert "4 samples" in output
+    assert "2 samples" in output
