@@ -20,6 +20,7 @@ from benchmarks.datasets import single_samples
 from benchmarks.peers import Feed, peers, with_exact_sums
 from benchmarks.reference import Reference
 from benchmarks.rivals import OpenVino, Profiled, openvino_floats
+from benchmarks.score import without_padding
 from benchmarks.targets import FLOAT, HEADLINE, ONNXRUNTIME, OPENVINO, OURS, SAME_SCALES, Figures
 from calib.backends.export import Export, export
 from calib.backends.process import ChildRunner, call_in_child
@@ -182,9 +183,9 @@ class Race:
         for count, inputs in enumerate(samples, start=1):
             wanted = runners[FLOAT](inputs)[0]
             mask = dict(zip(self.reference.timed_inputs, inputs, strict=True)).get("attention_mask")
-            real = mask == 1 if mask is not None and wanted.ndim == 3 else ...  # Not the padding.
+            real = without_padding(wanted, mask)
             for row, score in scores.items():
-                score.update(scored[row](inputs)[0][real], wanted[real])
+                score.update(without_padding(scored[row](inputs)[0], mask), real)
             enough = _SCORED_NUMBERS if count >= _SCORED_SAMPLES else _AMPLE_NUMBERS
             if count * wanted.size >= enough:
                 break

@@ -7,11 +7,13 @@ import numpy as np
 Outputs = Mapping[str, np.ndarray]  # Of one sample, by name.
 
 
+def without_padding(output: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    return output[mask != 0] if mask is not None and output.ndim > mask.ndim else output
+
+
 def comparable(name: str, output: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
     """What a user reads of an output: no padded position, and no shift that a softmax ignores."""
-    values = output.astype(np.float64)
-    if mask is not None and values.ndim > mask.ndim:
-        values = values[mask != 0]
+    values = without_padding(output, mask).astype(np.float64)
     return values - values.mean(axis=-1, keepdims=True) if name == "logits" else values
 
 
