@@ -132,12 +132,14 @@ def test_a_transformer_block(graph):
     hidden = g.linear(g.grid(x), 32, 48)
     gelu = g("Mul", g("Mul", hidden, g("Add", g("Erf", g("Div", hidden, 2**0.5)), 1.0)), 0.5)
     y = g("Add", x, g.linear(g.grid(gelu), 48, 32))
-    with TvmBackend().open(g.program(y), threads=2) as run:
-        [actual], [wanted] = run(list(g.feeds.values())), g.expected()
-    # A near tie in `merged` that rounds the other way moves all of that token's later values.
-    is_equal = np.isclose(actual, wanted, atol=1e-4).all(axis=-1)
-    assert is_equal.mean() > (0.7 if g.quantized else 0.99)
-    np.testing.assert_allclose(actual, wanted, atol=3 * SCALE)
+    if g.quantized:
+        with TvmBackend().open(g.program(y), threads=2) as run:
+            [actual], [wanted] = run(list(g.feeds.values())), g.expected()
+        # A near tie in `merged` that rounds the other way moves all of that token's later values.
+        assert np.isclose(actual, wanted, atol=1e-4).all(axis=-1).mean() > 0.7
+        np.testing.assert_allclose(actual, wanted, atol=3 * SCALE)
+    else:
+        g.check(y)
     layers = [layer for layer, _ in g.calls(y) if layer]
     dense = ["int8" if g.quantized else "float32"]
     assert layers == ["layer_norm", *dense * 3, "attention", *dense * 3]
